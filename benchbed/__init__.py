@@ -1,0 +1,37 @@
+"""Verified training benchmarks for PyTorch, TensorFlow, JAX and NumPy."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from benchbed import backends, plot
+    from benchbed.api import compare, load, load_epochs, load_samples, profile, run, verify
+    from benchbed.spec import BenchbedError
+
+__version__ = "0.1.0"
+__all__ = [
+    "BenchbedError",
+    "backends",
+    "compare",
+    "load",
+    "load_epochs",
+    "load_samples",
+    "plot",
+    "profile",
+    "run",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that workers and `benchbed --help` never import pandas or Matplotlib.
+    if name not in __all__:
+        raise AttributeError(f"module 'benchbed' has no attribute {name!r}")
+    if name in ("backends", "plot"):
+        return importlib.import_module(f"benchbed.{name}")
+    home = "benchbed.spec" if name == "BenchbedError" else "benchbed.api"
+    return getattr(importlib.import_module(home), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

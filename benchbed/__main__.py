@@ -1,0 +1,3 @@
+from benchbed.cli import main
+
+main()

@@ -1,0 +1,145 @@
+"""What a run stores. A change here is a change of format: see docs/format.md."""
+
+import msgspec
+
+from benchbed.spec.backend import DeviceMemory, Evidence
+from benchbed.spec.case import Case
+from benchbed.spec.errors import Status
+from benchbed.spec.sweep import Sweep
+
+FORMAT = 1
+
+
+class Machine(msgspec.Struct, frozen=True, kw_only=True):
+    system: str
+    cpu: str
+    cpus: int
+    memory_bytes: int
+    gpus: tuple[str, ...] = ()
+    gpu_driver: str | None = None
+
+    def __str__(self) -> str:
+        """What makes two machines alike. Memory is left out, since a VM's can grow."""
+        driver = f"driver {self.gpu_driver}" if self.gpu_driver else ""
+        return ", ".join(filter(None, [f"{self.cpus} × {self.cpu}", *self.gpus, driver, self.system]))
+
+
+class Software(msgspec.Struct, frozen=True, kw_only=True):
+    versions: dict[str, str]  # Python and the libraries that the worker imported
+    code: str  # a digest of benchbed's source and the adapter's
+
+
+class Check(msgspec.Struct, frozen=True):
+    """One measured distance from the float64 reference."""
+
+    name: str
+    error: float
+    limit: float
+
+
+class Epoch(msgspec.Struct, kw_only=True):
+    seconds: float
+    loss: float
+    accuracy: float | None = None
+    rss_bytes: int | None = None
+    device_bytes: int | None = None
+
+
+class Churn(msgspec.Struct, kw_only=True):
+    """Time lost to memory management inside the timed blocks."""
+
+    gc_s: float = 0
+    gc_collections: tuple[int, int, int] = (0, 0, 0)
+    page_faults: int = 0
+    system_s: float = 0
+
+    def __add__(self, other: "Churn") -> "Churn":
+        a, b = self.gc_collections, other.gc_collections
+        return Churn(
+            gc_s=self.gc_s + other.gc_s,
+            gc_collections=(a[0] + b[0], a[1] + b[1], a[2] + b[2]),
+            page_faults=self.page_faults + other.page_faults,
+            system_s=self.system_s + other.system_s,
+        )
+
+
+class Allocations(msgspec.Struct, frozen=True, kw_only=True):
+    steps: int
+    count: int
+    bytes: int
+
+
+class GpuUse(msgspec.Struct, frozen=True, kw_only=True):
+    memory_bytes: int | None = None  # the card's size
+    utilization: float | None = None
+    throttled: bool | None = None
+    joules_per_sample: float | None = None
+
+
+class Usage(msgspec.Struct, kw_only=True):
+    peak_rss_bytes: int | None = None
+    device_memory: DeviceMemory | None = None
+    gpu: GpuUse | None = None
+    allocations: Allocations | None = None
+    freed_by_collection_bytes: int | None = None
+    contention: str | None = None  # what else was loading the device
+    unmeasured: dict[str, str] = {}  # why a figure is null
+
+
+class Round(msgspec.Struct, kw_only=True):
+    """One process. The `block_` lists run in step, with an entry for each timed block."""
+
+    compile_s: float
+    checks: list[Check] = []
+    block_steps: list[int] = []
+    block_seconds: list[float] = []
+    block_rss_bytes: list[int | None] = []
+    block_device_bytes: list[int | None] = []
+    epochs: list[Epoch] = []
+    classes_predicted: int | None = None
+    churn: Churn | None = None
+    usage: Usage = msgspec.field(default_factory=Usage)
+
+    @property
+    def step_s(self) -> float:
+        return sum(self.block_seconds) / sum(self.block_steps)
+
+
+class Record(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    id: str
+    case: Case
+    status: Status
+    reason: str | None = None
+    machine: Machine | None = None
+    software: Software | None = None
+    evidence: Evidence | None = None
+    flops_per_step: int | None = None
+    rounds: list[Round] = []
+    log: str | None = None  # the end of a failed worker's output
+    stacks: str | None = None  # where a stalled worker stood
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    """What holds for a whole run."""
+
+    format: int = FORMAT
+    started: str
+    commit: str | None = None
+    commit_time: str | None = None
+    dirty: bool | None = None
+    sweep: Sweep
+    cases: list[str]  # ids, in the order of the axes
+    inputs: dict[str, str] = {}  # digests of the user's data and starting weights
+    machine: Machine | None = None  # none on a cluster, where each record names its own
+    software: dict[str, Software] = {}  # by backend
+
+
+def software_differences(old: Software, new: Software) -> list[str]:
+    names = sorted(old.versions.keys() & new.versions.keys())
+    changed = [
+        f"{name} {old.versions[name]} → {new.versions[name]}"
+        for name in names
+        if old.versions[name] != new.versions[name]
+    ]
+    return changed + ["the code of benchbed or the adapter"] * (old.code != new.code)

@@ -1,0 +1,65 @@
+"""A sweep: the values of each axis, and how to measure every combination of them."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+Seconds = Annotated[float, Meta(gt=0, le=1e6)]
+
+
+class Environment(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a labelled backend runs."""
+
+    adapter: str | None = None  # the label itself, if absent
+    python: str | None = None
+    env: dict[str, str] = {}
+
+
+class Sweep(msgspec.Struct, frozen=True, kw_only=True):
+    axes: dict[str, list[Any]] = {}
+    backends: dict[str, Environment] = {}
+    seconds: Annotated[
+        Seconds | None, Meta(description="time the steady state for this long in each round")
+    ] = None
+    epochs: Annotated[
+        Annotated[int, Meta(ge=1, le=10**6)] | None,
+        Meta(description="train this many epochs instead, and score the result"),
+    ] = None
+    rounds: Annotated[
+        Annotated[int, Meta(ge=1, le=1000)] | None,
+        Meta(description="fresh processes for each case: 3, or 1 with epochs"),
+    ] = None
+    target_accuracy: Annotated[
+        float, Meta(gt=0, le=1, description="with epochs, report the time to reach this")
+    ] = 0.97
+    data: Annotated[
+        str | None, Meta(description="an IDX folder, npz or CSV file to use in place of MNIST")
+    ] = None
+    label: Annotated[
+        str | None, Meta(description="the CSV's label column: first, last or its name")
+    ] = None
+    init: Annotated[
+        str | None, Meta(description="start from saved weights: an npz file, or a run with one")
+    ] = None
+    save_weights: Annotated[bool, Meta(description="keep the trained weights in the run")] = False
+    stats: Annotated[bool, Meta(description="measure allocations, GC and memory")] = True
+    memory_limit: Annotated[
+        Annotated[int, Meta(ge=2**20)] | None,
+        Meta(description="cap on the memory of each case's device, such as 2GiB"),
+    ] = None
+    timeout: Annotated[Seconds, Meta(description="longest wait for progress, in seconds")] = 60
+    start_timeout: Annotated[
+        Seconds, Meta(description="longest wait for importing and compiling, in seconds")
+    ] = 600
+
+    @property
+    def round_count(self) -> int:
+        return self.rounds or (1 if self.epochs else 3)
+
+    @property
+    def round_seconds(self) -> float:
+        return self.seconds or 0.75
+
+
+SETTINGS = tuple(name for name in Sweep.__struct_fields__ if name not in ("axes", "backends"))
