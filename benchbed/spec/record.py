@@ -119,6 +119,14 @@ class Record(msgspec.Struct, kw_only=True):
     log: str | None = None  # the end of a failed worker's output
     stacks: str | None = None  # where a stalled worker stood
 
+    def __post_init__(self) -> None:
+        for one in self.rounds:
+            lists = one.block_steps, one.block_seconds, one.block_rss_bytes, one.block_device_bytes
+            if len(set(map(len, lists))) > 1 or min(lists[0] + lists[1], default=1) <= 0:
+                raise ValueError("its blocks do not add up")
+            if self.status == Status.OK and not one.block_steps:
+                raise ValueError("it is ok, but has a round without timings")
+
 
 class Manifest(msgspec.Struct, kw_only=True):
     """What holds for a whole run."""

@@ -13,6 +13,7 @@ class Stream(IntEnum):
     CHECKS = 3
     DATA = 4
     SPLIT = 5
+    WARM_UP = 6
 
 
 def generator(seed: int, stream: Stream) -> np.random.Generator:

@@ -1,0 +1,45 @@
+"""What JAX can do, and its process-wide settings."""
+
+import os
+from importlib.metadata import distributions
+
+import jax
+
+from benchbed.backends.jax.trainer import JaxTrainer
+from benchbed.spec import Case, Dataset, Device, Model
+from benchbed.spec.backend import device_name
+
+
+class JaxBackend:
+    def devices(self) -> list[Device]:
+        try:
+            gpus = jax.local_devices(backend="gpu")
+        except RuntimeError:
+            gpus = []
+        named = [Device(device_name("gpu", i), gpu.device_kind) for i, gpu in enumerate(gpus)]
+        return [Device("cpu"), *named]
+
+    def why_no_gpu(self) -> str:
+        names = (str(package.name).replace("_", "-") for package in distributions())
+        if not any(name.startswith("jax-cuda") for name in names):
+            return "JAX has no CUDA plug-in; add with: pip install 'jax[cuda13]'"
+        if platforms := os.environ.get("JAX_PLATFORMS"):
+            return f"JAX_PLATFORMS is {platforms!r}"
+        return "JAX's CUDA plug-in finds no driver or card that it can use"
+
+    def unsupported(self, case: Case) -> str | None:
+        if case.weights == "sparse" and case.precision in ("tf32", "bfloat16"):
+            return f"JAX's sparse products have no mixed {case.precision} form"
+        if case.layout == "csc":
+            return "JAX has no differentiable CSC format"
+        return None
+
+    def start(self, case: Case, model: Model, data: Dataset) -> JaxTrainer:
+        if not case.on_gpu:
+            jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_enable_x64", case.precision == "float64")
+        # Left alone, JAX multiplies float32 in TF32 on a GPU.
+        precision = {"tf32": "tensorfloat32", "bfloat16": "default"}.get(case.precision, "highest")
+        jax.config.update("jax_default_matmul_precision", precision)
+        jax.config.update("jax_bcoo_cusparse_lowering", case.mode == "tuned")
+        return JaxTrainer(case, model, data)

@@ -1,0 +1,168 @@
+"""Drives the step: op by op, compiled, or as one XLA loop over the block."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import NDArray
+
+from benchbed.backends.jax.network import Fixed, Network, State
+from benchbed.backends.jax.sparse import take
+from benchbed.backends.traces import Span, write_trace, xla_category
+from benchbed.spec import Case, Dataset, DeviceMemory, Evidence, Inspection, Model
+from benchbed.spec.backend import device_name, unroll_limit
+
+Data = tuple[Any, Any]  # inputs and labels
+
+_SPARSE_ROUTES = {"ell": "ELL gathers", "csr": "BCSR product, gathered gradient", "coo": "BCOO"}
+
+
+class JaxTrainer:
+    def __init__(self, case: Case, model: Model, data: Dataset) -> None:
+        self.case, self.network = case, Network(case, model)
+        platform = "gpu" if case.on_gpu else "cpu"
+        self.device = jax.local_devices(backend=platform)[case.device_index]
+        self.current, self.fixed = jax.device_put(self.network.initial(), self.device)
+        self.streams = case.feed == "stream"
+        self.data: Data = data.inputs.astype(case.dtype, copy=False), data.labels
+        if not self.streams:
+            self.data = jax.device_put(self.data, self.device)
+        self.loops = case.mode == "tuned" and not self.streams
+        self.unroll = unroll_limit(case, model)
+        self.forward = lambda *arguments: self.network.forward(*arguments)[0]
+        self.step = self.network.step if self.streams else self._resident_step
+        if case.mode != "eager":
+            self.forward = jax.jit(self.forward)
+            self.step = jax.jit(self.step, donate_argnums=0)
+        self.block = jax.jit(self._block, donate_argnums=0)
+        self.trace = self._trace if case.mode == "eager" else jax.jit(self._trace)
+        self.losses: Any = []
+        self.steps_queued = 0
+
+    def _resident_step(
+        self, state: State, fixed: Fixed, data: Data, rows: Array
+    ) -> tuple[State, Array]:
+        return self.network.step(state, fixed, take(data[0], rows), take(data[1], rows))
+
+    def _block(
+        self, state: State, fixed: Fixed, data: Data, batches: Array, count: Array
+    ) -> tuple[State, Array]:
+        """A scan whose length is an argument, so that one program serves every block."""
+
+        def steps(length: int) -> Any:
+            def body(turn: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+                state, losses = carry
+                rows = lax.dynamic_slice_in_dim(batches, turn * length, length)
+                state, new = lax.scan(
+                    lambda state, rows: self._resident_step(state, fixed, data, rows),
+                    *(state, rows),
+                    unroll=True,
+                )
+                return state, lax.dynamic_update_slice_in_dim(losses, new, turn * length, 0)
+
+            return body
+
+        carry, done = (state, jnp.zeros(len(batches), self.case.dtype)), 0
+        if self.unroll > 1:
+            # Each turn of a GPU loop waits for the host, so a turn takes several steps.
+            carry = lax.fori_loop(0, count // self.unroll, steps(self.unroll), carry)
+            done = count // self.unroll * self.unroll
+        return lax.fori_loop(done, count, steps(1), carry)
+
+    def train(self, batches: NDArray) -> None:
+        self.steps_queued = len(batches)
+        if self.loops:
+            padded = np.zeros((self.case.longest_block, self.case.batch_size), np.int32)
+            padded[: len(batches)] = batches
+            arguments = self.fixed, self.data, padded, np.int32(len(batches))
+            self.current, self.losses = self.block(self.current, *arguments)
+            return
+        self.losses = []
+        for rows in batches:
+            arguments = self._gather(rows) if self.streams else (self.data, rows)
+            self.current, loss = self.step(self.current, self.fixed, *arguments)
+            loss.copy_to_host_async()
+            self.losses.append(loss)
+
+    def _gather(self, rows: NDArray) -> Any:
+        if self.streams:
+            return self.data[0][rows], self.data[1][rows]
+        return take(self.data[0], rows), take(self.data[1], rows)
+
+    def wait(self) -> NDArray:
+        jax.block_until_ready(self.current)
+        return np.asarray(jax.device_get(self.losses))[: self.steps_queued]
+
+    def predict(self, inputs: NDArray) -> NDArray:
+        return np.asarray(self.forward(self.current.params, self.fixed, jnp.asarray(inputs)))
+
+    def state(self) -> Model:
+        # By way of the CPU device, since an array keeps its first copy to NumPy for the next.
+        on_host = jax.device_put(self.current, jax.local_devices(backend="cpu")[0])
+        params, first, second, step = jax.tree.map(np.array, on_host)
+        return self.network.packing.state(params, first, second, int(step))
+
+    def evidence(self) -> Evidence:
+        params, first, second, _ = self.current
+        live = params + first + second
+        devices = {device for array in live for device in array.devices()}
+        structure = self.fixed.get(self.network.model.layers[0].name)
+        layout = "dense" if structure is None else getattr(structure, "layout", "masked")
+        technique = "op by op" if self.case.mode == "eager" else "jit"
+        technique += ", loop over the block" * self.loops
+        if self.case.mode == "tuned" and layout in _SPARSE_ROUTES:
+            technique += f", {_SPARSE_ROUTES[layout]}"
+        return Evidence(
+            device=",".join(sorted(device_name(d.platform, d.id) for d in devices)),
+            dtype=",".join(sorted({array.dtype.name for array in live})),
+            layout=layout,
+            stored_values=sum(array.size for array in params),
+            optimizer_values=sum(array.size for array in first + second),
+            tensors=len(params),
+            technique=technique,
+        )
+
+    def inspect(self, rows: NDArray) -> Inspection:
+        inputs, labels = jax.device_put(self._gather(rows), self.device)
+        activations, gradients = jax.device_get(
+            self.trace(self.current.params, self.fixed, inputs, labels)
+        )
+        gradients = self.network.packing.unpack(gradients)
+        return Inspection(np.asarray(inputs), np.asarray(labels), activations, gradients)
+
+    def _trace(self, params: list[Array], fixed: Fixed, inputs: Array, labels: Array) -> Any:
+        _, activations = self.network.forward(params, fixed, inputs)
+        wide = {name: values.astype(self.case.dtype) for name, values in activations.items()}
+        return wide, jax.grad(self.network.loss)(params, fixed, inputs, labels)
+
+    def memory(self) -> DeviceMemory | None:
+        stats = self.device.memory_stats()
+        if not stats:
+            return None
+        return DeviceMemory(
+            in_use=stats["bytes_in_use"],
+            peak=stats["peak_bytes_in_use"],
+            reserved=stats.get("peak_pool_bytes"),
+            allocations=stats.get("num_allocs"),
+        )
+
+    @contextmanager
+    def profile(self, path: Path) -> Iterator[None]:
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder):
+                yield
+            data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        spans = [
+            Span(event.name, category, line.name, event.start_ns, event.duration_ns)
+            for plane in data.planes
+            for line in plane.lines
+            for event in line.events
+            if (category := xla_category(plane.name, line.name, event.name))
+        ]
+        write_trace(path, spans)

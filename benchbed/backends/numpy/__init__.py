@@ -1,0 +1,1 @@
+"""NumPy and SciPy: the baseline without a framework."""

@@ -1,0 +1,78 @@
+"""Between the harness's named arrays and the tensors that an adapter stores."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchbed.spec import Case, Model
+from benchbed.spec.model import Tensors
+
+
+class Packing:
+    """Applies the case's dtype, masked or column-major storage, and flat or separate tensors."""
+
+    def __init__(self, case: Case, model: Model) -> None:
+        self._case = case
+        self._model = replace(model, params={})
+        self._patterns = {layer.weight: layer.pattern for layer in model.layers if layer.pattern}
+        self._shapes = {name: values.shape for name, values in model.params.items()}
+        if case.weights == "masked":
+            self._shapes |= {name: pattern.shape for name, pattern in self._patterns.items()}
+
+    def pack(self, params: Tensors) -> list[NDArray]:
+        """Fresh arrays to store: one for each parameter, or one for all."""
+        arrays = []
+        for name in self._shapes:
+            values, pattern = params[name].astype(self._case.dtype), self._patterns.get(name)
+            if pattern and self._case.weights == "masked":
+                values = pattern.dense(values)
+            elif pattern and self._case.layout == "csc":
+                values = values[pattern.column_order]
+            arrays.append(values)
+        if self._case.params == "flat":
+            return [np.concatenate([values.ravel() for values in arrays])]
+        return arrays
+
+    def named(
+        self,
+        stored: Sequence[Any],
+        split: Callable[[Any, list[int]], Sequence[Any]] | None = None,
+        reshape: Callable[[Any, tuple[int, ...]], Any] = lambda values, shape: values.reshape(shape),
+    ) -> dict[str, Any]:
+        """Views of stored tensors by name. A framework passes its own `split(vector, sizes)`."""
+        if self._case.params == "flat":
+            sizes = [math.prod(shape) for shape in self._shapes.values()]
+            pieces = (split or _split_array)(stored[0], sizes)
+            stored = list(map(reshape, pieces, self._shapes.values()))
+        return dict(zip(self._shapes, stored, strict=True))
+
+    def unpack(self, stored: Sequence[NDArray]) -> Tensors:
+        named = self.named(stored) if stored else {}
+        if named and self._case.layout == "csc":
+            for name, pattern in self._patterns.items():
+                by_column, named[name] = named[name], np.empty_like(named[name])
+                named[name][pattern.column_order] = by_column
+        return named
+
+    def state(
+        self,
+        params: Sequence[NDArray],
+        first_moments: Sequence[NDArray],
+        second_moments: Sequence[NDArray],
+        step: int,
+    ) -> Model:
+        return replace(
+            self._model,
+            params=self.unpack(params),
+            first_moments=self.unpack(first_moments),
+            second_moments=self.unpack(second_moments),
+            step=step,
+        )
+
+
+def _split_array(vector: NDArray, sizes: list[int]) -> list[NDArray]:
+    return np.split(vector, np.cumsum(sizes)[:-1])

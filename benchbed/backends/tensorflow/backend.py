@@ -1,0 +1,51 @@
+"""What TensorFlow can do, and its process-wide settings."""
+
+import tensorflow as tf
+
+from benchbed.backends.tensorflow.trainer import TensorFlowTrainer
+from benchbed.spec import Case, Dataset, Device, Model
+from benchbed.spec.backend import device_name
+
+
+class TensorFlowBackend:
+    def devices(self) -> list[Device]:
+        details = map(tf.config.experimental.get_device_details, _gpus())
+        gpus = [
+            Device(device_name("gpu", index), detail.get("device_name", ""))
+            for index, detail in enumerate(details)
+        ]
+        return [Device("cpu"), *gpus]
+
+    def why_no_gpu(self) -> str:
+        if not tf.test.is_built_with_cuda():
+            return f"TensorFlow {tf.__version__} is a CPU-only build"
+        return (
+            "TensorFlow finds no card, or lacks its CUDA libraries; "
+            "add with: pip install 'tensorflow[and-cuda]'"
+        )
+
+    def unsupported(self, case: Case) -> str | None:
+        if case.weights == "sparse" and case.precision in ("tf32", "bfloat16"):
+            return f"TensorFlow's sparse products have no mixed {case.precision} form"
+        if case.layout == "csc":
+            return "TensorFlow has no CSC format"
+        if case.layout == "csr" and case.mode != "tuned":
+            return "TensorFlow's CSR gradient is dense; CSR runs in mode tuned, with its own"
+        return None
+
+    def limit_memory(self, case: Case, limit: int) -> None:
+        capped = tf.config.LogicalDeviceConfiguration(memory_limit=limit // 2**20)
+        tf.config.set_logical_device_configuration(_gpus()[case.device_index], [capped])
+
+    def start(self, case: Case, model: Model, data: Dataset) -> TensorFlowTrainer:
+        if not case.on_gpu and tf.config.get_visible_devices("GPU"):
+            tf.config.set_visible_devices([], "GPU")
+        # Soft placement would answer /GPU:0 on the CPU without a word.
+        tf.config.set_soft_device_placement(False)
+        tf.config.experimental.enable_tensor_float_32_execution(case.precision == "tf32")
+        with tf.device(f"/{'GPU' if case.on_gpu else 'CPU'}:{case.device_index}"):
+            return TensorFlowTrainer(case, model, data)
+
+
+def _gpus() -> list:
+    return tf.config.list_physical_devices("GPU")

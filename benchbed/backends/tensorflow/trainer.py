@@ -1,0 +1,157 @@
+"""Drives the step: op by op, as a `tf.function`, or as one compiled loop over the block."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+from tensorflow import Tensor
+
+from benchbed.backends.tensorflow.network import Network
+from benchbed.backends.traces import Span, write_trace, xla_category
+from benchbed.spec import Case, Dataset, DeviceMemory, Evidence, Inspection, Model
+from benchbed.spec.backend import device_name
+
+_SPARSE_ROUTES = {"ell": "ELL gathers", "csr": "CSR product, gathered gradient"}
+
+
+class TensorFlowTrainer:
+    def __init__(self, case: Case, model: Model, data: Dataset) -> None:
+        self.case, self.network = case, Network(case, model)
+        self.device = self.network.steps.device
+        self.streams = case.feed == "stream"
+        labels = data.labels.astype(np.int64) if model.loss == "cross-entropy" else data.labels
+        self.data: tuple[Any, Any] = data.inputs.astype(case.dtype, copy=False), labels
+        if not self.streams:
+            self.data = tf.identity(self.data[0]), tf.identity(self.data[1])
+        self.loops = case.mode == "tuned" and not self.streams
+        self.uses_xla = case.mode == "tuned" and self.network.layout not in ("coo", "csr")
+        self.forward = self._compile(lambda inputs: self.network.forward(inputs)[0])
+        self.step = self._compile(self.network.step if self.streams else self._resident_step)
+        self.block = self._compile(self._block)
+        self.trace = self._compile(self._trace)
+        self.losses: Any = []
+        self.steps_queued = 0
+
+    def _compile(self, function: Callable) -> Callable:
+        if self.case.mode == "eager":
+            return function
+        return tf.function(function, jit_compile=self.uses_xla, autograph=False)
+
+    def _gather(self, rows: Any) -> tuple[Tensor, Tensor]:
+        if self.streams:
+            return tf.identity(self.data[0][rows]), tf.identity(self.data[1][rows])
+        return tf.gather(self.data[0], rows), tf.gather(self.data[1], rows)
+
+    def _resident_step(self, rows: Tensor) -> Tensor:
+        return self.network.step(*self._gather(rows))
+
+    def _block(self, batches: Tensor, count: Tensor) -> Tensor:
+        """A loop whose length is an argument, so that one program serves every block."""
+
+        def body(turn: Tensor, losses: Tensor) -> tuple[Tensor, Tensor]:
+            loss = self._resident_step(tf.gather(batches, turn))
+            return turn + 1, tf.tensor_scatter_nd_update(losses, [[turn]], [loss])
+
+        losses = tf.zeros(batches.shape[0], self.case.dtype)
+        return tf.while_loop(lambda turn, _: turn < count, body, (0, losses))[1]
+
+    def train(self, batches: NDArray) -> None:
+        self.steps_queued = len(batches)
+        with tf.device(self.device):
+            if self.loops:
+                # As int64, since TensorFlow keeps int32 tensors in host memory.
+                padded = np.zeros((self.case.longest_block, self.case.batch_size), np.int64)
+                padded[: len(batches)] = batches
+                self.losses = self.block(tf.constant(padded), tf.constant(len(batches)))
+            elif self.streams:
+                self.losses = tf.stack([self.step(*self._gather(rows)) for rows in batches])
+            else:
+                self.losses = tf.stack([self.step(tf.constant(r, tf.int64)) for r in batches])
+
+    def wait(self) -> NDArray:
+        # A GPU runs kernels in order, so this copy follows the last update.
+        return self.losses.numpy()[: self.steps_queued]
+
+    def predict(self, inputs: NDArray) -> NDArray:
+        with tf.device(self.device):
+            return self.forward(tf.constant(inputs)).numpy()
+
+    def state(self) -> Model:
+        network = self.network
+        params, first, second = (
+            [variable.numpy() for variable in group]
+            for group in (network.params, network.first, network.second)
+        )
+        return network.packing.state(params, first, second, int(network.steps.numpy()))
+
+    def evidence(self) -> Evidence:
+        network = self.network
+        moments = network.first + network.second
+        live = network.params + moments
+        computed = [self.losses.backing_device] if self.steps_queued else []
+        places = map(tf.DeviceSpec.from_string, [variable.device for variable in live] + computed)
+        parts = [
+            "op by op" if self.case.mode == "eager" else "tf.function",
+            "XLA" * self.uses_xla,
+            "loop over the block" * self.loops,
+            _SPARSE_ROUTES.get(network.layout),
+        ]
+        return Evidence(
+            device=",".join(sorted({device_name(p.device_type, p.device_index) for p in places})),
+            dtype=",".join(sorted({variable.dtype.name for variable in live})),
+            layout=network.layout,
+            stored_values=sum(variable.shape.num_elements() for variable in network.params),
+            optimizer_values=sum(variable.shape.num_elements() for variable in moments),
+            tensors=len(network.params),
+            technique=", ".join(filter(None, parts)),
+        )
+
+    def inspect(self, rows: NDArray) -> Inspection:
+        with tf.device(self.device):
+            batch = self._gather(rows)
+            traced = self.trace(*batch)
+        (inputs, labels), (activations, gradients) = tf.nest.map_structure(
+            lambda tensor: tensor.numpy(), (batch, traced)
+        )
+        return Inspection(inputs, labels, activations, self.network.packing.unpack(gradients))
+
+    def _trace(self, inputs: Tensor, labels: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
+        turn = tf.transpose if self.case.weights == "sparse" else tf.identity
+        activations = {
+            name: tf.cast(turn(values), self.case.dtype)
+            for name, values in self.network.forward(inputs)[1].items()
+        }
+        return activations, self.network.differentiate(inputs, labels)[1]
+
+    def memory(self) -> DeviceMemory | None:
+        if not self.case.on_gpu:
+            return None
+        info = tf.config.experimental.get_memory_info(f"GPU:{self.case.device_index}")
+        return DeviceMemory(in_use=info["current"], peak=info["peak"])
+
+    @contextmanager
+    def profile(self, path: Path) -> Iterator[None]:
+        from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+        with tempfile.TemporaryDirectory() as folder:
+            with tf.profiler.experimental.Profile(folder):
+                yield
+            space = XSpace.FromString(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
+        write_trace(path, _spans(space))
+
+
+def _spans(space: Any) -> Iterator[Span]:
+    for plane in space.planes:
+        for line in plane.lines:
+            for event in line.events:
+                about = plane.event_metadata[event.metadata_id]
+                name = about.display_name or about.name
+                if category := xla_category(plane.name, line.name, name):
+                    start = line.timestamp_ns + event.offset_ps / 1000
+                    track = f"{line.name} {line.id}"
+                    yield Span(name, category, track, start, event.duration_ps / 1000)

@@ -1,0 +1,116 @@
+"""Mode tuned on a GPU: the whole step, from gather to update, replayed as one CUDA graph."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import cycle
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from benchbed.backends.torch.trainer import to_host
+from benchbed.backends.torch.tuned import TunedTrainer
+from benchbed.spec import Case, Dataset, Model
+
+_SIDE_STREAMS = 3
+_STAGING_BUFFERS = 4
+_TENSORS_A_LAUNCH = 36  # of the fused optimiser
+
+
+class GraphTrainer(TunedTrainer):
+    def __init__(self, case: Case, model: Model, data: Dataset) -> None:
+        super().__init__(case, model, data)
+        self.technique = f"CUDA graph, {self.technique}"
+        self.operands = [self._in_pieces(tensors) for tensors in self.operands]
+        shape = case.longest_block, case.batch_size
+        self.batches = torch.zeros(shape, dtype=torch.int32, device=self.device)
+        self.block_losses = torch.zeros(case.longest_block, dtype=self.dtype, device=self.device)
+        self.cursor = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self.steps_queued = 0
+        self.side_streams = [torch.cuda.Stream() for _ in range(_SIDE_STREAMS)]
+        self.forks: list[tuple[torch.cuda.Stream, Sequence[Tensor]]] = []
+        if case.feed == "stream":
+            self.fed = self.gather(torch.arange(case.batch_size))
+            self.staging = cycle(
+                [
+                    ([tensor.cpu().pin_memory() for tensor in self.fed], torch.cuda.Event())
+                    for _ in range(_STAGING_BUFFERS)
+                ]
+            )
+        self.graph = self._capture()
+
+    def _in_pieces(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The fused optimiser gives a thread block 65,536 values, which idles most of a GPU on a
+        small model. As views of many short pieces, the same values fill more blocks."""
+        total = sum(tensor.numel() for tensor in tensors)
+        length = 2048 * (1 + total // (2048 * max(1, _TENSORS_A_LAUNCH - len(tensors))))
+        return [piece for tensor in tensors for piece in tensor.view(-1).split(length)]
+
+    @contextmanager
+    def aside(self, *used: Tensor) -> Iterator[None]:
+        stream = self.side_streams[len(self.forks) % _SIDE_STREAMS]
+        stream.wait_stream(torch.cuda.current_stream())
+        self.forks.append((stream, used))  # held, or the allocator would reuse them too soon
+        with torch.cuda.stream(stream):
+            yield
+
+    def _join(self) -> None:
+        for stream, _ in self.forks:
+            torch.cuda.current_stream().wait_stream(stream)
+        self.forks.clear()
+
+    def differentiate(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        loss = super().differentiate(inputs, labels)
+        self._join()
+        return loss
+
+    def _one_step(self) -> None:
+        with self.aside():
+            self.step += 1
+        if self.case.feed == "stream":
+            inputs, labels = self.fed
+        else:
+            inputs, labels = self.gather(self.batches.index_select(0, self.cursor)[0])
+        loss = self.differentiate(inputs, labels)
+        with self.aside(loss):
+            self.block_losses.index_copy_(0, self.cursor, loss[None])
+            self.cursor += 1
+        self.update()
+        self._join()
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        # Libraries set themselves up in a first step, which cannot be captured. It is undone.
+        state = [*self.stored, *self.first, *self.second, self.step]
+        initial = [tensor.to("cpu", copy=True) for tensor in state]
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            self._one_step()
+        with torch.cuda.graph(graph, stream=stream):
+            self._one_step()
+        for tensor, values in zip(state, initial, strict=True):
+            tensor.copy_(values)
+        return graph
+
+    def train(self, batches: NDArray) -> None:
+        self.steps_queued = len(batches)
+        self.cursor.zero_()
+        if self.case.feed == "stream":
+            for rows in torch.from_numpy(batches):
+                self._feed(rows)
+                self.graph.replay()
+        else:
+            self.batches[: len(batches)].copy_(torch.from_numpy(batches))
+            for _ in range(len(batches)):
+                self.graph.replay()
+
+    def _feed(self, rows: Tensor) -> None:
+        buffers, copied = next(self.staging)
+        copied.synchronize()
+        for source, pinned, fed in zip((self.inputs, self.labels), buffers, self.fed, strict=True):
+            torch.index_select(source, 0, rows, out=pinned)
+            fed.copy_(pinned, non_blocking=True)
+        copied.record()
+
+    def wait(self) -> NDArray:
+        return to_host(self.block_losses[: self.steps_queued])

@@ -1,0 +1,98 @@
+"""Mode tuned's layers, each with its backward pass written out.
+
+Activations are `(batch, features)`. Around sparse layers they are stored feature-major, on which
+the sparse kernels run up to ten times faster.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchbed.backends.torch.trainer import LAYOUTS
+from benchbed.spec import Layer, Pattern
+
+
+def feature_major(inputs: Tensor) -> Tensor:
+    if inputs.is_cuda:
+        return inputs.T.contiguous().T
+    # On the CPU, a channels-last shuffle is torch's only vectorised transposition.
+    channels = inputs.reshape(1, -1, 1, 1).to(memory_format=torch.channels_last)
+    return F.channel_shuffle(channels, len(inputs)).view(-1, len(inputs)).T
+
+
+class Dense:
+    def __init__(self, layer: Layer, weight: Tensor, bias: Tensor, gradient: Tensor) -> None:
+        self.relu, self.weight, self.bias, self.gradient = layer.relu, weight, bias, gradient
+        self.mask = weight.new_tensor(layer.pattern.mask("float32")) if layer.pattern else None
+        self.layout = "masked" if layer.pattern else "dense"
+        self.matrix = weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        matrix = self.weight if self.mask is None else self.weight * self.mask
+        self.matrix, bias = matrix.to(inputs.dtype), self.bias.to(inputs.dtype)
+        linear = torch._addmm_activation if self.relu else torch.addmm
+        return linear(bias, inputs, self.matrix.T)
+
+    def weight_gradient(self, delta: Tensor, inputs: Tensor) -> None:
+        if delta.dtype == self.gradient.dtype:
+            torch.mm(delta.T, inputs, out=self.gradient)
+        else:
+            self.gradient.copy_(delta.T @ inputs)
+        if self.mask is not None:
+            self.gradient *= self.mask
+
+    def input_gradient(self, delta: Tensor, inputs: Tensor) -> Tensor:
+        return delta @ self.matrix if inputs.is_contiguous() else (self.matrix.T @ delta.T).T
+
+
+class _Csr:
+    """A CSR matrix over a live vector of values, or over a reordered copy of one."""
+
+    def __init__(self, pattern: Pattern, values: Tensor, order: Tensor | None = None) -> None:
+        self.source, self.order = values, order
+        self.values = values if order is None else values.index_select(0, order)
+        self.starts = torch.tensor(pattern.row_starts, device=values.device)
+        self.columns = torch.tensor(pattern.columns, device=values.device)
+        self.matrix = torch.sparse_csr_tensor(self.starts, self.columns, self.values, pattern.shape)
+
+    def times(self, dense: Tensor) -> Tensor:
+        if self.order is not None:
+            torch.index_select(self.source, 0, self.order, out=self.values)
+        if dense.is_cuda:
+            out = dense.new_empty(self.matrix.shape[0], dense.shape[1])
+            return torch.addmm(out, self.matrix, dense, beta=0, out=out)
+        # A weighted bag of rows is the same product, by a much faster CPU kernel.
+        return F.embedding_bag(
+            self.columns,
+            dense,
+            self.starts,
+            mode="sum",
+            per_sample_weights=self.values,
+            include_last_offset=True,
+        )
+
+
+class Sparse:
+    def __init__(
+        self, layer: Layer, values: Tensor, bias: Tensor, gradient: Tensor, by_column: bool
+    ) -> None:
+        assert layer.pattern
+        self.relu, self.bias, self.by_column = layer.relu, bias, by_column
+        pattern = layer.pattern.transposed if by_column else layer.pattern
+        stored = _Csr(pattern, values)
+        derived = _Csr(pattern.transposed, values, torch.tensor(pattern.column_order).to(bias.device))
+        self.weight, self.transpose = (derived, stored) if by_column else (stored, derived)
+        self.gradient = _Csr(pattern, gradient).matrix
+        self.layout = LAYOUTS[(stored.matrix.t() if by_column else stored.matrix).layout]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.weight.times(inputs.T.contiguous()).T.add_(self.bias)
+        return outputs.relu_() if self.relu else outputs
+
+    def weight_gradient(self, delta: Tensor, inputs: Tensor) -> None:
+        left, right = (inputs, delta) if self.by_column else (delta, inputs)
+        left, right = left.T.contiguous(), right.T.contiguous()
+        torch.sparse.sampled_addmm(self.gradient, left, right.T, beta=0, out=self.gradient)
+
+    def input_gradient(self, delta: Tensor, inputs: Tensor) -> Tensor:
+        return self.transpose.times(delta.T.contiguous()).T

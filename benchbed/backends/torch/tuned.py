@@ -1,0 +1,119 @@
+"""Mode tuned: the backward pass written out, and a fused optimiser."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from benchbed.backends.torch.layers import Dense, Sparse, feature_major
+from benchbed.backends.torch.trainer import TorchTrainer, to_host
+from benchbed.spec import BETA1, BETA2, EPSILON, Case, Dataset, Layer, Model
+
+
+class TunedTrainer(TorchTrainer):
+    def __init__(self, case: Case, model: Model, data: Dataset) -> None:
+        super().__init__(case, model, data)
+        self.stored_gradients = [torch.zeros_like(tensor) for tensor in self.stored]
+        self.first = [torch.zeros_like(t) for t in self.stored if case.optimizer == "adam"]
+        self.second = [torch.zeros_like(tensor) for tensor in self.first]
+        self.step = torch.zeros((), device=self.device)
+        self.operands = [self.stored, self.stored_gradients, self.first, self.second]
+        self.gradients = self.named(self.stored_gradients)
+        self.layers = {layer: self._layer(layer) for layer in model.layers}
+        self.compute_dtype = torch.bfloat16 if case.precision == "bfloat16" else self.dtype
+        self.minus_one = -torch.ones(1, 1, dtype=self.dtype, device=self.device)
+        self.activations: dict[str, Tensor] = {}
+        self.losses: list[Tensor] = []
+        product = "CSR product" if case.on_gpu else "embedding_bag product"
+        sparse = f", {product}, sampled_addmm gradient" * (case.weights == "sparse")
+        self.technique = f"written-out backward pass, fused optimiser{sparse}"
+
+    def _layer(self, layer: Layer) -> Dense | Sparse:
+        values = self.named(self.stored) | self.frozen
+        tensors = values[layer.weight], values[layer.bias], self.gradients[layer.weight]
+        if layer.pattern and self.case.weights == "sparse":
+            return Sparse(layer, *tensors, by_column=self.case.layout == "csc")
+        return Dense(layer, *tensors)
+
+    def aside(self, *used: Tensor) -> AbstractContextManager:
+        """Marks work on these tensors that only the update waits for."""
+        return nullcontext()
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self.compute_dtype)
+        self.batch = feature_major(inputs) if self.case.weights == "sparse" else inputs
+        ends = []
+        for chain in self.model.chains:
+            outputs = self.batch
+            for layer in chain:
+                outputs = self.activations[layer.name] = self.layers[layer].forward(outputs)
+            ends.append(outputs.to(self.dtype))
+        return ends[0] if len(ends) == 1 else torch.stack(ends).mean(dim=0)
+
+    def _slope(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The loss's derivative by each chain's output."""
+        chains = len(self.model.chains)
+        if self.model.loss == "squared-error":
+            return (logits - labels).mul_(2 / chains)
+        minus_ones = self.minus_one.expand(len(labels), 1)
+        slope = logits.softmax(dim=1).scatter_add_(1, labels[:, None], minus_ones)
+        return slope.div_(len(labels) * chains)
+
+    def differentiate(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        logits = self.logits(inputs)
+        with self.aside(logits, labels):
+            loss = self.loss(logits, labels)
+        slope = self._slope(logits, labels).to(self.compute_dtype)
+        for chain in self.model.chains:
+            delta = slope
+            for depth, layer in reversed(list(enumerate(chain))):
+                below = self.activations[chain[depth - 1].name] if depth else self.batch
+                if layer.bias in self.gradients:
+                    with self.aside(delta):
+                        torch.sum(delta, 0, dtype=self.dtype, out=self.gradients[layer.bias])
+                with self.aside(delta):
+                    self.layers[layer].weight_gradient(delta, below)
+                if depth:
+                    delta = self.layers[layer].input_gradient(delta, below)
+                    torch.ops.aten.threshold_backward.grad_input(delta, below, 0, grad_input=delta)
+        return loss
+
+    def update(self) -> None:
+        params, gradients, first, second = self.operands
+        if self.case.optimizer == "sgd":
+            torch._foreach_add_(params, gradients, alpha=-self.case.learning_rate)
+        else:
+            # The kernel behind Adam(fused=True), without seconds spent importing the compiler.
+            torch._fused_adam_(
+                *(params, gradients, first, second, [], [self.step] * len(params)),
+                lr=self.case.learning_rate,
+                beta1=BETA1,
+                beta2=BETA2,
+                eps=EPSILON,
+                weight_decay=0.0,
+                amsgrad=False,
+                maximize=False,
+            )
+        self.constrain()
+
+    def train(self, batches: NDArray) -> None:
+        self.losses = []
+        for rows in torch.from_numpy(batches):
+            self.losses.append(self.differentiate(*self.gather(rows)))
+            self.step += 1
+            self.update()
+
+    def wait(self) -> NDArray:
+        return to_host(torch.stack(self.losses))
+
+    def trace(self, inputs: Tensor, labels: Tensor) -> tuple[dict[str, Tensor], Sequence[Tensor]]:
+        self.differentiate(inputs, labels)
+        return self.activations, self.stored_gradients
+
+    def optimizer_state(self) -> tuple[list[Tensor], list[Tensor], int]:
+        return self.first, self.second, int(self.step)
+
+    def layout(self) -> str:
+        return self.layers[self.model.layers[0]].layout

@@ -1,0 +1,1 @@
+"""Measurements of the process and the machine, apart from the clock."""

@@ -1,0 +1,22 @@
+"""Native allocations, through memray: `tracemalloc` sees no framework's tensors."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from benchbed.spec.record import Allocations
+
+
+def count_allocations(work: Callable[[], object], steps: int) -> Allocations:
+    """What `work` asks of malloc and mmap, in all threads. Raises ImportError without memray."""
+    import memray
+
+    kinds = memray.AllocatorType
+    releases = {kinds.FREE, kinds.MUNMAP, kinds.PYMALLOC_FREE}
+    with tempfile.TemporaryDirectory() as folder:
+        capture = Path(folder) / "allocations"
+        with memray.Tracker(destination=memray.FileDestination(capture, compress_on_exit=False)):
+            work()
+        with memray.FileReader(capture) as reader:
+            sizes = [r.size for r in reader.get_allocation_records() if r.allocator not in releases]
+    return Allocations(steps=steps, count=len(sizes), bytes=sum(sizes))

@@ -1,0 +1,102 @@
+"""NVIDIA cards, through NVML. A query that the card or the driver refuses gives None."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import pynvml
+
+from benchbed.spec.record import GpuUse
+
+_SAMPLE_EVERY_S = 0.2  # NVML's counters move no faster
+_SHORTEST_ENERGY_WINDOW_S = 0.5
+_THROTTLES = 0x04 | 0x08 | 0x20 | 0x40 | 0x80  # power cap, slowdown, heat twice, power brake
+
+
+def _ask(query: Callable, *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+@cache
+def _connected(pid: int) -> bool:
+    """Once for each process: a connection does not survive a fork."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return False
+    return True
+
+
+def cards() -> tuple[tuple[str, ...], str | None]:
+    """The cards' names, and the driver's version."""
+    if not _connected(os.getpid()):
+        return (), None
+    indices = range(_ask(pynvml.nvmlDeviceGetCount) or 0)
+    handles = filter(None, (_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in indices))
+    names = tuple(_ask(pynvml.nvmlDeviceGetName, handle) or "GPU" for handle in handles)
+    return names, _ask(pynvml.nvmlSystemGetDriverVersion)
+
+
+def physical_id(index: int, visible: str | None) -> str:
+    """The card behind a framework's index, given CUDA_VISIBLE_DEVICES."""
+    listed = visible.split(",") if visible else []
+    return listed[index].strip() if index < len(listed) else str(index)
+
+
+def find_card(index: int) -> Any:
+    if not _connected(os.getpid()):
+        return None
+    name = physical_id(index, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if name.isdigit():
+        return _ask(pynvml.nvmlDeviceGetHandleByIndex, int(name))
+    return _ask(pynvml.nvmlDeviceGetHandleByUUID, name)
+
+
+def process_count(card: Any) -> int:
+    return len(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, card) or ())
+
+
+class GpuMeter:
+    """Watches a card from its creation, at the edges of blocks."""
+
+    def __init__(self, card: Any) -> None:
+        self._card = card
+        self._millijoules = _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, card)
+        self._began = self._sampled = time.monotonic()
+        self._utilization: list[float] = []
+        self._throttled: list[bool] = []
+
+    def sample(self) -> None:
+        if time.monotonic() - self._sampled < _SAMPLE_EVERY_S:
+            return
+        self._sampled = time.monotonic()
+        if rates := _ask(pynvml.nvmlDeviceGetUtilizationRates, self._card):
+            self._utilization.append(rates.gpu / 100)
+        reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, self._card)
+        if reasons is not None:
+            self._throttled.append(bool(reasons & _THROTTLES))
+
+    def read(self, samples: int, training_s: float, unmeasured: dict[str, str]) -> GpuUse:
+        window = time.monotonic() - self._began
+        millijoules, joules = _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._card), None
+        if millijoules is None or self._millijoules is None:
+            unmeasured["joules_per_sample"] = "this card has no energy counter"
+        elif training_s < max(_SHORTEST_ENERGY_WINDOW_S, 0.8 * window):
+            unmeasured["joules_per_sample"] = "needs 0.5 s of nearly unbroken training"
+        else:
+            joules = (millijoules - self._millijoules) / 1000 / samples
+        if not self._utilization:
+            unmeasured["gpu_utilization"] = "NVML gave no sample in the time that training took"
+        memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, self._card)
+        return GpuUse(
+            memory_bytes=memory.total if memory else None,
+            utilization=statistics.median(self._utilization) if self._utilization else None,
+            throttled=any(self._throttled) if self._throttled else None,
+            joules_per_sample=joules,
+        )

@@ -1,0 +1,41 @@
+"""This process's host memory: its size, its peak, and glibc's handling of it."""
+
+import ctypes
+import platform
+import re
+from pathlib import Path
+
+import psutil
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> bool:
+    """Stop glibc from returning memory and faulting it back in, which is a large source of
+    differences between processes. False where the C library is another."""
+    return bool(
+        _GLIBC and _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1) and _GLIBC.mallopt(_M_MMAP_MAX, 0)
+    )
+
+
+def release_freed_memory() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+def rss() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def reset_peak_rss() -> bool:
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return peak_rss() is not None
+
+
+def peak_rss() -> int | None:
+    peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(peak[1]) * 1024 if peak else None

@@ -1,0 +1,37 @@
+"""Which code and library versions this process really imported."""
+
+import hashlib
+import platform
+import sys
+import sysconfig
+from pathlib import Path
+
+from benchbed.spec.record import Software
+
+_LIBRARIES = ("benchbed", "numpy", "scipy", "torch", "tensorflow", "keras", "jax", "jaxlib")
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def own_modules(adapter_module: str) -> dict[str, str]:
+    """The files of the adapter's package, and of every module that no installer put in place."""
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    package = adapter_module.partition(".")[0]
+    files = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(file, str):
+            continue
+        is_own = not file.startswith(installed) and "-packages" not in file
+        if (is_own or name.partition(".")[0] == package) and Path(file).is_file():
+            files[name] = str(Path(file).resolve())
+    return files
+
+
+def describe_software(modules: dict[str, str]) -> Software:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            versions[name] = str(version)
+    outside = [path for path in map(Path, modules.values()) if not path.is_relative_to(_PACKAGE)]
+    contents = sorted(path.read_bytes() for path in [*_PACKAGE.rglob("*.py"), *outside])
+    return Software(versions=versions, code=hashlib.sha256(b"\0".join(contents)).hexdigest()[:16])

@@ -1,0 +1,144 @@
+"""A run on disk: `run.json`, and a file for each case under `cases/`."""
+
+import codecs
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from benchbed.spec import BenchbedError
+from benchbed.spec.record import FORMAT, Manifest, Record
+from benchbed.store.privacy import scrub
+
+MANIFEST = "run.json"
+Document = TypeVar("Document", Manifest, Record)
+
+
+class NewerFormat(BenchbedError):
+    pass
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = Path(path).expanduser()
+
+    @classmethod
+    def new(cls) -> "RunFolder":
+        """A name under `results/` that no run has."""
+        return cls(Path("results", datetime.now().strftime("%Y-%m-%d-%H%M%S-%f")[:-3]))
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / MANIFEST).is_file()
+
+    def check_usable(self, resume: bool) -> None:
+        if self.is_run:
+            with self._exclusive():
+                self._check_contents(resume)
+        else:
+            self._check_contents(resume)
+
+    def _check_contents(self, resume: bool) -> None:
+        if self.is_run and not resume:
+            raise BenchbedError(
+                f"{self.path} already holds a run. Continue it with --resume, or give another --out."
+            )
+        if self.path.is_file() or (not self.is_run and any(self.path.glob("[!.]*"))):
+            raise BenchbedError(f"{self.path} exists and is not a run. Give a new or empty folder.")
+
+    @contextmanager
+    def lock(self, resume: bool) -> Iterator[None]:
+        with self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+        with self._exclusive():
+            self._check_contents(resume)
+            yield
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock", timeout=0)
+        with self._writing():
+            try:
+                lock.acquire()
+            except Timeout:
+                raise BenchbedError(f"another benchbed is running in {self.path}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        manifest = msgspec.structs.replace(manifest, sweep=scrub(manifest.sweep))
+        self.write(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
+
+    def write_record(self, record: Record, weights: bytes | None = None) -> None:
+        if weights:
+            self.write(f"weights/{record.id}.npz", weights)
+        self.write(f"cases/{record.id}.json", msgspec.json.encode(scrub(record)) + b"\n")
+
+    def write(self, name: str, content: bytes) -> None:
+        """A reader sees the old file or the new one, whenever the writer dies."""
+        path = self.path / name
+        partial = path.with_name(".partial")
+        with self._writing():
+            try:
+                path.parent.mkdir(exist_ok=True)
+                with partial.open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            kept = " The finished cases are kept: go on with --resume." * self.is_run
+            raise BenchbedError(f"cannot write to {self.path}: {error.strerror}.{kept}") from None
+
+    def read_manifest(self) -> Manifest:
+        return _read(self.path / MANIFEST, Manifest)
+
+    def find_record(self, case_id: str) -> Record | None:
+        """None if it is missing or damaged: either way it is still to be measured."""
+        try:
+            return _read(self.path / "cases" / f"{case_id}.json", Record)
+        except NewerFormat:
+            raise
+        except BenchbedError:
+            return None
+
+    def records(self, order: list[str], warn: Callable[[str], None]) -> Iterator[Record]:
+        rank = {case_id: index for index, case_id in enumerate(order)}
+        paths = self.path.glob("cases/[!.]*.json")
+        for path in sorted(paths, key=lambda path: (rank.get(path.stem, len(rank)), path.stem)):
+            try:
+                yield _read(path, Record)
+            except BenchbedError as error:
+                warn(f"{error}; it is left out")
+
+
+def _read(path: Path, kind: type[Document]) -> Document:
+    try:
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        if (version := msgspec.json.decode(content, type=_Versioned).format) > FORMAT:
+            raise NewerFormat(
+                f"{path} is in format {version}, newer than this benchbed's {FORMAT}: upgrade benchbed"
+            )
+        return msgspec.json.decode(content, type=kind)
+    except OSError as error:
+        raise BenchbedError(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BenchbedError(f"{path} is damaged ({error})") from None

@@ -1,0 +1,1 @@
+"""The driver: expands axes, supervises workers, and runs cases here or on a cluster."""

@@ -1,0 +1,179 @@
+"""This machine's fork servers, one for each backend, and the way to start a case on them."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+
+from benchbed import backends
+from benchbed.probes.gpu import physical_id
+from benchbed.probes.machine import describe_machine
+from benchbed.spec import Case, Status
+from benchbed.spec.errors import CaseFailed
+from benchbed.spec.record import Software
+from benchbed.spec.sweep import Environment, Sweep
+from benchbed.sweep.inputs import Inputs, prepare_inputs
+from benchbed.sweep.live import LiveWorker
+from benchbed.sweep.plan import Axes, expand
+from benchbed.sweep.processes import Child, Server
+from benchbed.worker.protocol import Job, Survey
+
+_ENV_DEFAULTS = {
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # NVML's order
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "PYTHONUNBUFFERED": "1",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}
+
+
+class Host:
+    """Use it in a `with` block: leaving it ends every process that it started."""
+
+    def __init__(self, sweep: Sweep, inputs: Inputs | None = None) -> None:
+        self.sweep, self.machine = sweep, describe_machine()
+        self.scratch = Path(tempfile.mkdtemp(prefix="benchbed-"))
+        self.python = sys.executable  # for backends that name none
+        self.import_path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
+        self.folder = Path.cwd()
+        self._servers: dict[str, Server] = {}
+        self._surveys: dict[str, Survey | CaseFailed] = {}
+        try:
+            self.inputs = inputs or prepare_inputs(sweep, self.scratch)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Host":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.stop_servers()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def stop_servers(self) -> None:
+        while self._servers:
+            self._servers.popitem()[1].close()
+
+    def plan(self, defaults: Axes | None = None) -> list[Case]:
+        return expand(self.sweep, self.inputs, self.devices, defaults)
+
+    def devices(self, labels: list[str]) -> dict[str, list[str]]:
+        """A backend that cannot start gets the CPU, so that its cases are there to say why."""
+        return {
+            label: [d.name for d in survey.devices] if isinstance(survey, Survey) else ["cpu"]
+            for label, survey in self.surveys(labels).items()
+        }
+
+    def surveys(self, labels: list[str]) -> dict[str, Survey | CaseFailed]:
+        new = [label for label in labels if label not in self._surveys]
+        pool = ThreadPoolExecutor(self.machine.cpus)
+        try:
+            self._surveys.update(zip(new, pool.map(self._survey, new), strict=True))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return {label: self._surveys[label] for label in labels}
+
+    def software(self, label: str) -> Software | None:
+        survey = self._surveys.get(label)
+        return survey.origin.software if isinstance(survey, Survey) else None
+
+    def _survey(self, label: str) -> Survey | CaseFailed:
+        """Asked in a throwaway process, since finding a GPU makes a process unfit to fork."""
+        try:
+            child = Child(self.server(label), self.sweep)
+            try:
+                return child.call("survey", Survey, adapter=self._adapter(label))
+            finally:
+                child.end()
+        except CaseFailed as failure:
+            return failure
+
+    def server(self, label: str) -> Server:
+        if label in self._servers and not self._servers[label].alive:
+            self._servers.pop(label).close()
+        if label not in self._servers:
+            python = os.path.expanduser(self._environment(label).python or self.python)  # noqa: PTH111
+            timeout = self.sweep.start_timeout
+            self._servers[label] = Server(python, self._variables(label), self.folder, timeout)
+        # A plug-in may compute when imported, so the server takes only its framework.
+        built_in = backends.BUILT_IN.get(self._adapter(label), "").partition(":")[0]
+        software = self.software(label)
+        modules = [name for name in backends.FRAMEWORKS if software and name in software.versions]
+        self._servers[label].ask("preload", modules=["memray", *filter(None, [built_in]), *modules])
+        return self._servers[label]
+
+    def _environment(self, label: str) -> Environment:
+        return self.sweep.backends.get(label, Environment())
+
+    def _adapter(self, label: str) -> str:
+        return self._environment(label).adapter or label
+
+    def _variables(self, label: str) -> dict[str, str]:
+        environment = self._environment(label)
+        # Later rounds reuse what the first compiled.
+        variables = _ENV_DEFAULTS | {"JAX_COMPILATION_CACHE_DIR": str(self.scratch / "jax")}
+        variables |= os.environ
+        if self.import_path and not environment.python:
+            variables["PYTHONPATH"] = os.pathsep.join(self.import_path)
+        return variables | environment.env
+
+    def resolve(self, case: Case) -> Case:
+        return msgspec.structs.replace(case, threads=case.threads or self.machine.cpus)
+
+    @contextmanager
+    def start(self, case: Case, pinned_cpu: int | None = None) -> Iterator[LiveWorker]:
+        """A fresh process that has the case's device to itself, and has not yet built the case."""
+        survey, sweep = self.surveys([case.backend])[case.backend], self.sweep
+        if isinstance(survey, CaseFailed):
+            raise CaseFailed(survey.status, survey.reason)
+        absent = self._absence(case, survey)
+        if absent and not self.machine.gpus:
+            raise absent
+        job = Job(
+            adapter=self._adapter(case.backend),
+            case=self.resolve(case),
+            data=self.inputs.data and str(self.inputs.data),
+            init=self.inputs.init and str(self.inputs.init),
+            scratch=str(self.scratch),
+            stats=sweep.stats,
+            memory_limit=sweep.memory_limit,
+            pinned_cpu=pinned_cpu,
+        )
+        with ExitStack() as stack:
+            stack.enter_context(self._device_lock(case))
+            rss_limit = None if case.on_gpu else sweep.memory_limit
+            child = Child(self.server(case.backend), sweep, rss_limit)
+            stack.callback(child.end)
+            child.call("prepare", job=job)
+            if absent:
+                raise absent
+            yield LiveWorker(child, job.case, job.adapter)
+
+    def _absence(self, case: Case, survey: Survey) -> CaseFailed | None:
+        found = [device.name for device in survey.devices]
+        if case.device in found:
+            return None
+        why = ""
+        if case.on_gpu and "gpu" not in found:
+            why = survey.why_no_gpu if self.machine.gpus else "this machine has no NVIDIA GPU"
+        reason = f"{case.backend} finds {', '.join(found) or 'no device'}, and no {case.device}"
+        return CaseFailed(Status.UNAVAILABLE, f"{reason}: {why}" if why else reason)
+
+    def _device_lock(self, case: Case) -> FileLock:
+        """Shared by all of this user's drivers here, so that no two time on one device at once."""
+        visible = self._variables(case.backend).get("CUDA_VISIBLE_DEVICES")
+        device = f"gpu-{physical_id(case.device_index, visible)}" if case.on_gpu else "cpu"
+        name = f"benchbed-{os.getuid()}-{device.replace('/', '-')}.lock"
+        return FileLock(Path(tempfile.gettempdir(), name), is_singleton=True)

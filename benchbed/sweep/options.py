@@ -1,0 +1,143 @@
+"""One reader for flags, sweep files and keyword arguments, which share their names."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+
+from benchbed.spec import BenchbedError, Case
+from benchbed.spec.backend import device_name
+from benchbed.spec.case import AXES
+from benchbed.spec.errors import unknown
+from benchbed.spec.sweep import SETTINGS, Environment, Sweep
+from benchbed.spec.text import parse_bytes, read_text
+
+TYPES = {f.name: f.type for kind in (Case, Sweep) for f in msgspec.structs.fields(kind)}
+_PATHS = ("data", "init")
+
+
+def read_sweep(
+    file: str | os.PathLike | None, options: Mapping[str, Any], base: Sweep | None = None
+) -> Sweep:
+    """The base, overridden by the file, overridden by the options that are not None."""
+    sweep = base or Sweep()
+    if file is not None:
+        path = Path(file).expanduser()
+        text = read_text(path)
+        try:
+            sweep = _apply(sweep, tomllib.loads(text), path.parent)
+        except tomllib.TOMLDecodeError as error:
+            raise BenchbedError(f"{path} is not valid TOML: {error}") from None
+        except BenchbedError as error:
+            raise BenchbedError(f"{path}: {error}") from None
+    return _apply(sweep, {k: v for k, v in options.items() if v is not None}, Path())
+
+
+def _apply(sweep: Sweep, options: Mapping[str, Any], folder: Path) -> Sweep:
+    axes, changes = dict(sweep.axes), dict[str, Any]()
+    for key, value in _by_key(options, [*AXES, *SETTINGS, "backends"]).items():
+        if key in AXES:
+            axes[key] = _axis(key, value)
+        elif key == "backends":
+            changes[key] = _environments(value, folder)
+        elif key in _PATHS:
+            changes[key] = str(folder / Path(_value(key, value)).expanduser())
+        else:
+            changes[key] = _value(key, value)
+    lengths = {"seconds", "epochs"} & changes.keys()
+    if len(lengths) == 2:
+        raise BenchbedError("give seconds or epochs, not both")
+    if lengths:
+        changes = {"seconds": None, "epochs": None} | changes
+    return msgspec.structs.replace(sweep, axes=axes, **changes)
+
+
+def _by_key(options: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
+    keyed = {}
+    for written, value in options.items():
+        key = re.sub(r"[-\s]", "_", written.strip().lower())
+        if key not in known:
+            raise unknown("key", written, known)
+        if key in keyed:
+            raise BenchbedError(f"{key} is given twice")
+        keyed[key] = value
+    return keyed
+
+
+def _axis(name: str, given: Any) -> list[Any]:
+    if isinstance(given, str):
+        values = [part for part in given.split(",") if part.strip()]
+    else:
+        values = list(given) if isinstance(given, Iterable) else [given]
+    if name == "hidden" and len(values) > 1 and all(isinstance(v, int) for v in values):
+        layers = "x".join(map(str, values))
+        raise BenchbedError(
+            f'hidden {values} is ambiguous: write "{layers}" for the layers of one model, '
+            "or quote each width for a model each"
+        )
+    if not values:
+        raise BenchbedError(f"{name} has no values")
+    return list(dict.fromkeys(_value(name, value) for value in values))
+
+
+def _value(name: str, given: Any) -> Any:
+    value = given.item() if hasattr(given, "item") else given  # a NumPy scalar
+    if isinstance(value, os.PathLike) or (name == "hidden" and type(value) is int):
+        value = str(value)
+    if isinstance(value, str) and name not in (*_PATHS, "label"):
+        value = _spelling(name, value.strip())
+    try:
+        value = msgspec.convert(value, TYPES[name], strict=False)
+    except msgspec.ValidationError as error:
+        if options := choices(TYPES[name]):
+            raise unknown(name, given, options) from None
+        expected = re.sub(r"`| \| null|, got .*", "", str(error)).lower()
+        expected = expected.replace("float", "a number").replace("int", "a whole number")
+        raise BenchbedError(f"{name} cannot be {given!r}: {expected}") from None
+    if value is None:
+        raise BenchbedError(f"{name} cannot be {given!r}")
+    return value
+
+
+def _spelling(name: str, text: str) -> Any:
+    if name == "backend":
+        return text if ":" in text else text.lower()
+    if name == "memory_limit":
+        return parse_bytes(text)
+    if name == "device":
+        match = re.fullmatch(r"cpu|(gpu|cuda)(?::(\d{1,3}))?", text.lower())
+        if not match:
+            raise unknown("device", text, ["cpu", "gpu", "gpu:1"])
+        return device_name(match[1] or "cpu", int(match[2] or 0))
+    if name == "hidden":
+        text = re.sub(r"\s*[x×]\s*", "x", text.lower())
+        if not re.fullmatch(r"none|[1-9]\d{0,17}(x[1-9]\d{0,17})*", text):
+            raise BenchbedError(f"hidden cannot be {text!r}: write widths like 300x100, or none")
+    return re.sub(r"^\.(?=\d)", "0.", text.lower())
+
+
+def choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for argument in get_args(annotation) for choice in choices(argument)]
+
+
+def _environments(tables: Any, folder: Path) -> dict[str, Environment]:
+    if not isinstance(tables, Mapping) or not all(isinstance(t, Mapping) for t in tables.values()):
+        raise BenchbedError("backends holds a table for each label; to list names, use backend")
+    environments = {}
+    for label, table in tables.items():
+        fields = _by_key(table, Environment.__struct_fields__)
+        if isinstance(variables := fields.get("env"), Mapping):
+            fields["env"] = {k: str(v) if type(v) is int else v for k, v in variables.items()}
+        if os.sep in (python := str(fields.get("python", ""))):
+            fields["python"] = os.path.join(folder, Path(python).expanduser())  # noqa: PTH118
+        try:
+            environments[_value("backend", label)] = msgspec.convert(fields, Environment)
+        except msgspec.ValidationError as error:
+            raise BenchbedError(f"backends.{label}: {error}") from None
+    return environments

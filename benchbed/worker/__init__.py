@@ -1,0 +1,1 @@
+"""The measured process: it verifies, times blocks, and answers on a private socket."""

@@ -1,0 +1,57 @@
+"""Settings of the worker's whole process, made before a framework computes anything."""
+
+import ctypes
+import fcntl
+import os
+import platform
+import select
+import signal
+import sys
+import threading
+
+from threadpoolctl import threadpool_limits
+
+# Where glibc's fenv_t keeps the control register, in 32-bit words, and its flush-to-zero bits.
+_FLUSH_BITS = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")
+
+
+def end_with_driver(lifeline: int) -> None:
+    """Have this process and its children killed once the pipe's other end closes, which it does
+    however the driver ends. On Linux the kernel sees to it, so a hang in native code is no bar."""
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+
+    def end_on_close(timeout_ms: int | None) -> None:
+        poll = select.poll()
+        poll.register(lifeline, select.POLLIN)
+        if poll.poll(timeout_ms):
+            os.killpg(0, signal.SIGKILL)
+
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        end_on_close(0)
+    else:
+        threading.Thread(target=end_on_close, args=(None,), daemon=True).start()
+
+
+def set_threads(threads: int, pinned_cpu: int | None) -> None:
+    if pinned_cpu is not None and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {pinned_cpu})
+    # TensorFlow and JAX ignore OpenMP's variable, and read their own when they make their pools.
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)), TF_NUM_INTEROP_THREADS="1")
+    threadpool_limits(threads)
+
+
+def flush_denormals() -> bool:
+    """Adam's moments decay into denormals on rare pixels, which are slow. XLA always flushes
+    them, so everyone does. Threads inherit the setting, so it comes before any is started."""
+    if platform.libc_ver()[0] != "glibc" or platform.machine() not in _FLUSH_BITS:
+        return False
+    word, bits = _FLUSH_BITS[platform.machine()]
+    libm, environment = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+    libm.fegetenv(environment)
+    environment[word] |= bits
+    return not libm.fesetenv(environment)
