@@ -41,7 +41,9 @@ class Packing:
         self,
         stored: Sequence[Any],
         split: Callable[[Any, list[int]], Sequence[Any]] | None = None,
-        reshape: Callable[[Any, tuple[int, ...]], Any] = lambda values, shape: values.reshape(shape),
+        reshape: Callable[[Any, tuple[int, ...]], Any] = lambda values, shape: values.reshape(
+            shape
+        ),
     ) -> dict[str, Any]:
         """Views of stored tensors by name. A framework passes its own `split(vector, sizes)`."""
         if self._case.params == "flat":

@@ -21,7 +21,9 @@ class Machine(msgspec.Struct, frozen=True, kw_only=True):
     def __str__(self) -> str:
         """What makes two machines alike. Memory is left out, since a VM's can grow."""
         driver = f"driver {self.gpu_driver}" if self.gpu_driver else ""
-        return ", ".join(filter(None, [f"{self.cpus} × {self.cpu}", *self.gpus, driver, self.system]))
+        return ", ".join(
+            filter(None, [f"{self.cpus} × {self.cpu}", *self.gpus, driver, self.system])
+        )
 
 
 class Software(msgspec.Struct, frozen=True, kw_only=True):
@@ -143,11 +145,6 @@ class Manifest(msgspec.Struct, kw_only=True):
     software: dict[str, Software] = {}  # by backend
 
 
-def software_differences(old: Software, new: Software) -> list[str]:
-    names = sorted(old.versions.keys() & new.versions.keys())
-    changed = [
-        f"{name} {old.versions[name]} → {new.versions[name]}"
-        for name in names
-        if old.versions[name] != new.versions[name]
-    ]
-    return changed + ["the code of benchbed or the adapter"] * (old.code != new.code)
+def version_differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    shared = sorted(old.keys() & new.keys())
+    return [f"{name} {old[name]} → {new[name]}" for name in shared if old[name] != new[name]]

@@ -32,9 +32,11 @@ class RunFolder:
         self.path = Path(path).expanduser()
 
     @classmethod
-    def new(cls) -> "RunFolder":
-        """A name under `results/` that no run has."""
-        return cls(Path("results", datetime.now().strftime("%Y-%m-%d-%H%M%S-%f")[:-3]))
+    def at(cls, out: str | os.PathLike | None, resume: bool = False) -> "RunFolder":
+        """The folder asked for, or a new name under `results/`."""
+        if resume and out is None:
+            raise BenchbedError("resume needs the run's folder: give --out too")
+        return cls(out or Path("results", datetime.now().strftime("%Y-%m-%d-%H%M%S-%f")[:-3]))
 
     @property
     def is_run(self) -> bool:
@@ -86,19 +88,8 @@ class RunFolder:
         self.write(f"cases/{record.id}.json", msgspec.json.encode(scrub(record)) + b"\n")
 
     def write(self, name: str, content: bytes) -> None:
-        """A reader sees the old file or the new one, whenever the writer dies."""
-        path = self.path / name
-        partial = path.with_name(".partial")
         with self._writing():
-            try:
-                path.parent.mkdir(exist_ok=True)
-                with partial.open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            _replace(self.path / name, content)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -128,6 +119,27 @@ class RunFolder:
                 yield _read(path, Record)
             except BenchbedError as error:
                 warn(f"{error}; it is left out")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    try:
+        _replace(path, content)
+    except OSError as error:
+        raise BenchbedError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the new one, whenever the writer dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.parent / f".{path.name}.partial"
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _read(path: Path, kind: type[Document]) -> Document:

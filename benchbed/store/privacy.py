@@ -50,4 +50,6 @@ def _names() -> list[tuple[re.Pattern, str]]:
     names = {socket.gethostname(): "<host>"}
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         names[getpass.getuser()] = "<user>"
-    return [(re.compile(rf"(?<!\w){re.escape(name)}(?!\w)"), to) for name, to in names.items() if name]
+    return [
+        (re.compile(rf"(?<!\w){re.escape(name)}(?!\w)"), to) for name, to in names.items() if name
+    ]

@@ -82,7 +82,9 @@ class Cluster:
                 offers = msgspec.json.decode(future.result(), type=dict[str, node.Offer])
                 self._offers[address] = offers
             elif future.status == "error":
-                warn(f"A Dask worker is left out; is benchbed installed there? {future.exception()}")
+                warn(
+                    f"A Dask worker is left out; is benchbed installed there? {future.exception()}"
+                )
                 self._offers[address] = {}
             elif address in self._live and future.status == "pending":
                 continue

@@ -44,6 +44,7 @@ class Host:
         self.python = sys.executable  # for backends that name none
         self.import_path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
         self.folder = Path.cwd()
+        self.env: dict[str, str] = {}
         self._servers: dict[str, Server] = {}
         self._surveys: dict[str, Survey | CaseFailed] = {}
         try:
@@ -127,7 +128,7 @@ class Host:
         variables |= os.environ
         if self.import_path and not environment.python:
             variables["PYTHONPATH"] = os.pathsep.join(self.import_path)
-        return variables | environment.env
+        return variables | self.env | environment.env
 
     def resolve(self, case: Case) -> Case:
         return msgspec.structs.replace(case, threads=case.threads or self.machine.cpus)

@@ -18,12 +18,13 @@ class LiveWorker:
 
     def __init__(self, child: Child, case: Case, adapter: str) -> None:
         self.child, self.case, self._adapter = child, case, adapter
+        self.step_s = 0.0  # of the last block
 
     def open(self) -> Opening:
         """Compile and verify. Comes before any timing."""
         self.child.call("start")
         opening: Opening = self.child.call("open", Opening)
-        self.step_s: float = self.child.call("check_wait", steps=_FIRST_STEPS)
+        self.warm_up(_FIRST_STEPS)
         opening.compile_s = max(0, opening.compile_s - _FIRST_STEPS * self.step_s)
         return opening
 
@@ -31,11 +32,9 @@ class LiveWorker:
         """The steps that take about this long, going by the last block."""
         return max(1, min(self.case.longest_block, round(seconds / self.step_s)))
 
-    def warm_up(self, seconds: float = BLOCK_SECONDS) -> int:
-        """Run a full block, and settle on the length of the next ones."""
-        steps = self.block_steps(seconds)
+    def warm_up(self, steps: int) -> None:
+        """An untimed block, which also shows whether `wait` waits."""
         self.step_s = self.child.call("check_wait", steps=steps)
-        return self.block_steps(seconds)
 
     def train(self, steps: int) -> Block:
         block: Block = self.child.call("train", Block, steps=steps)
@@ -44,7 +43,7 @@ class LiveWorker:
 
     def close(self) -> list[Check]:
         """Verify again. No timing counts until this has returned."""
-        self.child.call("check_wait", steps=self.block_steps())
+        self.warm_up(self.block_steps())
         return self.child.call("close", list[Check])
 
     def begin_metering(self) -> None:

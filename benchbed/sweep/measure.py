@@ -56,12 +56,13 @@ def _measure(host: Host, worker: LiveWorker, record: Record) -> bytes | None:
 
 
 def _train_for(worker: LiveWorker, measured: Round, seconds: float) -> None:
-    steps = worker.warm_up(min(seconds, BLOCK_SECONDS))
+    block_seconds = min(seconds, BLOCK_SECONDS)
+    worker.warm_up(worker.block_steps(block_seconds))
     worker.begin_metering()
-    worker.train(min(steps, 2))  # takes back the pages that metering released
+    worker.train(worker.block_steps(block_seconds / 2))  # takes back the pages just released
     deadline = time.monotonic() + seconds
     while not measured.block_steps or time.monotonic() < deadline:
-        add_block(measured, worker.train(worker.block_steps(min(seconds, BLOCK_SECONDS))))
+        add_block(measured, worker.train(worker.block_steps(block_seconds)))
 
 
 def _train_epochs(worker: LiveWorker, measured: Round, epochs: int, steps_per_epoch: int) -> None:

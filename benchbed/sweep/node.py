@@ -26,7 +26,9 @@ class Offer(msgspec.Struct):
     problem: str | None
 
 
-def join(key: str, protocol: int, sweep: bytes, files: dict[str, bytes], labels: list[str]) -> bytes:
+def join(
+    key: str, protocol: int, sweep: bytes, files: dict[str, bytes], labels: list[str]
+) -> bytes:
     if protocol != PROTOCOL:
         raise RuntimeError(f"its benchbed speaks worker protocol {PROTOCOL}, not {protocol}")
     leave(key)

@@ -175,7 +175,9 @@ class Child:
                 raise EOFError
             if watches and self._rss_limit and rss > self._rss_limit:
                 self.end()
-                reason = f"{format_bytes(rss)} in use, over the limit of {format_bytes(self._rss_limit)}"
+                reason = (
+                    f"{format_bytes(rss)} in use, over the limit of {format_bytes(self._rss_limit)}"
+                )
                 raise CaseFailed(Status.OUT_OF_MEMORY, reason)
         raise self._stall(phase, patience)
 

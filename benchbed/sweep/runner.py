@@ -11,7 +11,7 @@ from benchbed import backends
 from benchbed.probes.git import current_commit
 from benchbed.spec import BenchbedError, Case, Status
 from benchbed.spec.errors import FAILURES
-from benchbed.spec.record import Manifest, software_differences
+from benchbed.spec.record import Manifest, version_differences
 from benchbed.spec.sweep import Sweep
 from benchbed.store.folder import RunFolder
 from benchbed.store.privacy import scrub
@@ -47,7 +47,9 @@ def run_sweep(sweep: Sweep, folder: RunFolder, resume: bool, client: Any = None)
             cases=[case.id for case in cases],
             inputs=host.inputs.digests,
             machine=None if cluster else host.machine,
-            software={name: found for name in labels if (found := (cluster or host).software(name))},
+            software={
+                name: found for name in labels if (found := (cluster or host).software(name))
+            },
         )
         stack.enter_context(folder.lock(resume))
         folder.write_manifest(_continued(folder, manifest) if folder.is_run else manifest)
@@ -77,7 +79,9 @@ def _continued(folder: RunFolder, new: Manifest) -> Manifest:
     if str(old.machine) != str(new.machine):
         changes.append(f"the machine ({old.machine or 'a cluster'} → {new.machine or 'a cluster'})")
     for label in old.software.keys() & new.software.keys():
-        changes += software_differences(old.software[label], new.software[label])
+        changes += version_differences(old.software[label].versions, new.software[label].versions)
+        if old.software[label].code != new.software[label].code:
+            changes.append(f"the code of benchbed or of the adapter {label}")
         if old.sweep.backends.get(label) != scrub(new.sweep).backends.get(label):
             changes.append(f"the environment of {label}")
     if changes:

@@ -61,7 +61,9 @@ class Verifier:
         with self.trial.phase("checking"):
             logit_check = self.logits(finite_state(self.trial), logits)
         steps = unroll_limit(self.case, self.trial.model) + 1
-        checks = self._from_own_state(tolerances.tolerance(self.case, trained=True), steps, ATTEMPTS)
+        checks = self._from_own_state(
+            tolerances.tolerance(self.case, trained=True), steps, ATTEMPTS
+        )
         return _summary("closing", [logit_check, *checks])
 
     def evidence(self) -> Evidence:
@@ -146,7 +148,9 @@ def check_evidence(case: Case, model: Model, evidence: Evidence) -> None:
     wanted = case.layout if case.weights == "sparse" else case.weights
     is_sparse = evidence.layout not in ("dense", "masked")
     if evidence.layout != wanted and not (wanted == "auto" and is_sparse):
-        raise wrong(f"the weights are {evidence.layout}, not {'sparse' if wanted == 'auto' else wanted}")
+        raise wrong(
+            f"the weights are {evidence.layout}, not {'sparse' if wanted == 'auto' else wanted}"
+        )
     moments = 2 * model.size if case.optimizer == "adam" else 0
     if is_sparse and (evidence.stored_values, evidence.optimizer_values) != (model.size, moments):
         raise wrong(
@@ -193,7 +197,9 @@ def _summary(stage: str, checks: list[Check]) -> list[Check]:
     """The worst check of each kind, provided that all pass."""
     for check in failing(checks):
         raise wrong(f"{stage} check, {explain(check)}")
-    worst = {c.name.partition(" of ")[0]: c for c in sorted(checks, key=lambda c: c.error / c.limit)}
+    worst = {
+        c.name.partition(" of ")[0]: c for c in sorted(checks, key=lambda c: c.error / c.limit)
+    }
     return [
         Check(f"{stage} {check.name}", float(f"{check.error:.3g}"), float(f"{check.limit:.3g}"))
         for _, check in sorted(worst.items())

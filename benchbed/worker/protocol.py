@@ -74,8 +74,8 @@ class Score(msgspec.Struct, kw_only=True):
     """On the host's test labels. Precision, recall and F1 are means over the classes."""
 
     accuracy: float
-    precision: float
-    recall: float
+    mean_precision: float
+    mean_recall: float
     f1: float
     classes_predicted: int
     confusion: list[list[int]] | None  # a row for each true class

@@ -19,8 +19,8 @@ def score(logits: NDArray, labels: NDArray) -> Score:
         confusion = pairs.reshape(classes, classes).tolist()
     return Score(
         accuracy=float(hits.sum() / len(labels)),
-        precision=float((hits / np.maximum(guessed, 1))[seen].mean()),
-        recall=float((hits / np.maximum(actual, 1))[seen].mean()),
+        mean_precision=float((hits / np.maximum(guessed, 1))[seen].mean()),
+        mean_recall=float((hits / np.maximum(actual, 1))[seen].mean()),
         f1=float((2 * hits / np.maximum(actual + guessed, 1))[seen].mean()),
         classes_predicted=int(np.count_nonzero(guessed)),
         confusion=confusion,

@@ -89,4 +89,6 @@ def _answer(target: object, request: Request) -> Reply:
         traceback.print_exc()
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         out_of_memory = any(sign in reason.lower() for sign in _OUT_OF_MEMORY)
-        return Reply(failure=(Status.OUT_OF_MEMORY if out_of_memory else Status.CRASHED, reason[:500]))
+        return Reply(
+            failure=(Status.OUT_OF_MEMORY if out_of_memory else Status.CRASHED, reason[:500])
+        )

@@ -59,7 +59,9 @@ def judge_steps(
             excess = np.maximum(np.abs(update - wanted) - slack, 0)[moves]
             median = _finite(np.median(excess / np.abs(wanted[moves])))
             checks.append(Check(f"median update of {name}", median, limits.median))
-        checks.append(Check(f"update of {name}", relative_error(update, wanted, slack), limits.norm))
+        checks.append(
+            Check(f"update of {name}", relative_error(update, wanted, slack), limits.norm)
+        )
         if name in reference.first_moments:
             error = max(
                 relative_error(after.first_moments[name], reference.first_moments[name], 1e-30),

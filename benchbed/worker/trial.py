@@ -102,7 +102,10 @@ class Trial:
             values, pattern = np.array(tensors[name]), patterns.get(name)
             if pattern and self.case.weights == "masked" and values.shape == pattern.shape:
                 matrix, values = values, pattern.pick(values)
-                if np.count_nonzero(matrix) > np.count_nonzero(values) and np.isfinite(values).all():
+                if (
+                    np.count_nonzero(matrix) > np.count_nonzero(values)
+                    and np.isfinite(values).all()
+                ):
                     raise wrong(f"{name} has {what} outside its pattern")
             if values.shape != initial.shape:
                 raise wrong(f"the {what} of {name} have shape {values.shape}, not {initial.shape}")

@@ -91,7 +91,9 @@ def _slot_product(table: Slots, values: Array, inputs: Array) -> Array:
         return sum(terms, total), None
 
     zeros = jnp.zeros((table.columns.shape[-1], inputs.shape[1]), inputs.dtype)
-    return lax.scan(add_pass, zeros, (take(jnp.pad(values, (0, 1)), table.sources), table.columns))[0]
+    return lax.scan(add_pass, zeros, (take(jnp.pad(values, (0, 1)), table.sources), table.columns))[
+        0
+    ]
 
 
 @jax.custom_vjp

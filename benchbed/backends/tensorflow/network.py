@@ -31,7 +31,9 @@ class Network:
         self.layout = "dense" if structure is None else getattr(structure, "layout", "masked")
 
     def named(self) -> dict[str, Tensor]:
-        return self.packing.named(list(map(tf.convert_to_tensor, self.params)), tf.split, tf.reshape)
+        return self.packing.named(
+            list(map(tf.convert_to_tensor, self.params)), tf.split, tf.reshape
+        )
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits and every layer's activations, feature-major around sparse layers."""
@@ -62,7 +64,9 @@ class Network:
             if self.model.loss == "squared-error":
                 loss = tf.reduce_sum(tf.square(logits - tf.cast(labels, logits.dtype)))
             else:
-                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+                loss = tf.reduce_mean(
+                    tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+                )
         return loss, tape.gradient(loss, self.params)
 
     def step(self, inputs: Tensor, labels: Tensor) -> Tensor:

@@ -80,7 +80,9 @@ class Sparse:
         self.relu, self.bias, self.by_column = layer.relu, bias, by_column
         pattern = layer.pattern.transposed if by_column else layer.pattern
         stored = _Csr(pattern, values)
-        derived = _Csr(pattern.transposed, values, torch.tensor(pattern.column_order).to(bias.device))
+        derived = _Csr(
+            pattern.transposed, values, torch.tensor(pattern.column_order).to(bias.device)
+        )
         self.weight, self.transpose = (derived, stored) if by_column else (stored, derived)
         self.gradient = _Csr(pattern, gradient).matrix
         self.layout = LAYOUTS[(stored.matrix.t() if by_column else stored.matrix).layout]

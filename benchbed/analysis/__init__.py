@@ -1,0 +1,1 @@
+"""From records to rows, findings, tables, plots and the report."""

@@ -1,0 +1,48 @@
+"""Grouping rows, and naming them by what tells them apart."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchbed.analysis.rows import IDENTITY, Row
+
+_BARE = ("name", "backend", "device", "workload", "weights", "mode", "precision", "optimizer",
+         "layout", "feed", "params", "machine", "run")  # fmt: skip
+_ALWAYS = ("name", "backend", "device", "weights", "batch_size")
+
+
+def group(rows: Iterable[Row], by: Sequence[str]) -> dict[tuple, list[Row]]:
+    groups: dict[tuple, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row.get(axis) for axis in by), []).append(row)
+    return groups
+
+
+def alike_but_for(rows: Iterable[Row], *ignored: str) -> list[list[Row]]:
+    """Rows of one run and machine that differ in these axes alone."""
+    axes = [axis for axis in (*IDENTITY, "machine", "run") if axis not in ignored]
+    return list(group(rows, axes).values())
+
+
+def varying(rows: Sequence[Row], axes: Iterable[str] = IDENTITY) -> list[str]:
+    """The axes with two values or more. One that does not apply to a row is no value."""
+    return [axis for axis in axes if len({row.get(axis) for row in rows} - {None}) > 1]
+
+
+def naming_axes(rows: Sequence[Row]) -> list[str]:
+    """The usual axes, and whatever else it takes to tell these rows apart."""
+    several = varying(rows)
+    used = [axis for axis in _ALWAYS if any(row.get(axis) is not None for row in rows)]
+    axes = [axis for axis in IDENTITY if axis in used or axis in several]
+    for extra in ("data", "init", "run", "machine"):
+        if extra not in axes and len(group(rows, [*axes, extra])) > len(group(rows, axes)):
+            axes.append(extra)
+    return axes
+
+
+def phrase(axis: str, value: Any) -> str:
+    text = f"{value:g}" if isinstance(value, float) else str(value)
+    return text if axis in _BARE else f"{axis.removesuffix('_size').replace('_', ' ')} {text}"
+
+
+def label(row: Row, axes: Iterable[str]) -> str:
+    return " ".join(phrase(axis, row[axis]) for axis in axes if row.get(axis) is not None)

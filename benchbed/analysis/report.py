@@ -1,0 +1,106 @@
+"""One self-contained HTML page."""
+
+import base64
+import io
+import json
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+import matplotlib.pyplot as plt
+from matplotlib.figure import Figure
+
+from benchbed.analysis import charts
+from benchbed.analysis.canvas import Chart, draw
+from benchbed.analysis.labels import label, naming_axes
+from benchbed.analysis.results import Results
+from benchbed.analysis.rows import Row
+from benchbed.analysis.summary import summarize
+from benchbed.analysis.tables import results_table
+from benchbed.spec.sweep import SETTINGS, Sweep
+from benchbed.spec.text import format_bytes
+
+_LINES_A_SECTION = 20
+
+
+def render_report(results: Results) -> str:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["bytes"] = format_bytes
+    template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
+    axes = naming_axes(results.rows)
+    return template.render(
+        results=results,
+        sections=summarize(results.rows, results.findings, _LINES_A_SECTION),
+        plots=[
+            (chart.title, base64.b64encode(png(chart, rows)).decode())
+            for chart, rows in _worth_drawing(results)
+        ],
+        columns=results_table(results.rows, wide=True),
+        cases=[(label(row, axes), record, row) for _, record, row in results.recorded],
+        command=command,
+        backend_tables=backend_tables,
+    )
+
+
+def _worth_drawing(results: Results) -> Iterator[tuple[Chart, list[Row]]]:
+    rows, epochs = results.rows, results.epoch_rows()
+    imported = [row for row in rows if row["status"] == "imported"]
+    for chart, shown in [
+        (charts.THROUGHPUT, rows),
+        (charts.TIME, imported),
+        (charts.GPU_SPEEDUP, charts.gpu_over_cpu(rows)),
+        (charts.SPARSE, charts.sparse_over_dense(rows)),
+        (charts.ALLOCATIONS, rows),
+        (charts.TOTAL_ALLOCATIONS, imported),
+        (charts.GC, rows),
+        (charts.MEMORY, rows),
+        (charts.EPOCHS, epochs),
+        (charts.ACCURACY, epochs),
+    ]:
+        placed = [row for row in shown if row[chart.x.column]]
+        one_density = chart is charts.SPARSE and len({row["density"] for row in placed}) < 2
+        if not one_density and any(r[y.column] is not None for r in placed for y in chart.ys):
+            yield chart, shown
+
+
+def png(chart: Chart, rows: list[Row]) -> bytes:
+    figure, content = draw(chart, rows), io.BytesIO()
+    assert isinstance(figure, Figure)
+    try:
+        figure.savefig(content, format="png", dpi=110, metadata={"Software": None})
+    finally:
+        plt.close(figure)
+    return content.getvalue()
+
+
+def command(sweep: Sweep) -> str:
+    words = ["benchbed", "run", *["backends.toml"] * bool(sweep.backends)]
+    for axis, values in sweep.axes.items():
+        words += [_flag(axis), shlex.quote(",".join(map(str, values)))]
+    for name in SETTINGS:
+        value = getattr(sweep, name)
+        if value == getattr(Sweep(), name):
+            continue
+        if isinstance(value, bool):
+            words.append(_flag(name if value else f"no_{name}"))
+        else:
+            words += [_flag(name), shlex.quote(str(value))]
+    return " ".join(words)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def backend_tables(sweep: Sweep) -> str:
+    """The part of a sweep that flags cannot say. A JSON string is also a TOML string."""
+    lines = []
+    for name, environment in sweep.backends.items():
+        fields = {"adapter": environment.adapter, "python": environment.python}
+        fields |= {f"env.{json.dumps(key)}": value for key, value in environment.env.items()}
+        lines.append(f"[backends.{json.dumps(name)}]")
+        lines += [
+            f"{key} = {json.dumps(value)}" for key, value in fields.items() if value is not None
+        ]
+    return "\n".join(lines)

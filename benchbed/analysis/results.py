@@ -1,0 +1,79 @@
+"""Everything that some paths hold, as rows and as tidy frames."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from benchbed.analysis.findings import find
+from benchbed.analysis.rows import COLUMNS, FIGURES, IDENTITY, Row, source_rows
+from benchbed.spec.record import Epoch, Record, Round
+from benchbed.store.sources import Source, Warn, read_sources
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_KEYS = (*IDENTITY, "status", "id", "run", "machine", "round")
+
+
+class Results:
+    def __init__(
+        self, paths: Iterable[str | os.PathLike], warn: Warn, samples: float | None = None
+    ) -> None:
+        self.sources = read_sources(paths, warn)
+        self.rows: list[Row] = []
+        self.recorded: list[tuple[Source, Record, Row]] = []
+        for source in self.sources:
+            rows = source_rows(source, samples)
+            self.rows += rows
+            self.recorded += [
+                (source, r, row) for r, row in zip(source.records, rows, strict=False)
+            ]
+        self.findings = find(self.rows)
+
+    def frame(self) -> "pd.DataFrame":
+        frame = _frame(self.rows, COLUMNS).astype(dict.fromkeys(FIGURES, float))
+        frame.attrs = {"path": str(self.sources[0].path)} if len(self.sources) == 1 else {}
+        return frame
+
+    def _rounds(self) -> Iterator[tuple[Row, Round]]:
+        for _, record, row in self.recorded:
+            for number, one in enumerate(record.rounds):
+                yield {key: row.get(key) for key in _KEYS} | {"round": number}, one
+
+    def samples(self) -> "pd.DataFrame":
+        rows = [
+            keys
+            | {"block": block, "steps": steps, "seconds": seconds}
+            | {
+                "samples_per_s": steps * keys["batch_size"] / seconds
+                if keys["status"] == "ok"
+                else None
+            }
+            for keys, one in self._rounds()
+            for block, (steps, seconds) in enumerate(
+                zip(one.block_steps, one.block_seconds, strict=True)
+            )
+        ]
+        return _frame(rows, (*_KEYS, "block", "steps", "seconds", "samples_per_s"))
+
+    def epoch_rows(self) -> list[Row]:
+        rows = []
+        for keys, one in self._rounds():
+            elapsed = 0.0
+            for number, epoch in enumerate(one.epochs, 1):
+                elapsed += epoch.seconds
+                rows.append(
+                    keys | {"epoch": number, "train_s": elapsed} | msgspec.structs.asdict(epoch)
+                )
+        return rows
+
+    def epochs(self) -> "pd.DataFrame":
+        return _frame(self.epoch_rows(), (*_KEYS, "epoch", "train_s", *Epoch.__struct_fields__))
+
+
+def _frame(rows: list[Row], columns: tuple[str, ...]) -> "pd.DataFrame":
+    import pandas as pd  # here, since `benchbed show` needs none of it
+
+    return pd.DataFrame(rows, columns=list(columns))

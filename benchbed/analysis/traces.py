@@ -1,0 +1,62 @@
+"""The top operators or kernels of a Chrome trace."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from benchbed.analysis.rows import Row
+
+_KINDS = {"kernel": "kernel", "gpu_memcpy": "copy", "gpu_memset": "copy", "cpu_op": "operator"}
+OPERATOR_COLUMNS = ("name", "kind", "calls_per_step", "self_s_per_step", "share")
+
+
+def summarize_trace(path: Path, steps: int) -> tuple[list[Row], dict[str, Any]]:
+    """Rows by falling time, and the totals. Where a GPU worked, the rows are its own."""
+    trace = json.loads(path.read_text(errors="replace"), strict=False)
+    events = [e for e in trace["traceEvents"] if e.get("ph") == "X" and e.get("cat") in _KINDS]
+    on_gpu = [event for event in events if event["cat"] != "cpu_op"]
+    calls: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for event, seconds in [(e, e["dur"] / 1e6) for e in on_gpu] or _self_times(events):
+        calls[event["name"], _KINDS[event["cat"]]].append(seconds)
+    total = sum(map(sum, calls.values())) or 1
+    rows = [
+        dict(
+            zip(
+                OPERATOR_COLUMNS,
+                (*key, len(t) / steps, sum(t) / steps, sum(t) / total),
+                strict=True,
+            )
+        )
+        for key, t in sorted(calls.items(), key=lambda item: -sum(item[1]))
+    ]
+    kernels = sum(event["cat"] == "kernel" for event in on_gpu)
+    return rows, {
+        "kernels_per_step": kernels / steps if on_gpu else None,
+        "copies_per_step": (len(on_gpu) - kernels) / steps if on_gpu else None,
+        "gpu_busy_share": _busy_share(on_gpu) if on_gpu else None,
+    }
+
+
+def _self_times(events: list[dict]) -> list[tuple[dict, float]]:
+    """Each event's seconds, less those of the events nested in it."""
+    own, stacks = {}, defaultdict[Any, list[dict]](list)
+    for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+        stack = stacks[event.get("pid"), event.get("tid")]
+        while stack and stack[-1]["ts"] + stack[-1]["dur"] <= event["ts"]:
+            stack.pop()
+        if stack:
+            own[id(stack[-1])] -= event["dur"]
+        own[id(event)] = event["dur"]
+        stack.append(event)
+    return [(event, max(0, own[id(event)]) / 1e6) for event in events]
+
+
+def _busy_share(events: list[dict]) -> float:
+    """From the first kernel to the last, the share of time in which at least one ran."""
+    spans = sorted((event["ts"], event["ts"] + event["dur"]) for event in events)
+    busy, reached = 0.0, spans[0][0]
+    for start, end in spans:
+        busy += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return busy / ((reached - spans[0][0]) or 1)

@@ -1,0 +1,146 @@
+"""The Python API. Keyword arguments are the axes and settings of docs/sweeps.md."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchbed.analysis.results import Results
+from benchbed.analysis.summary import mixture_warnings, summarize
+from benchbed.analysis.tables import plain_sections
+from benchbed.analysis.traces import OPERATOR_COLUMNS, summarize_trace
+from benchbed.regression.compare import compare_runs
+from benchbed.spec import BenchbedError
+from benchbed.spec.errors import CaseFailed
+from benchbed.store.folder import RunFolder
+from benchbed.sweep.diagnostics import profile_case, verify_sweep
+from benchbed.sweep.options import read_sweep
+from benchbed.sweep.progress import in_notebook, warn
+from benchbed.sweep.runner import run_sweep
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+PathLike = str | os.PathLike
+
+
+def run(
+    sweep: PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    resume: bool = False,
+    scheduler: str | None = None,
+    client: Any = None,
+    **options: Any,
+) -> "DataFrame":
+    """Run a sweep, save it, and give a row for each case. `attrs["path"]` is the run's folder.
+
+    In a notebook, an interrupt gives the rows that are finished.
+    """
+    folder = RunFolder.at(out, resume)
+    try:
+        results = run_into(folder, sweep, options, resume, client or scheduler)
+    except KeyboardInterrupt:
+        if not (in_notebook() and folder.is_run):
+            raise
+        warn(f"Interrupted. To go on: benchbed.run(out={str(folder.path)!r}, resume=True)")
+        results = Results([folder.path], lambda _: None)
+    if sections := summarize(results.rows, results.findings, most=4):
+        print(plain_sections(sections))
+    return results.frame()
+
+
+def run_into(
+    folder: RunFolder, file: PathLike | None, options: dict[str, Any], resume: bool, client: Any
+) -> Results:
+    """What `benchbed run` and `run` share."""
+    stored = folder.read_manifest().sweep if resume and folder.is_run and file is None else None
+    run_sweep(read_sweep(file, options, stored), folder, resume, client)
+    results = Results([folder.path], warn)
+
+    from benchbed.analysis import charts, report  # only now, since Matplotlib is slow to import
+
+    folder.write("throughput.png", report.png(charts.THROUGHPUT, results.rows))
+    return results
+
+
+def load(*paths: PathLike, samples: float | None = None) -> "DataFrame":
+    """A row for each case of some runs, folders of runs, Julia logs or pytest-benchmark files.
+
+    Imported rows get a throughput only if `samples` says how many each timing trained on.
+    """
+    results = Results(paths, _warning, samples)
+    for message in mixture_warnings(results.rows):
+        _warning(message)
+    return results.frame()
+
+
+def load_samples(*paths: PathLike) -> "DataFrame":
+    """A row for each timed block."""
+    return Results(paths, _warning).samples()
+
+
+def load_epochs(*paths: PathLike) -> "DataFrame":
+    """A row for each epoch of runs made with `epochs`."""
+    return Results(paths, _warning).epochs()
+
+
+def compare(
+    base: "PathLike | DataFrame", head: "PathLike | DataFrame", *, threshold: float | str = 0.03
+) -> "DataFrame":
+    """A verdict for each case and metric of two runs: paths, or whole frames of one run each.
+
+    `attrs["notes"]` says what differs between the machines and libraries.
+    """
+    outcome = compare_runs(_run_path(base), _run_path(head), threshold, _warning)
+    for note in outcome.notes:
+        warn(note)
+    return _frame(outcome.judgements, notes=outcome.notes)
+
+
+def verify(sweep: PathLike | None = None, **options: Any) -> "DataFrame":
+    """Train without timing, hold every step to the reference, and give a row for each case."""
+    return _frame(verify_sweep(read_sweep(sweep, options)))
+
+
+def profile(
+    sweep: PathLike | None = None, *, out: PathLike | None = None, **options: Any
+) -> "DataFrame":
+    """One case's operators or kernels, by falling time. `out` is the trace file, for Perfetto.
+
+    `attrs` has `case`, `trace`, `kernels_per_step`, `copies_per_step` and `gpu_busy_share`.
+    """
+    try:
+        rows, totals = profile_into(out, sweep, options)
+    except CaseFailed as failure:
+        raise BenchbedError(f"cannot profile this case: {failure}") from None
+    return _frame(rows, OPERATOR_COLUMNS, **totals)
+
+
+def profile_into(
+    out: PathLike | None, file: PathLike | None, options: dict[str, Any]
+) -> tuple[list[dict], dict[str, Any]]:
+    trace = Path(out or f"{RunFolder.at(None).path}-trace.json")
+    case, steps = profile_case(read_sweep(file, options), trace)
+    rows, totals = summarize_trace(trace, steps)
+    return rows, {"case": str(case), "trace": str(trace)} | totals
+
+
+def _run_path(run: Any) -> PathLike:
+    if isinstance(run, str | os.PathLike):
+        return run
+    if "path" not in getattr(run, "attrs", {}):
+        raise BenchbedError("compare needs a run's path, or the frame of a single run")
+    return run.attrs["path"]
+
+
+def _frame(rows: list, columns: tuple[str, ...] | None = None, **attrs: Any) -> "DataFrame":
+    import pandas as pd
+
+    frame = pd.DataFrame(rows, columns=columns and list(columns))
+    frame.attrs = attrs
+    return frame
+
+
+def _warning(message: str) -> None:
+    warnings.warn(message, stacklevel=3)

@@ -1,0 +1,118 @@
+"""compare, gate and history."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from benchbed.cli.flags import WORKER_SETTINGS, Paths, SweepFile, format_option, given, with_flags
+from benchbed.spec import BenchbedError
+from benchbed.sweep.options import read_sweep
+from benchbed.sweep.progress import warn
+
+if TYPE_CHECKING:
+    from benchbed.regression.outcome import Outcome
+
+Threshold = Annotated[str, typer.Option(help="The smallest change in time that matters.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail on an inconclusive verdict too.")]
+Style = Annotated[str, format_option("table", "markdown", "json")]
+
+
+def compare(
+    base: Annotated[Path, typer.Argument(help="A run, or a pytest-benchmark file.")],
+    head: Annotated[Path, typer.Argument(help="The one to judge against it.")],
+    threshold: Threshold = "3%",
+    strict: Strict = False,
+    style: Style = "table",
+) -> None:
+    """Judge one stored run against another.
+
+    \b
+    Example:
+      benchbed compare results/before results/after
+    """
+    from benchbed.regression.compare import compare_runs
+
+    _conclude(compare_runs(base, head, threshold, warn), style, strict)
+
+
+@with_flags("seconds", *WORKER_SETTINGS)
+def gate(
+    base: Annotated[str, typer.Option(metavar="SIDE", help="A git revision or an interpreter.")],
+    sweep: SweepFile = None,
+    head: Annotated[
+        str | None, typer.Option(metavar="SIDE", help="The working tree, if absent.")
+    ] = None,
+    threshold: Threshold = "3%",
+    strict: Strict = False,
+    bisect: Annotated[
+        bool, typer.Option("--bisect", help="Exit 125 where it cannot tell.")
+    ] = False,
+    budget: Annotated[float | None, typer.Option(min=0, help="Seconds in all; 120 a case.")] = None,
+    metrics: Annotated[str, typer.Option(help="What to judge.")] = "time,bytes,memory,gc,accuracy",
+    style: Style = "table",
+    **options: Any,
+) -> None:
+    """Measure two sides in pairs, and fail if the head is worse.
+
+    \b
+    Example:
+      benchbed gate --base main --backend torch --weights dense --threads 1
+    """
+    from benchbed.regression.gate import run_gate
+    from benchbed.regression.outcome import SKIP_COMMIT
+
+    try:
+        chosen = [name.strip().lower() for name in metrics.split(",")]
+        outcome = run_gate(read_sweep(sweep, given(options)), base, head, threshold, budget, chosen)
+    except BenchbedError as error:
+        warn(f"error: {error}")
+        raise typer.Exit(SKIP_COMMIT if bisect else 2) from None
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with Path(summary).open("a", encoding="utf-8") as file:
+                file.write(f"### benchbed gate\n\n{outcome.render('markdown')}\n")
+        except OSError as error:
+            warn(f"warning: cannot write the step summary: {error}")
+    _conclude(outcome, style, strict, bisect)
+
+
+def _conclude(outcome: "Outcome", style: str, strict: bool, bisect: bool = False) -> None:
+    print(outcome.render(style), flush=True)
+    if not outcome.verdicts:
+        warn("error: nothing to compare: no case could be measured on the base")
+    elif "inconclusive" in outcome.verdicts:
+        warn("warning: inconclusive: the measurements are too noisy to tell at this threshold")
+    raise typer.Exit(outcome.exit_code(strict, bisect))
+
+
+def history(
+    paths: Paths,
+    style: Annotated[str, format_option("table", "json")] = "table",
+    threshold: Threshold = "3%",
+    plot: Annotated[
+        Path | None, typer.Option(help="The PNG to write; with a table, results/history.png.")
+    ] = None,
+) -> None:
+    """Find the lasting steps in a series of runs.
+
+    \b
+    Example:
+      benchbed history .benchmarks --format json
+    """
+    from benchbed.analysis.formats import to_json
+    from benchbed.analysis.results import Results
+    from benchbed.regression.history import changes_text, history_png, trace_history
+    from benchbed.regression.verdicts import parse_threshold
+    from benchbed.store.folder import write_file
+
+    series = trace_history(Results(paths, warn).rows, parse_threshold(threshold))
+    if style == "json":
+        print(to_json([change._asdict() for one in series for change in one.changes]))
+    else:
+        print(changes_text(series))
+        plot = plot or Path("results", "history.png")
+    if plot:
+        write_file(plot, history_png(series))
+        warn(f"Wrote {plot}.")

@@ -1,0 +1,77 @@
+"""Plots of the frames that `benchbed.run`, `load` and `load_epochs` give.
+
+Each takes the frame, filtered as you like, and returns a Figure. Given `ax=`, it draws everything
+there, with line styles in place of panels, and returns that Axes.
+"""
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchbed.analysis import charts
+from benchbed.analysis.canvas import draw
+from benchbed.analysis.rows import Row
+from benchbed.spec import BenchbedError
+
+__all__ = [
+    "accuracy",
+    "allocations",
+    "epochs",
+    "gc",
+    "gpu_speedup",
+    "memory",
+    "sparse_crossover",
+    "throughput",
+]
+
+
+def throughput(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Samples a second against batch size."""
+    return draw(charts.THROUGHPUT, _rows(frame), ax)
+
+
+def gpu_speedup(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """GPU over CPU speed, with the break-even batch size."""
+    return draw(charts.GPU_SPEEDUP, charts.gpu_over_cpu(_rows(frame)), ax)
+
+
+def sparse_crossover(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Sparse and masked over dense speed by density, with the crossover."""
+    return draw(charts.SPARSE, charts.sparse_over_dense(_rows(frame)), ax)
+
+
+def allocations(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Host bytes and allocations a step; totals, for imported rows. On `ax`, the bytes alone."""
+    rows = _rows(frame)
+    per_step = any(row.get("alloc_bytes_per_step") is not None for row in rows)
+    return draw(charts.ALLOCATIONS if per_step else charts.TOTAL_ALLOCATIONS, rows, ax)
+
+
+def gc(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """The collector's share of the time, and page faults. On `ax`, the share alone."""
+    return draw(charts.GC, _rows(frame), ax)
+
+
+def memory(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Peak host and device memory. On `ax`, the host's alone."""
+    return draw(charts.MEMORY, _rows(frame), ax)
+
+
+def epochs(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Memory and time by epoch, from `load_epochs`. On `ax`, host memory alone."""
+    return draw(charts.EPOCHS, _epoch_rows(frame), ax)
+
+
+def accuracy(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Test accuracy against training time, from `load_epochs`."""
+    return draw(charts.ACCURACY, _epoch_rows(frame), ax)
+
+
+def _rows(frame: pd.DataFrame) -> list[Row]:
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def _epoch_rows(frame: pd.DataFrame) -> list[Row]:
+    if "epoch" not in frame:
+        raise BenchbedError("this plot needs a row for each epoch: use benchbed.load_epochs(path)")
+    return _rows(frame)

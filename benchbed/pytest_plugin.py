@@ -1,0 +1,78 @@
+"""The `benchbed_case` fixture, which hands a verified live worker to pytest-benchmark."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+
+_BLOCK_FLOPS = 5e9  # fixes a block's steps, so that saved runs compare
+
+
+@pytest.fixture(scope="session")
+def _benchbed_hosts() -> Iterator[dict]:
+    hosts: dict = {}
+    yield hosts
+    for host in hosts.values():
+        host.close()
+
+
+@pytest.fixture
+def benchbed_case(benchmark: Any, _benchbed_hosts: dict) -> Callable[..., dict[str, Any]]:
+    """Call it with the axes of one case. Gives the benchmark's `extra_info`."""
+    # Here, since every pytest run in the environment loads this module.
+    import msgspec
+
+    from benchbed.spec import Status
+    from benchbed.spec.errors import CaseFailed
+    from benchbed.sweep.host import Host
+    from benchbed.sweep.options import read_sweep
+
+    def measure(**options: Any) -> dict[str, Any]:
+        sweep = read_sweep(None, {"device": "cpu"} | options)
+        # Cases that differ in their axes alone share a host, and so its imports.
+        key = msgspec.json.encode(
+            [msgspec.structs.replace(sweep, axes={}), sweep.axes.get("workload")]
+        )
+        if key not in _benchbed_hosts:
+            _benchbed_hosts[key] = Host(sweep)
+        host = _benchbed_hosts[key]
+        host.sweep = sweep
+        cases = host.plan({"batch_size": [100], "weights": ["dense"]})
+        if len(cases) != 1:
+            pytest.fail(f"these axes make {len(cases)} cases, not one", pytrace=False)
+        benchmark.group = benchmark.group or f"batch {cases[0].batch_size}"
+        try:
+            with host.start(cases[0]) as worker:
+                benchmark.extra_info.update(_time(benchmark, worker))
+                return benchmark.extra_info
+        except CaseFailed as failure:
+            benchmark.has_error = True  # keeps its timings out of tables and saved files
+            if failure.status == Status.UNSUPPORTED:
+                pytest.skip(failure.reason)
+            message = f"{cases[0]}: {failure}"
+        pytest.fail(message, pytrace=False)
+
+    return measure
+
+
+def _time(benchmark: Any, worker: Any) -> dict[str, Any]:
+    opening, case, blocks = worker.open(), worker.case, []
+    steps = case.longest_block
+    if not case.on_gpu:
+        steps = max(1, min(steps, round(_BLOCK_FLOPS / opening.flops_per_step)))
+    worker.warm_up(steps)
+    worker.begin_metering()
+    worker.train(steps)
+    benchmark(lambda: blocks.append(worker.train(steps)))
+    usage = worker.end_metering()
+    worker.count_allocations(usage)
+    worker.close()
+    counted = usage.allocations
+    return {
+        "steps_per_call": steps,
+        "samples_per_s": len(blocks) * steps * case.batch_size / sum(b.seconds for b in blocks),
+        "allocs_per_step": counted and counted.count / counted.steps,
+        "alloc_bytes_per_step": counted and counted.bytes / counted.steps,
+        "peak_rss_bytes": usage.peak_rss_bytes,
+        "technique": opening.evidence.technique,
+    }

@@ -1,0 +1,1 @@
+"""Did it get slower? The gate, the comparison of stored runs, and history."""

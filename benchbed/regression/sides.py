@@ -1,0 +1,107 @@
+"""A side of the gate: a git revision, the working tree, or another interpreter."""
+
+import os
+import shutil
+from pathlib import Path
+
+from benchbed.probes.git import git
+from benchbed.spec import BenchbedError
+from benchbed.store.privacy import scrub_text
+from benchbed.sweep.host import Host
+from benchbed.worker.protocol import Origin
+
+
+class Side:
+    """Points a host at the side's code. `given` is None for the working tree."""
+
+    def __init__(self, role: str, given: str | None, host: Host) -> None:
+        self.role, self.host = role, host
+        self.about: dict = {"side": "the working tree", "imported": {}}
+        self._top = self._root = _repository()
+        self._tracked: set[str] = set()
+        host.env["PYTHONDONTWRITEBYTECODE"] = "1"  # the user's tree is left as it is
+        if self._top:
+            self._tracked = set(git("ls-files", "-z", cwd=self._top).split("\0"))
+        if given is not None:
+            self._open(given)
+        if self._top and self._root:
+            host.folder = self._root / Path.cwd().resolve().relative_to(self._top)
+            host.import_path[:0] = map(str, (host.folder, self._root, self._root / "src"))
+
+    def _open(self, given: str) -> None:
+        path = os.path.expanduser(given)  # noqa: PTH111
+        commit = None if os.sep in given and Path(path).is_file() else self._commit(given)
+        if commit:
+            self._check_out(commit)
+            self.about |= {"side": given, "commit": commit}
+        elif python := shutil.which(path) or shutil.which(f"./{path}"):
+            # Not resolved: a virtual environment's python is a link that must stay one.
+            self.host.python, self.host.import_path = str(Path(python).absolute()), []
+            self.about |= {"side": scrub_text(given)}
+        else:
+            where = "of this repository" if self._top else "(this is no git repository)"
+            raise BenchbedError(
+                f"the {self.role} {given!r} is neither a git revision {where} nor an executable "
+                "Python interpreter"
+            )
+
+    def _commit(self, revision: str) -> str | None:
+        try:
+            return git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        except BenchbedError:
+            return None
+
+    def _check_out(self, commit: str) -> None:
+        """Through an index of its own, so that the repository keeps no trace."""
+        self._root = self.host.scratch.resolve() / "tree"
+        self._root.mkdir()
+        env = os.environ | {"GIT_INDEX_FILE": str(self.host.scratch / "index")}
+        git("read-tree", commit, cwd=self._top, env=env)
+        git("checkout-index", "--all", f"--prefix={self._root}/", cwd=self._top, env=env)
+        self._tracked |= set(git("ls-files", "-z", cwd=self._top, env=env).split("\0"))
+
+    def admit(self, backend: str, origin: Origin) -> None:
+        """Record what a worker imported, and refuse the repository's code from another place."""
+        for module, file in origin.modules.items():
+            if self._root and not Path(file).is_relative_to(self._root):
+                is_adapter = module == origin.adapter_module
+                if self._is_tracked(Path(file)) or (is_adapter and self._holds(module)):
+                    raise BenchbedError(
+                        f"the {self.role} imported {module} from {file}, not from its own revision. "
+                        "An installed copy (editable, perhaps) comes first: uninstall it, or run "
+                        "the gate from the folder that holds the module."
+                    )
+        file = Path(origin.modules.get(origin.adapter_module, ""))
+        own = self._root and file.is_relative_to(self._root) and file.relative_to(self._root)
+        self.about["imported"][backend] = {
+            "adapter": str(own) if own else f"{origin.adapter_module} (installed)",
+            "code": origin.software.code,
+            "versions": origin.software.versions,
+        }
+
+    def _is_tracked(self, file: Path) -> bool:
+        top = self._top
+        return bool(
+            top and file.is_relative_to(top) and str(file.relative_to(top)) in self._tracked
+        )
+
+    def _holds(self, module: str) -> bool:
+        stem = "/" + module.replace(".", "/")
+        return any(
+            f"/{name}".endswith((f"{stem}.py", f"{stem}/__init__.py")) for name in self._tracked
+        )
+
+    def notes(self) -> list[str]:
+        commit = f" ({self.about['commit'][:12]})" if "commit" in self.about else ""
+        return [
+            f"The {self.role}, {self.about['side']}{commit}, ran {found['adapter']}, code "
+            f"{found['code']}, with {', '.join(map(' '.join, found['versions'].items()))}."
+            for found in self.about["imported"].values()
+        ]
+
+
+def _repository() -> Path | None:
+    try:
+        return Path(git("rev-parse", "--show-toplevel")).resolve()
+    except BenchbedError:
+        return None

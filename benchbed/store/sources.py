@@ -1,0 +1,96 @@
+"""Finds and reads whatever a path holds: runs, pytest-benchmark files or Julia logs."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchbed.spec import BenchbedError
+from benchbed.spec.record import Manifest, Record
+from benchbed.spec.text import read_text
+from benchbed.store.folder import MANIFEST, NewerFormat, RunFolder
+from benchbed.store.julia import read_julia
+from benchbed.store.pytest_benchmark import read_pytest_benchmark
+
+Warn = Callable[[str], None]
+
+
+@dataclass
+class Source:
+    """One run of ours, or one file of another tool's."""
+
+    path: Path
+    manifest: Manifest | None = None
+    records: list[Record] = field(default_factory=list)
+    imported: list[dict[str, Any]] = field(default_factory=list)
+    name: str = ""
+
+
+def read_sources(paths: Iterable[str | os.PathLike], warn: Warn) -> list[Source]:
+    found = {s.path.resolve(): s for p in paths for s in _read(Path(p).expanduser(), warn)}
+    if not found:
+        raise BenchbedError("nothing to read: give the path of a run")
+    # The shortest names that tell the sources apart.
+    for length in range(1, max(len(path.parts) for path in found) + 1):
+        names = ["/".join(path.parts[-length:]) for path in found]
+        if len(set(names)) == len(names):
+            break
+    for source, name in zip(found.values(), names, strict=True):
+        source.name = name
+    return list(found.values())
+
+
+def _read(path: Path, warn: Warn) -> list[Source]:
+    if not path.exists():
+        raise BenchbedError(f"{path}: no such file or folder")
+    if path.name == MANIFEST and (path.parent / "cases").is_dir():
+        path = path.parent
+    if path.is_file() or _is_run(path):
+        return [_read_one(path, warn)]
+    sources = []
+    for member in _members(path):
+        try:
+            sources.append(_read_one(member, warn))
+        except BenchbedError as error:
+            warn(f"{error}; it is left out")
+    if not sources:
+        raise BenchbedError(f"{path}: no run or pytest-benchmark file in this folder")
+    return sources
+
+
+def _is_run(path: Path) -> bool:
+    return RunFolder(path).is_run or (path / "cases").is_dir()
+
+
+def _members(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.glob("[!.]*"), key=_natural):
+        if _is_run(path) or (path.suffix.lower() == ".json" and not path.stem.endswith("-trace")):
+            yield path
+        elif path.is_dir() and not path.is_symlink():
+            yield from _members(path)
+
+
+def _natural(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
+
+
+def _read_one(path: Path, warn: Warn) -> Source:
+    if path.is_file():
+        is_json = path.suffix.lower() == ".json" or read_text(path).lstrip().startswith("{")
+        return Source(
+            path, imported=read_pytest_benchmark(path) if is_json else read_julia(path, warn)
+        )
+    folder, manifest = RunFolder(path), None
+    try:
+        manifest = folder.read_manifest()
+    except NewerFormat:
+        raise
+    except BenchbedError as error:
+        warn(f"{error}; its cases are read without it")
+    planned = manifest.cases if manifest else []
+    records = list(folder.records(planned, warn))
+    if len(records) < len(planned):
+        warn(f"{path}: {len(planned) - len(records)} of {len(planned)} cases have no record yet")
+    return Source(path, manifest, records)

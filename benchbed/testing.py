@@ -1,0 +1,56 @@
+"""The conformance suite for adapters."""
+
+from typing import Any
+
+import msgspec
+
+from benchbed.spec import Case, Status
+from benchbed.spec.errors import FAILURES
+from benchbed.sweep.diagnostics import verify_case
+from benchbed.sweep.host import Host
+from benchbed.sweep.measure import add_round, new_record
+from benchbed.sweep.options import read_sweep
+
+__all__ = ["check_backend"]
+
+_SPARSE = {"weights": "sparse", "density": 0.2, "pattern": "random", "layout": "auto"}
+_MASKED = {"weights": "masked", "density": 0.2, "pattern": "random"}
+_SOAK = {"workload": "soak", "hidden": "none", "optimizer": "sgd", "learning_rate": 0.01}
+_VARIATIONS: list[dict[str, Any]] = [
+    {},
+    _SPARSE,
+    _MASKED,
+    *({"mode": mode} for mode in ("eager", "compiled")),
+    *(_SPARSE | {"layout": layout} for layout in ("csr", "csc", "coo")),
+    _SPARSE | {"mode": "eager"},
+    _SPARSE | {"hidden": "none", "density": 1.0},
+    _SPARSE | {"chains": 2, "params": "flat", "precision": "float64"},
+    *({"precision": precision} for precision in ("tf32", "bfloat16")),
+    {"feed": "stream", "optimizer": "sgd", "learning_rate": 0.05},
+    _SOAK,
+]
+
+
+def check_backend(backend: str, *, device: str | None = None) -> dict[str, str]:
+    """Put an adapter through small cases on every axis, in real workers, on each of its devices.
+
+    It may decline any case with a reason, but must get right all that it accepts, and accept one.
+    Raises AssertionError if not. Gives each case's status.
+    """
+    options = {"backend": backend, "device": device, "seconds": 0.02, "stats": False}
+    statuses, faults = {}, []
+    with Host(read_sweep(None, options)) as host:
+        for name in dict.fromkeys(case.device for case in host.plan()):
+            plain = Case(backend=backend, device=name, hidden="24x12", batch_size=48)
+            for variation in _VARIATIONS:
+                record = new_record(host, msgspec.structs.replace(plain, **variation))
+                add_round(host, record)
+                statuses[str(record.case)] = record.status.value
+                if record.status in FAILURES:
+                    faults.append(f"{record.case}: {record.status}: {record.reason}")
+            stepwise = msgspec.structs.replace(plain, workload="shuffle-parity", batch_size=500)
+            if (row := verify_case(host, stepwise))["status"] in FAILURES:
+                faults.append(f"{stepwise}, step by step: {row['reason']}")
+    if faults or Status.OK not in statuses.values():
+        raise AssertionError("\n".join(faults) or f"{backend} declined every case")
+    return statuses
