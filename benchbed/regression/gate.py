@@ -62,7 +62,7 @@ def run_gate(
         with ThreadPoolExecutor(2) as pool:
             plans = list(pool.map(lambda side: side.host.plan(_DEFAULTS), sides))
         pairs: dict[Case, list] = {case: [] for plan in plans for case in plan}
-        rule, judged = Rule(threshold, len(pairs), metrics), dict.fromkeys(pairs, list[Judgement]())
+        rule, judged = Rule(threshold, len(pairs), metrics), {case: list[Judgement]() for case in pairs}
         deadline = began + (BUDGET_A_CASE_S * len(pairs) if budget is None else budget)
         while pairs:
             for case in random.Random().sample(list(pairs), len(pairs)):

@@ -51,6 +51,7 @@ class Session:
     def prepare(self, job: Job) -> None:
         """Set up the process and load the adapter, which may decline the case."""
         self._job, case = job, job.case
+        self._phase.capped = bool(job.memory_limit)
         if not process.flush_denormals():
             self._unmeasured["denormals"] = "not flushed: that needs glibc on x86-64 or Arm"
         if case.heap == "steady" and not heap.keep_freed_memory():
@@ -112,7 +113,9 @@ class Session:
         """Refuse a `wait` that returns early. Gives the seconds a step of an untimed block."""
         for _ in range(_WAIT_TRIALS):
             seconds, _losses = self._trial.run_finite(self._spare_order.take(steps))
-            with self._phase("checking"):
+            # Not "checking", whose end may release memory: a first state() would then be slow
+            # for having to fault it back in.
+            with self._phase("compiling"):
                 suspicion = check_wait(self._trial, seconds)
             if not suspicion:
                 return seconds / steps

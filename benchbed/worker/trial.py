@@ -23,12 +23,13 @@ class Phases:
 
     def __init__(self, announce: Callable[[Phase], None]) -> None:
         self._announce = announce
+        self.capped = False  # under a memory limit, what a check used must be given back
 
     @contextmanager
     def __call__(self, phase: Phase) -> Iterator[None]:
         self._announce(phase)
         yield
-        if phase == "checking":
+        if phase == "checking" and self.capped:
             heap.release_freed_memory()
         self._announce("running")
 

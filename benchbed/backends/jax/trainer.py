@@ -103,9 +103,12 @@ class JaxTrainer:
         return np.asarray(self.forward(self.current.params, self.fixed, jnp.asarray(inputs)))
 
     def state(self) -> Model:
-        # By way of the CPU device, since an array keeps its first copy to NumPy for the next.
-        on_host = jax.device_put(self.current, jax.local_devices(backend="cpu")[0])
-        params, first, second, step = jax.tree.map(np.array, on_host)
+        # New handles on the same buffers, since an array keeps its first copy to the host.
+        handles = jax.tree.map(
+            lambda a: jax.make_array_from_single_device_arrays(a.shape, a.sharding, [a]),
+            self.current,
+        )
+        params, first, second, step = jax.tree.map(np.array, jax.device_get(handles))
         return self.network.packing.state(params, first, second, int(step))
 
     def evidence(self) -> Evidence:
