@@ -20,7 +20,7 @@ def xla_category(plane: str, line: str, name: str) -> str | None:
         if not line.startswith("Stream"):
             return None
         return "gpu_memcpy" if name.lower().startswith(("memcpy", "memset")) else "kernel"
-    bookkeeping = name.startswith(("$", "end:")) or "::" in name
+    bookkeeping = name.startswith(("$", "end:", "BlockUntilReady")) or "::" in name
     return "cpu_op" if plane == "/host:CPU" and not bookkeeping else None
 
 

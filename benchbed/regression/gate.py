@@ -1,5 +1,6 @@
 """The gate: add pairs of processes until every case has a clear verdict or the budget ends."""
 
+import itertools
 import random
 import time
 from collections.abc import Iterable, Iterator
@@ -62,9 +63,12 @@ def run_gate(
         with ThreadPoolExecutor(2) as pool:
             plans = list(pool.map(lambda side: side.host.plan(_DEFAULTS), sides))
         pairs: dict[Case, list] = {case: [] for plan in plans for case in plan}
-        rule, judged = Rule(threshold, len(pairs), metrics), {case: list[Judgement]() for case in pairs}
+        rule, judged = (
+            Rule(threshold, len(pairs), metrics),
+            {case: list[Judgement]() for case in pairs},
+        )
         deadline = began + (BUDGET_A_CASE_S * len(pairs) if budget is None else budget)
-        while pairs:
+        for turn in itertools.count(1):
             for case in random.Random().sample(list(pairs), len(pairs)):
                 try:
                     pairs[case].append(_measure_pair(sides, case))
@@ -77,7 +81,10 @@ def run_gate(
                 ):
                     del pairs[case]
                 warn(f"{case}: pair {count} measured, {len(pairs)} case(s) still open")
-            _restart_servers(sides, {case.backend for case in pairs})
+            if not pairs:
+                break
+            if turn % FIRST_LOOK == 0:
+                _restart_servers(sides, {case.backend for case in pairs})
     return Outcome(
         [judgement for judgements in judged.values() for judgement in judgements],
         [note for side in sides for note in side.notes()],
@@ -86,7 +93,8 @@ def run_gate(
 
 
 def _restart_servers(sides: tuple[Side, Side], labels: set[str]) -> None:
-    """Children of one server share its addresses and hash seed, and so may share a bias."""
+    """Children of one server share its addresses and hash seed, and so may share a bias.
+    It is too small to matter over a few pairs, but a long series must not close in on it."""
 
     def restart(side: Side) -> None:
         side.host.stop_servers()

@@ -59,7 +59,7 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def round_seconds(self) -> float:
-        return self.seconds or 0.75
+        return self.seconds or 0.5
 
 
 SETTINGS = tuple(name for name in Sweep.__struct_fields__ if name not in ("axes", "backends"))

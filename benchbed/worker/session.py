@@ -137,7 +137,7 @@ class Session:
     def allocations(self) -> Allocations | str:
         """From a pass of its own, whose length depends on the case alone; or why there are none."""
         flops = useful_flops(self._trial.model, self._job.case.batch_size)
-        batches = self._spare_order.take(max(2, min(16, int(1e10 / flops))))
+        batches = self._spare_order.take(max(2, min(16, int(2e9 / flops))))
         try:
             with self._phase("checking"):
                 return count_allocations(lambda: self._trial.run_finite(batches), len(batches))

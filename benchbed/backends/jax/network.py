@@ -42,11 +42,22 @@ class Network:
     def named(self, params: list[Array]) -> dict[str, Array]:
         return self.packing.named(params, jax.lax.split)
 
+    def stored(self, tensors: list[Array]) -> list[Array]:
+        """One tensor for each parameter, back in the form in which they are stored."""
+        if self.case.params == "separate":
+            return tensors
+        # On the CPU, XLA fuses a concatenation with the sums before it, many times slower.
+        vector, start = jnp.zeros(sum(tensor.size for tensor in tensors), self.case.dtype), 0
+        for tensor in tensors:
+            vector = jax.lax.dynamic_update_slice(vector, tensor.ravel(), [start])
+            start += tensor.size
+        return [vector]
+
     def forward(
-        self, params: list[Array], fixed: Fixed, inputs: Array
+        self, params: dict[str, Array], fixed: Fixed, inputs: Array
     ) -> tuple[Array, dict[str, Array]]:
         """The logits and every layer's activations."""
-        values, activations = self.named(params) | fixed, {}
+        values, activations = params | fixed, {}
         feature_major = self.case.weights == "sparse"
         inputs = (inputs.T if feature_major else inputs).astype(self.compute_dtype)
         for chain in self.model.chains:
@@ -66,15 +77,22 @@ class Network:
         weight = weight * values[layer.name] if layer.pattern else weight
         return jnp.inner(inputs, weight.astype(self.compute_dtype)) + bias
 
-    def loss(self, params: list[Array], fixed: Fixed, inputs: Array, labels: Array) -> Array:
+    def _loss(self, params: dict[str, Array], fixed: Fixed, inputs: Array, labels: Array) -> Array:
         logits, _ = self.forward(params, fixed, inputs)
         if self.model.loss == "squared-error":
             return jnp.sum((logits - labels) ** 2)
         right = jax.nn.one_hot(labels, logits.shape[1], dtype=logits.dtype)
         return -jnp.sum(jax.nn.log_softmax(logits) * right) / len(labels)
 
+    def differentiate(
+        self, params: list[Array], fixed: Fixed, inputs: Array, labels: Array
+    ) -> tuple[Array, list[Array]]:
+        named = self.named(params)
+        loss, gradients = jax.value_and_grad(self._loss)(named, fixed, inputs, labels)
+        return loss, self.stored([gradients[name] for name in named])
+
     def step(self, state: State, fixed: Fixed, inputs: Array, labels: Array) -> tuple[State, Array]:
-        loss, gradients = jax.value_and_grad(self.loss)(state.params, fixed, inputs, labels)
+        loss, gradients = self.differentiate(state.params, fixed, inputs, labels)
         state = self._update(state._replace(step=state.step + 1), gradients)
         if self.model.unit_columns:
             state = state._replace(params=self._unit_columns(state.params))
@@ -100,5 +118,4 @@ class Network:
             values / jnp.linalg.norm(values, axis=0) if values.ndim == 2 else values
             for values in self.named(params).values()
         ]
-        flat = self.case.params == "flat"
-        return [jnp.concatenate([values.ravel() for values in scaled])] if flat else scaled
+        return self.stored(scaled)

@@ -35,7 +35,7 @@ class JaxTrainer:
             self.data = jax.device_put(self.data, self.device)
         self.loops = case.mode == "tuned" and not self.streams
         self.unroll = unroll_limit(case, model)
-        self.forward = lambda *arguments: self.network.forward(*arguments)[0]
+        self.forward = self._forward
         self.step = self.network.step if self.streams else self._resident_step
         if case.mode != "eager":
             self.forward = jax.jit(self.forward)
@@ -44,6 +44,9 @@ class JaxTrainer:
         self.trace = self._trace if case.mode == "eager" else jax.jit(self._trace)
         self.losses: Any = []
         self.steps_queued = 0
+
+    def _forward(self, params: list[Array], fixed: Fixed, inputs: Array) -> Array:
+        return self.network.forward(self.network.named(params), fixed, inputs)[0]
 
     def _resident_step(
         self, state: State, fixed: Fixed, data: Data, rows: Array
@@ -140,9 +143,9 @@ class JaxTrainer:
         return Inspection(np.asarray(inputs), np.asarray(labels), activations, gradients)
 
     def _trace(self, params: list[Array], fixed: Fixed, inputs: Array, labels: Array) -> Any:
-        _, activations = self.network.forward(params, fixed, inputs)
+        _, activations = self.network.forward(self.network.named(params), fixed, inputs)
         wide = {name: values.astype(self.case.dtype) for name, values in activations.items()}
-        return wide, jax.grad(self.network.loss)(params, fixed, inputs, labels)
+        return wide, self.network.differentiate(params, fixed, inputs, labels)[1]
 
     def memory(self) -> DeviceMemory | None:
         stats = self.device.memory_stats()

@@ -29,15 +29,35 @@ class Network:
                 self.fixed[layer.name] = sparse_layer(case, layer.pattern)
         structure = self.fixed.get(model.layers[0].name)
         self.layout = "dense" if structure is None else getattr(structure, "layout", "masked")
+        self.uses_xla = case.mode == "tuned" and self.layout not in ("coo", "csr")
 
     def named(self) -> dict[str, Tensor]:
         return self.packing.named(
             list(map(tf.convert_to_tensor, self.params)), tf.split, tf.reshape
         )
 
-    def forward(self, inputs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def stored(self, tensors: list[Tensor]) -> list[Tensor]:
+        """One tensor for each parameter, back in the form in which they are stored."""
+        if self.case.params == "separate":
+            return tensors
+        pieces = [tf.reshape(tensor, [-1]) for tensor in tensors]
+        if not self.uses_xla:
+            return [tf.concat(pieces, axis=0)]
+        # On the CPU, XLA fuses a concatenation with the sums before it, many times slower.
+        vector, start = tf.zeros(self.params[0].shape, self.case.dtype), 0
+        for piece in pieces:
+            end = start + piece.shape[0]
+            vector = tf.raw_ops.TensorStridedSliceUpdate(
+                input=vector, begin=[start], end=[end], strides=[1], value=piece
+            )
+            start = end
+        return [vector]
+
+    def forward(
+        self, params: dict[str, Tensor], inputs: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits and every layer's activations, feature-major around sparse layers."""
-        values, activations = self.named() | self.fixed, {}
+        values, activations = params | self.fixed, {}
         feature_major = self.case.weights == "sparse"
         inputs = tf.cast(tf.transpose(inputs) if feature_major else inputs, self.compute_dtype)
         for chain in self.model.chains:
@@ -59,15 +79,17 @@ class Network:
         return tf.nn.bias_add(product, bias)
 
     def differentiate(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
+        named = self.named()
         with tf.GradientTape() as tape:
-            logits, _ = self.forward(inputs)
+            tape.watch(named)
+            logits, _ = self.forward(named, inputs)
             if self.model.loss == "squared-error":
                 loss = tf.reduce_sum(tf.square(logits - tf.cast(labels, logits.dtype)))
             else:
                 loss = tf.reduce_mean(
                     tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
                 )
-        return loss, tape.gradient(loss, self.params)
+        return loss, self.stored(tape.gradient(loss, list(named.values())))
 
     def step(self, inputs: Tensor, labels: Tensor) -> Tensor:
         loss, gradients = self.differentiate(inputs, labels)
@@ -107,7 +129,5 @@ class Network:
             values / tf.norm(values, axis=0) if values.shape.rank == 2 else values
             for values in self.named().values()
         ]
-        if self.case.params == "flat":
-            scaled = [tf.concat([tf.reshape(values, [-1]) for values in scaled], axis=0)]
-        for param, values in zip(self.params, scaled, strict=True):
+        for param, values in zip(self.params, self.stored(scaled), strict=True):
             param.assign(values)

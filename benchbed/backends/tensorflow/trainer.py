@@ -29,8 +29,7 @@ class TensorFlowTrainer:
         if not self.streams:
             self.data = tf.identity(self.data[0]), tf.identity(self.data[1])
         self.loops = case.mode == "tuned" and not self.streams
-        self.uses_xla = case.mode == "tuned" and self.network.layout not in ("coo", "csr")
-        self.forward = self._compile(lambda inputs: self.network.forward(inputs)[0])
+        self.forward = self._compile(lambda x: self.network.forward(self.network.named(), x)[0])
         self.step = self._compile(self.network.step if self.streams else self._resident_step)
         self.block = self._compile(self._block)
         self.trace = self._compile(self._trace)
@@ -40,7 +39,7 @@ class TensorFlowTrainer:
     def _compile(self, function: Callable) -> Callable:
         if self.case.mode == "eager":
             return function
-        return tf.function(function, jit_compile=self.uses_xla, autograph=False)
+        return tf.function(function, jit_compile=self.network.uses_xla, autograph=False)
 
     def _gather(self, rows: Any) -> tuple[Tensor, Tensor]:
         if self.streams:
@@ -97,7 +96,7 @@ class TensorFlowTrainer:
         places = map(tf.DeviceSpec.from_string, [variable.device for variable in live] + computed)
         parts = [
             "op by op" if self.case.mode == "eager" else "tf.function",
-            "XLA" * self.uses_xla,
+            "XLA" * self.network.uses_xla,
             "loop over the block" * self.loops,
             _SPARSE_ROUTES.get(network.layout),
         ]
@@ -124,7 +123,7 @@ class TensorFlowTrainer:
         turn = tf.transpose if self.case.weights == "sparse" else tf.identity
         activations = {
             name: tf.cast(turn(values), self.case.dtype)
-            for name, values in self.network.forward(inputs)[1].items()
+            for name, values in self.network.forward(self.network.named(), inputs)[1].items()
         }
         return activations, self.network.differentiate(inputs, labels)[1]
 

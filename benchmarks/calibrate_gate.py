@@ -1,0 +1,82 @@
+"""How often is the gate wrong, and how long does it take?
+
+    python benchmarks/calibrate_gate.py [--runs 30] [--aims]
+
+Runs the real command on torch workers, in a small repository whose head has a planted slowdown.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+ADAPTER = """
+import time
+import benchbed.backends
+
+class Slowed:
+    def __init__(self, inner=None):
+        self.inner = inner or benchbed.backends.get("torch")
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def start(self, *arguments):
+        return Slowed(self.inner.start(*arguments))
+
+    def train(self, batches):
+        began = time.perf_counter()
+        self.inner.train(batches)
+        until = began + (time.perf_counter() - began) * (1 + {slowdown})
+        while time.perf_counter() < until:
+            pass
+"""
+ONE_THREAD = ["--threads", "1"]
+MUSTS = [(0, ONE_THREAD), (0.05, ONE_THREAD), (0.10, [])]
+AIMS = [(0, []), (0.02, [*ONE_THREAD, "--threshold", "1%"]), (0.05, [])]
+
+
+def gate(repository: Path, flags: list[str]) -> tuple[str, float, float]:
+    """The verdict, the estimated change in time, and the seconds that the command took."""
+    command = [sys.executable, "-m", "benchbed", "gate", "--base", "HEAD", "--format", "json"]
+    case = ["--backend", "adapter:Slowed", "--device", "cpu", "--weights", "dense"]
+    began = time.monotonic()
+    done = subprocess.run(command + case + flags, cwd=repository, capture_output=True, text=True)
+    if not done.stdout:
+        sys.exit(done.stderr)
+    timing, *others = json.loads(done.stdout)["verdicts"]
+    alarms = [f"{row['metric']} worse" for row in others if row["verdict"] == "worse"]
+    return ", ".join([timing["verdict"], *alarms]), timing["change"], time.monotonic() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=30)
+    parser.add_argument("--aims", action="store_true", help="try the harder set")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        adapter = Path(folder, "adapter.py")
+        adapter.write_text(ADAPTER.format(slowdown=0))
+        identity = ["-c", "user.name=benchbed", "-c", "user.email=benchbed@example.invalid"]
+        for step in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Base"]):
+            subprocess.run(["git", *step], cwd=folder, check=True)
+        for slowdown, flags in AIMS if arguments.aims else MUSTS:
+            adapter.write_text(ADAPTER.format(slowdown=slowdown))
+            gates = [gate(adapter.parent, flags) for _ in range(arguments.runs)]
+            verdicts, changes, seconds = zip(*gates, strict=True)
+            error = statistics.fmean((change - slowdown) ** 2 for change in changes) ** 0.5
+            print(
+                f"planted {slowdown:.0%}, {' '.join(flags) or 'all threads'}: "
+                f"{dict(Counter(verdicts))}, RMS error of the estimate {error:.1%}, "
+                f"median {statistics.median(seconds):.0f} s",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
