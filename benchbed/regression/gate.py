@@ -71,7 +71,8 @@ def run_gate(
         for turn in itertools.count(1):
             for case in random.Random().sample(list(pairs), len(pairs)):
                 try:
-                    pairs[case].append(_measure_pair(sides, case))
+                    settled = {j.metric for j in judged[case] if j.verdict != "inconclusive"}
+                    pairs[case].append(_measure_pair(sides, case, set(metrics) - settled))
                     judged[case] = rule.paired(str(case), pairs[case])
                 except _SideFailed as failed:
                     judged[case] = [_failure(sides, case, failed, bool(pairs[case]))]
@@ -106,7 +107,9 @@ def _restart_servers(sides: tuple[Side, Side], labels: set[str]) -> None:
         list(pool.map(restart, sides))
 
 
-def _measure_pair(sides: tuple[Side, Side], case: Case) -> tuple[Figures, Figures]:
+def _measure_pair(
+    sides: tuple[Side, Side], case: Case, wanted: set[str]
+) -> tuple[Figures, Figures]:
     order, workers = random.Random().sample(sides, 2), dict[Side, LiveWorker]()
     with ExitStack() as stack:
         for side in order:
@@ -132,14 +135,15 @@ def _measure_pair(sides: tuple[Side, Side], case: Case) -> tuple[Figures, Figure
         figures = []
         for side, measured in zip(sides, rounds, strict=True):
             with _on(side), workers[side].resumed() as worker:
-                figures.append(_finish(worker, measured, side.host.sweep.stats))
+                figures.append(_finish(worker, measured, wanted))
     figures[1]["time"] = figures[0]["time"] * time_ratio(*rounds)
     return figures[0], figures[1]
 
 
-def _finish(worker: LiveWorker, measured: Round, stats: bool) -> Figures:
-    measured.usage, score = worker.end_metering(), worker.evaluate()
-    if stats:
+def _finish(worker: LiveWorker, measured: Round, wanted: set[str]) -> Figures:
+    measured.usage = worker.end_metering()
+    score = worker.evaluate() if "accuracy" in wanted else None
+    if "bytes" in wanted:
         worker.count_allocations(measured.usage)
     worker.close()
     return figures_of(measured) | ({"accuracy": score.accuracy} if score else {})

@@ -13,7 +13,7 @@ from benchbed.sweep.live import LiveWorker
 from benchbed.sweep.measure import add_block
 from benchbed.worker.protocol import Block
 
-BLOCK_SECONDS = 0.02
+BLOCK_SECONDS = 0.015
 _LEAST_BLOCKS = 5
 _TRIMMED = 0.1  # from each end
 

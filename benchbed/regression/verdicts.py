@@ -13,6 +13,7 @@ from benchbed.spec.record import Round
 from benchbed.spec.text import format_bytes, format_seconds
 
 FALSE_ALARMS = 0.01  # over all cases, metrics and looks together
+SAME_TAIL = 0.025  # `same` raises no alarm, so it rests on a plain 95% interval
 FIRST_LOOK = 4  # pairs
 DRIFT = 0.02  # between two stored runs, which their own rounds cannot show
 REGRESSIONS = ("slower", "worse", "broken")
@@ -81,58 +82,62 @@ class Rule:
     def paired(self, case: str, pairs: Sequence[tuple[Figures, Figures]]) -> list[Judgement]:
         """One look of the sequential rule. Look n spends 3/(n(n-1)) of the false alarms, and these
         shares sum to 1, so stopping at any look is safe."""
-        count, judgements = len(pairs), []
-        look = (FIRST_LOOK - 1) / (count * (count - 1)) if count >= FIRST_LOOK else 0
+        judgements, step_s = [], statistics.fmean(base["time"] for base, _ in pairs)
         for name in self._metrics:
-            if all(name in side for pair in pairs for side in pair):
-                changes = [_scaled(name, head) - _scaled(name, base) for base, head in pairs]
-                centre, half = mean_interval(changes, self._tail(name) * look or 0.5)
-                base = [base for base, _ in pairs]
-                judgements.append(self._judge(case, name, centre, half if look else None, base))
+            known = [(base, head) for base, head in pairs if name in base and name in head]
+            changes, count = [_scaled(name, h) - _scaled(name, b) for b, h in known], len(known)
+            if count >= FIRST_LOOK:
+                tail = self._tail(name) * (FIRST_LOOK - 1) / (count * (count - 1))
+                (centre, alarm), (_, calm) = (mean_interval(changes, t) for t in (tail, SAME_TAIL))
+                judgement = self._judge(name, step_s, centre, alarm or 0, calm or 0)
+                judgements.append(judgement._replace(case=case, processes=count))
+            elif count:
+                judgements.append(Judgement(case, name, "inconclusive", processes=count))
         return judgements
 
     def unpaired(self, case: str, base: list[Figures], head: list[Figures]) -> list[Judgement]:
-        judgements = []
+        judgements, step_s = [], statistics.fmean(figures["time"] for figures in base)
         for name in self._metrics:
-            sides = [[_scaled(name, f) for f in side if name in f] for side in (base, head)]
-            if not all(sides):
+            old, new = ([_scaled(name, f) for f in side if name in f] for side in (base, head))
+            if not old or not new:
                 continue
-            centres = [statistics.fmean(side) for side in sides]
-            degrees = len(sides[0]) + len(sides[1]) - 2
-            squares = sum(
-                (v - c) ** 2 for side, c in zip(sides, centres, strict=True) for v in side
-            )
+            degrees = len(old) + len(new) - 2
+            squares = sum(len(side) * statistics.pvariance(side) for side in (old, new))
             spread = math.sqrt(squares / degrees) if degrees else METRICS[name].lone_noise
-            error = spread * math.sqrt(1 / len(sides[0]) + 1 / len(sides[1]))
-            half = t_quantile(degrees or 10**6, self._tail(name)) * error + DRIFT * (name == "time")
-            judgement = self._judge(case, name, centres[1] - centres[0], half, base)
-            judgements.append(judgement._replace(processes=min(map(len, sides))))
+            error = spread * math.sqrt(1 / len(old) + 1 / len(new))
+            alarm, calm = (
+                t_quantile(degrees or 10**6, tail) * error + DRIFT * (name == "time")
+                for tail in (self._tail(name), SAME_TAIL)
+            )
+            centre = statistics.fmean(new) - statistics.fmean(old)
+            judgement = self._judge(name, step_s, centre, alarm, calm)
+            judgements.append(judgement._replace(case=case, processes=min(len(old), len(new))))
         return judgements
 
     def _tail(self, name: str) -> float:
         return FALSE_ALARMS * METRICS[name].share / self._cases
 
     def _judge(
-        self, case: str, name: str, centre: float, half: float | None, base: list[Figures]
+        self, name: str, step_s: float, centre: float, alarm: float, calm: float
     ) -> Judgement:
+        """`alarm` and `calm` are the half-widths that a change, and the lack of one, must clear."""
         metric = METRICS[name]
-        floor = metric.floor(self.threshold, statistics.fmean(f["time"] for f in base))
-        plain = (lambda value: math.expm1(min(value, 50))) if metric.relative else float
-        change = plain(centre)
-        if half is None:
-            return Judgement(case, name, "inconclusive", change, processes=len(base))
-        low, high = plain(centre - half), plain(centre + half)
-        if abs(change) > floor and (low > 0 or high < 0):
+        floor = metric.floor(self.threshold, step_s)
+
+        def plain(value: float) -> float:
+            return math.expm1(min(value, 50)) if metric.relative else value
+
+        change, half = plain(centre), alarm
+        if abs(change) > floor and abs(centre) > alarm:
             good, bad = ("faster", "slower") if name == "time" else ("better", "worse")
             verdict = bad if change * metric.sign > 0 else good
-        elif -floor <= low and high <= floor:
-            verdict = "same"
+        elif -floor <= plain(centre - calm) and plain(centre + calm) <= floor:
+            verdict, half = "same", calm
+        elif name != "time" and change * metric.sign <= floor:
+            verdict = "not worse"  # doubt about these holds the gate up only past the floor
         else:
             verdict = "inconclusive"
-        # Beside time, doubt holds the gate up only when the estimate itself is past the floor.
-        if verdict == "inconclusive" and name != "time" and change * metric.sign <= floor:
-            verdict = "not worse"
-        return Judgement(case, name, verdict, change, low, high, len(base))
+        return Judgement("", name, verdict, change, plain(centre - half), plain(centre + half))
 
 
 def _scaled(name: str, figures: Figures) -> float:
