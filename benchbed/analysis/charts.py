@@ -86,7 +86,7 @@ def sparse_over_dense(rows: list[Row]) -> list[Row]:
 
 
 def _ratios(rows: list[Row], ignored: tuple[str, ...], is_base: Callable[[Row], bool]) -> list[Row]:
-    """Each row's speed over that of its twin on the same machine, from the same run if there is one."""
+    """Each row's speed over that of its twin on the same machine, from its own run if possible."""
     ratios = []
     for twins in group(rows, [a for a in (*IDENTITY, "machine") if a not in ignored]).values():
         bases = {row.get("run"): row for row in twins if is_base(row)}

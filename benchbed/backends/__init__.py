@@ -36,6 +36,14 @@ def target(name: str) -> str:
     return registered[name]
 
 
+def preloads(name: str, frameworks: list[str], modes: list[str]) -> list[str]:
+    """What a fork server imports. A plug-in may compute when imported, so never a plug-in."""
+    modules = [BUILT_IN[name].partition(":")[0]] if name in BUILT_IN else []
+    # torch.optim imports the compiler on first use, which would take seconds in every worker.
+    compiler = ["torch._dynamo"] if "torch" in frameworks and set(modes) - {"tuned"} else []
+    return modules + frameworks + compiler
+
+
 def installed() -> list[str]:
     return [name for name in _registered() if name not in missing()]
 

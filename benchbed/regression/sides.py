@@ -67,9 +67,9 @@ class Side:
                 is_adapter = module == origin.adapter_module
                 if self._is_tracked(Path(file)) or (is_adapter and self._holds(module)):
                     raise BenchbedError(
-                        f"the {self.role} imported {module} from {file}, not from its own revision. "
-                        "An installed copy (editable, perhaps) comes first: uninstall it, or run "
-                        "the gate from the folder that holds the module."
+                        f"the {self.role} imported {module} from {file}, "
+                        "not from its own revision. An installed copy (editable, perhaps) was "
+                        "found: run the gate from the folder that holds the module."
                     )
         file = Path(origin.modules.get(origin.adapter_module, ""))
         own = self._root and file.is_relative_to(self._root) and file.relative_to(self._root)

@@ -52,7 +52,7 @@ class RunFolder:
     def _check_contents(self, resume: bool) -> None:
         if self.is_run and not resume:
             raise BenchbedError(
-                f"{self.path} already holds a run. Continue it with --resume, or give another --out."
+                f"{self.path} already holds a run. Go on with --resume, or give another --out."
             )
         if self.path.is_file() or (not self.is_run and any(self.path.glob("[!.]*"))):
             raise BenchbedError(f"{self.path} exists and is not a run. Give a new or empty folder.")
@@ -147,7 +147,8 @@ def _read(path: Path, kind: type[Document]) -> Document:
         content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
         if (version := msgspec.json.decode(content, type=_Versioned).format) > FORMAT:
             raise NewerFormat(
-                f"{path} is in format {version}, newer than this benchbed's {FORMAT}: upgrade benchbed"
+                f"{path} is in format {version}, newer than this release's {FORMAT}: "
+                "upgrade benchbed"
             )
         return msgspec.json.decode(content, type=kind)
     except OSError as error:

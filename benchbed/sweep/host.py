@@ -108,11 +108,14 @@ class Host:
             python = os.path.expanduser(self._environment(label).python or self.python)  # noqa: PTH111
             timeout = self.sweep.start_timeout
             self._servers[label] = Server(python, self._variables(label), self.folder, timeout)
-        # A plug-in may compute when imported, so the server takes only its framework.
-        built_in = backends.BUILT_IN.get(self._adapter(label), "").partition(":")[0]
         software = self.software(label)
-        modules = [name for name in backends.FRAMEWORKS if software and name in software.versions]
-        self._servers[label].ask("preload", modules=["memray", *filter(None, [built_in]), *modules])
+        frameworks = [
+            name for name in backends.FRAMEWORKS if software and name in software.versions
+        ]
+        modules = backends.preloads(
+            self._adapter(label), frameworks, self.sweep.axes.get("mode", [])
+        )
+        self._servers[label].ask("preload", modules=["memray", *modules])
         return self._servers[label]
 
     def _environment(self, label: str) -> Environment:

@@ -22,7 +22,7 @@ def new_record(host: Host, case: Case) -> Record:
 
 
 def add_round(host: Host, record: Record) -> bytes | None:
-    """Measure once more, or mark the record as failed. Gives the weights, if they are to be kept."""
+    """Measure once more, or mark the record as failed. Gives the weights, if any are kept."""
     try:
         with host.start(record.case) as worker:
             try:

@@ -91,5 +91,5 @@ def _check_size(path: Path, shape: tuple[int, ...], expected: int, found: int) -
     if found != expected:
         raise BenchbedError(
             f"{path}: the header's count of {shape[0]:,} items does not match the file's size "
-            f"({expected:,} bytes expected, {found:,} found): it is truncated, or the count is wrong"
+            f"({expected:,} bytes expected, {found:,} found): it is truncated, or miscounted"
         )

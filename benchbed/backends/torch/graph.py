@@ -37,6 +37,10 @@ class GraphTrainer(TunedTrainer):
                     for _ in range(_STAGING_BUFFERS)
                 ]
             )
+        if case.batch_size <= 128:
+            # cuBLAS picks a slow kernel for a short batch's weight gradient, and cuBLASLt for a
+            # long one's.
+            torch.backends.cuda.preferred_blas_library("cublaslt")
         self.graph = self._capture()
 
     def _in_pieces(self, tensors: list[Tensor]) -> list[Tensor]:

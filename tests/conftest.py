@@ -1,0 +1,71 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from benchbed.backends import FRAMEWORKS
+from benchbed.probes.gpu import cards
+from benchbed.probes.machine import allowed_cpus
+from benchbed.workloads.prepared import map_arrays, prepare_mnist
+
+pytest_plugins = ["pytester"]
+matplotlib.use("Agg")
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    if not cards()[0]:
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_devices(tmp_path_factory):
+    """Parallel test processes get their own device locks and cores, so that none waits."""
+    tempfile.tempdir = os.environ["TMPDIR"] = str(tmp_path_factory.mktemp("tmp"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    )
+    os.environ.pop("GITHUB_STEP_SUMMARY", None)
+    if (name := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores, count = allowed_cpus(), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.sched_setaffinity(0, cores[int(name[2:]) % count :: count] or cores)
+    yield
+    assert not set(FRAMEWORKS) & set(sys.modules), "only a worker may import a framework"
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """The first 120 images of MNIST as 0–255, and their labels."""
+    arrays = map_arrays(prepare_mnist())
+    return np.rint(arrays["train_inputs"][:120] * 255).astype(np.uint8), arrays["train_labels"][
+        :120
+    ]
+
+
+@pytest.fixture
+def tiny(digits, tmp_path):
+    """Options for the cheapest real case."""
+    np.savez(tmp_path / "tiny.npz", X=digits[0], y=digits[1])
+    return {
+        "data": str(tmp_path / "tiny.npz"),
+        "backend": "numpy",
+        "device": "cpu",
+        "weights": "dense",
+        "hidden": "8",
+        "batch_size": 10,
+        "seconds": 0.01,
+        "rounds": 1,
+    }

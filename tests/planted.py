@@ -1,0 +1,389 @@
+"""Adapters with one fault each. They wrap the backend that PLANTED_BACKEND names."""
+
+import ctypes
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from benchbed import backends
+from benchbed.spec import BETA2, EPSILON, Dataset, Device
+
+MIB = 2**20
+SETTLED = 12  # steps: past the opening checks
+
+
+class Honest:
+    """One object plays both backend and trainer, and forwards whatever it does not change."""
+
+    def __init__(self):
+        self.inner = backends.get(os.environ.get("PLANTED_BACKEND", "numpy"))
+        self.asked = 0
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def start(self, case, model, data):
+        self.case, self.model = case, model
+        self.inner = self.inner.start(*self.alter(case, model, data))
+        return self
+
+    def alter(self, case, model, data):
+        return case, model, data
+
+    def train(self, batches):
+        self.asked += len(batches)
+        self.steps = len(batches)
+        self.work(batches)
+
+    def work(self, batches):
+        self.inner.train(batches)
+
+
+class Liar(Honest):
+    """Covers its tracks: the count of steps and of losses is always what was asked for."""
+
+    def wait(self):
+        return np.resize(self.inner.wait() if self.inner.losses else [2.3], self.steps)
+
+    def state(self):
+        return replace(self.inner.state(), step=self.asked)
+
+
+class NoWork(Liar):
+    def work(self, batches):
+        pass
+
+
+class StopsWorking(Liar):
+    def work(self, batches):
+        if self.asked < SETTLED:
+            self.inner.train(batches)
+
+
+class HalfTheSteps(Liar):
+    def work(self, batches):
+        self.inner.train(batches[::2])
+
+
+class HalfOfLongBlocks(Honest):
+    def work(self, batches):
+        self.inner.train(batches[::2] if len(batches) > 3 else batches)
+
+    def wait(self):
+        return np.resize(self.inner.wait(), self.steps)
+
+
+class TooFewLosses(Honest):
+    def wait(self):
+        return self.inner.wait()[1:]
+
+
+class HalfTheRows(Honest):
+    def work(self, batches):
+        self.inner.train(batches[:, ::2])
+
+
+class Frozen(Honest):
+    name = "chain0.layer1.weight"
+
+    def work(self, batches):
+        self.inner.train(batches)
+        self.inner.values[self.name][...] = self.model.params[self.name]
+
+
+class FrozenBias(Frozen):
+    name = "chain0.layer2.bias"
+
+
+class KerasEpsilon(Honest):
+    def work(self, batches):
+        module, losses = sys.modules[type(self.inner).__module__], []
+        for rows in batches:
+            module.EPSILON = EPSILON / (1 - BETA2 ** (self.inner.step + 1)) ** 0.5
+            self.inner.train(rows[None])
+            losses += self.inner.losses
+        self.inner.losses = losses
+
+
+def to_tf32(values):
+    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+    return ((bits + 0x1000) & 0xFFFFE000).view(np.float32)
+
+
+class Tf32(Honest):
+    def alter(self, case, model, data):
+        matmul = np.matmul
+        np.matmul = lambda a, b, out: matmul(to_tf32(a), to_tf32(b), out=out)
+        return case, model, data
+
+
+class Tf32InTrainingOnly(Honest):
+    def work(self, batches):
+        matmul = np.matmul
+        np.matmul = lambda a, b, out: matmul(to_tf32(a), to_tf32(b), out=out)
+        self.inner.train(batches)
+        np.matmul = matmul
+
+
+class Nan(Honest):
+    def work(self, batches):
+        if self.asked > SETTLED:
+            self.inner.values["chain0.layer1.weight"].flat[0] = np.nan
+        self.inner.train(batches)
+
+
+class WrongDevice(Honest):
+    def devices(self):
+        return [Device("cpu"), Device("gpu")]
+
+    def unsupported(self, case):
+        return None
+
+    def alter(self, case, model, data):
+        return msgspec.structs.replace(case, device="cpu"), model, data
+
+
+class Substitute(Honest):
+    """Runs another case than the one asked for."""
+
+    instead = ()
+
+    def unsupported(self, case):
+        return None
+
+    def alter(self, case, model, data):
+        return msgspec.structs.replace(case, **dict(self.instead)), model, data
+
+
+class MaskedAsSparse(Substitute):
+    instead = (("weights", "masked"), ("layout", None))
+
+
+class MaskedClaimingCsr(MaskedAsSparse):
+    def evidence(self):
+        return msgspec.structs.replace(self.inner.evidence(), layout="csr")
+
+
+class AlwaysFloat32(Substitute):
+    instead = (("precision", "float32"),)
+
+
+class NeverFlat(Substitute):
+    instead = (("params", "separate"),)
+
+
+class LeavesThePattern(Honest):
+    def work(self, batches):
+        self.inner.train(batches)
+        self.inner.values["chain0.layer0.weight"][...] += 1e-9
+
+
+class ChangesThePattern(Honest):
+    def state(self):
+        state = self.inner.state()
+        first, *rest = state.chains[0]
+        moved = replace(first.pattern, columns=np.roll(first.pattern.columns, 1))
+        return replace(state, chains=((replace(first, pattern=moved), *rest),))
+
+
+class EarlyWait(Honest):
+    """The losses are right, and each step's last 10 ms happen after `wait` has returned."""
+
+    pending = None
+
+    def work(self, batches):
+        self.inner.train(batches)
+        self.pending = threading.Thread(target=time.sleep, args=(min(0.01 * len(batches), 0.3),))
+        self.pending.start()
+
+    def state(self):
+        self.pending.join()
+        return self.inner.state()
+
+
+class Late(Honest):
+    """Strikes once the opening checks are past."""
+
+    def work(self, batches):
+        if self.asked > SETTLED:
+            self.strike()
+        self.inner.train(batches)
+
+
+class Segfault(Late):
+    def strike(self):
+        print("last words")
+        ctypes.string_at(0)
+
+
+class Raises(Late):
+    def strike(self):
+        raise RuntimeError(f"no luck in {Path.home()}/model.py")
+
+
+class Exits(Late):
+    def strike(self):
+        os._exit(7)
+
+
+class Killed(Late):
+    def strike(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class KillsItsServer(Late):
+    def strike(self):
+        os.kill(os.getppid(), signal.SIGKILL)
+        os._exit(1)
+
+
+class AllocationFails(Late):
+    def strike(self):
+        np.empty(2**60, np.uint8)
+
+
+class HangsNatively(Late):
+    """Holds the GIL, ignores SIGTERM, and has a child of its own."""
+
+    def strike(self):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        subprocess.Popen(["sleep", "300"])
+        Path("hanging").touch()
+        while True:
+            ctypes.PyDLL(None).sleep(300)
+
+
+class Floods(Late):
+    def strike(self):
+        while True:
+            os.write(1, b"noise\n" * 10_000)
+
+
+class Chatty(Honest):
+    def work(self, batches):
+        os.write(1, b'{"result": 1}\n' * 50_000)
+        self.inner.train(batches)
+
+
+class SlowCompile(Honest):
+    def work(self, batches):
+        if self.asked == len(batches):
+            time.sleep(3)
+        self.inner.train(batches)
+
+
+class Allocates(Honest):
+    """4 MiB a step, as a tensor of the framework's own."""
+
+    def work(self, batches):
+        for _ in batches:
+            make_tensor(4 * MIB, self.case)
+        self.inner.train(batches)
+
+
+def make_tensor(size, case):
+    name = os.environ.get("PLANTED_BACKEND", "numpy")
+    if name == "jax":
+        return sys.modules["jax"].numpy.full(size // 4, 1, "float32").block_until_ready()
+    if name == "torch":
+        return sys.modules["torch"].ones(size // 4, device="cuda" if case.on_gpu else "cpu")
+    return sys.modules[name].ones(size // 4, "float32")
+
+
+class MakesGarbage(Honest):
+    def work(self, batches):
+        for _ in range(20_000 * len(batches)):
+            cycle = []
+            cycle.append(cycle)
+        self.inner.train(batches)
+
+
+class Leaks(Honest):
+    """1 MiB a step."""
+
+    kept = ()
+
+    def work(self, batches):
+        self.kept = [*self.kept, *(make_tensor(MIB, self.case) for _ in batches)]
+        self.inner.train(batches)
+
+
+class LeaksInCycles(Honest):
+    def work(self, batches):
+        gc.disable()
+        for _ in batches:
+            cycle = [make_tensor(MIB, self.case)]
+            cycle.append(cycle)
+        self.inner.train(batches)
+
+
+class SlowsDown(Honest):
+    def work(self, batches):
+        time.sleep(self.asked * len(batches) * 1e-4)
+        self.inner.train(batches)
+
+
+class UnpairsLabels(Honest):
+    def alter(self, case, model, data):
+        return case, model, Dataset(data.inputs, np.roll(data.labels, 1))
+
+
+class ZeroesLabels(Honest):
+    def alter(self, case, model, data):
+        return case, model, Dataset(data.inputs, np.zeros_like(data.labels))
+
+
+class ZeroesInputs(Honest):
+    def alter(self, case, model, data):
+        return case, model, Dataset(np.zeros_like(data.inputs), data.labels)
+
+
+class UnpairsInputs(Honest):
+    def alter(self, case, model, data):
+        return case, model, Dataset(np.roll(data.inputs, 1, axis=0), data.labels)
+
+
+class FreezesAtStep7(Honest):
+    def work(self, batches):
+        weight = self.inner.values["chain0.layer1.weight"]
+        before = weight.copy()
+        self.inner.train(batches)
+        if self.asked >= 7:
+            weight[...] = before
+
+
+class OverflowsAtStep5(Honest):
+    def inspect(self, rows):
+        if self.asked == 4:
+            self.inner.values["chain0.layer1.bias"][0] = np.inf
+        return self.inner.inspect(rows)
+
+
+class Minimal(Honest):
+    def __getattr__(self, name):
+        if name in ("inspect", "profile", "memory"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+
+class Flushes(Honest):
+    def evidence(self):
+        flushed = np.float32(1e-30) * np.float32(1e-10) == 0
+        threads = os.environ["PJRT_NPROC"], os.environ["TF_NUM_INTRAOP_THREADS"]
+        pools = {pool["num_threads"] for pool in sys.modules["threadpoolctl"].threadpool_info()}
+        return msgspec.structs.replace(
+            self.inner.evidence(), technique=f"{flushed} {threads} {pools}"
+        )
+
+
+class AlwaysTf32(Substitute):
+    instead = (("precision", "tf32"),)

@@ -1,0 +1,122 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import BACKENDS, ROOT, cli, measure, needs
+
+import benchbed
+from benchbed.testing import check_backend
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_conformance(backend):
+    statuses = check_backend(backend, device="cpu")
+    for case in ("dense", "sparse", "masked"):
+        assert (
+            statuses[
+                f"{backend} cpu {case} batch 48 "
+                + "density=0.2 " * (case != "dense")
+                + "hidden=24x12"
+            ]
+            == "ok"
+        )
+    assert list(statuses.values()).count("unsupported") <= 3
+
+
+def test_conformance_fails_a_faulty_adapter():
+    with pytest.raises(AssertionError, match="wrong-result"):
+        check_backend("planted:HalfTheRows")
+
+
+@needs("torch", "tensorflow", "jax")
+def test_three_epochs_pass_95_percent_and_the_backends_agree():
+    accuracies = [r.rounds[0].epochs[-1].accuracy for r in measure(hidden="300x100", epochs=3)]
+    assert len(accuracies) == 4
+    assert min(accuracies) > 0.95
+    assert max(accuracies) - min(accuracies) < 0.005
+
+
+@needs("torch", "tensorflow", "jax")
+def test_compiled_sparse_weights_train():
+    records = measure(
+        backend="torch,tensorflow,jax", weights="sparse", mode="compiled", stats=False
+    )
+    assert [record.reason for record in records] == [None] * 3
+
+
+def test_flat_and_separate_parameters_give_the_same_result():
+    options = {"chains": 3, "precision": "float64", "params": "flat,separate", "batch_size": 1000}
+    flat, separate = measure(backend="numpy", epochs=1, **options)
+    assert (flat.evidence.tensors, separate.evidence.tensors) == (1, 18)
+    assert flat.rounds[0].epochs[0].loss == pytest.approx(
+        separate.rounds[0].epochs[0].loss, rel=1e-9
+    )
+
+
+def test_prune_and_retrain():
+    shared = {"backend": "numpy", "hidden": "64", "batch_size": 250, "epochs": 1}
+    dense = benchbed.run(
+        **shared, weights="dense", learning_rate=3e-3, save_weights=True, out="dense"
+    )
+    pruned = benchbed.run(
+        **shared,
+        weights="sparse",
+        pattern="magnitude,random",
+        init="dense",
+        save_weights=True,
+        out="p",
+    )
+    assert dense.accuracy[0] > 0.9
+    assert pruned.accuracy[0] > pruned.accuracy[1] + 0.1
+    with np.load(f"p/weights/{pruned.id[0]}.npz") as saved:
+        assert np.count_nonzero(saved["chain0.layer0.weight"]) == round(0.1 * 64 * 784)
+    with pytest.raises(benchbed.BenchbedError, match="does not fit hidden 65"):
+        benchbed.run(**shared | {"hidden": "65"}, init="dense")
+
+
+@needs("tensorflow")
+def test_tensorflow_places_work_on_the_logical_device_asked_for():
+    script = """
+import numpy as np, tensorflow as tf
+from benchbed import backends
+from benchbed.spec import Case, Dataset
+from benchbed.workloads.catalog import Shape
+from benchbed.workloads.models import build_model
+
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+data = Dataset(np.ones((8, 6), np.float32), np.zeros(8, np.int32))
+sparse = {"weights": "sparse", "density": 0.5, "layout": "csr"}
+for axes in ({}, {"mode": "eager"}, {"feed": "stream"}, sparse, {"device": "cpu:2"}):
+    case = Case(**{"backend": "", "device": "cpu:1", "hidden": "4", "batch_size": 4} | axes)
+    try:
+        trainer = backends.get("tensorflow").start(case, build_model(case, Shape(8, 6, 2)), data)
+        trainer.train(np.zeros((2, 4), np.int32))
+        print(trainer.evidence().device, trainer.state().step)
+    except Exception:
+        print("refused")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["cpu:1 2"] * 4 + ["refused"], done.stderr
+
+
+@needs("keras", "jax")
+def test_the_documented_keras_adapter_conforms(monkeypatch):
+    example = ROOT / "docs/examples/keras_adapter.py"
+    assert len(example.read_text().splitlines()) < 100
+    monkeypatch.syspath_prepend(example.parent)
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    assert list(check_backend("keras_adapter:KerasBackend").values()).count("ok") >= 2
+
+
+def test_a_plug_in_is_found_by_its_entry_point(tiny, tmp_path):
+    info = tmp_path / "site/demo-1.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: demo\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[benchbed.backends]\ndemo = planted:Honest\n")
+    env = os.environ | {"PYTHONPATH": f"{info.parent}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    done = cli("run", env=env, **tiny | {"backend": "demo"})
+    assert done.returncode == 0
+    assert "demo" in done.stdout

@@ -1,0 +1,92 @@
+"""The docs' examples and the notebooks run, and the docs name what exists."""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, needs
+
+from benchbed.analysis.findings import NEXT_STEPS
+from benchbed.spec.case import AXES
+from benchbed.spec.sweep import SETTINGS
+from benchbed.sweep.options import read_sweep
+
+PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Blocks marked `console` need a GPU, a cluster or the reader's own repository.
+EXAMPLES = [
+    pytest.param(language, code, id=f"{page.stem}-{index}")
+    for page in PAGES
+    for index, (language, code) in enumerate(
+        re.findall(r"```(sh|python|toml)\n(.*?)```", page.read_text(), re.S)
+    )
+]
+
+
+@pytest.mark.parametrize(("language", "code"), EXAMPLES)
+def test_an_example_runs(language, code):
+    Path("example").write_text(code)
+    if language == "toml":
+        assert read_sweep("example", {}) != read_sweep(None, {})
+        return
+    command = ["bash", "-e", "example"] if language == "sh" else [sys.executable, "example"]
+    if "def test_" in code:
+        command = [sys.executable, "-m", "pytest", Path("example").rename("test_example.py")]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": path})
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
+
+
+def test_every_axis_setting_and_finding_is_documented():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in (*AXES, *SETTINGS, *NEXT_STEPS) if f"`{name}`" not in manual] == []
+
+
+@needs("nbclient", "ipykernel")
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+def test_a_notebook_runs(notebook):
+    shutil.copytree(ROOT / "results/reference", "results/reference")
+    Path("notebooks").mkdir()
+    executed = runpy.run_path(str(ROOT / "notebooks/execute.py"))["execute"](
+        Path(shutil.copy(notebook, "notebooks"))
+    )
+    plots = [cell for cell in executed.cells if "benchbed.plot" in cell.source]
+    assert {sum("image/png" in out.get("data", {}) for out in cell.outputs) for cell in plots} == {
+        1
+    }
+    assert "image/png" in notebook.read_text()
+
+
+@needs("nbclient", "ipykernel")
+def test_an_interrupt_in_a_notebook_keeps_what_is_finished(tiny):
+    import nbformat
+    from nbclient import NotebookClient
+
+    source = f"""
+import os, pathlib, signal, threading, time, benchbed
+
+def interrupt():
+    while len(list(pathlib.Path("run/cases").glob("[!.]*"))) < 2:
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGINT)
+
+threading.Thread(target=interrupt).start()
+frame = benchbed.run(**{tiny!r}, seed=range(500), out="run")
+assert 2 <= len(frame) < 500 and set(frame.status) == {{"ok"}}
+"""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
+    outputs = str(NotebookClient(notebook, timeout=120).execute().cells[0].outputs)
+    assert "<progress" in outputs
+    assert "resume=True" in outputs

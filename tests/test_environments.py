@@ -1,0 +1,128 @@
+"""Other interpreters, and a real Dask cluster on loopback."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+import venv
+from pathlib import Path
+
+import pytest
+from helpers import cli, eventually, needs
+
+import benchbed
+
+
+def make_environment(path, sees_our_packages=True):
+    venv.create(path, symlinks=True)
+    site = next(Path(path).glob("lib/*/site-packages"))
+    if sees_our_packages:
+        root = Path(benchbed.__file__).parents[1]
+        (site / "ours.pth").write_text("\n".join([str(root), *filter(None, sys.path)]))
+    return site
+
+
+@needs("torch", "tensorflow")
+def test_two_frameworks_run_from_two_environments(tiny):
+    for name, other in (("torch", "tensorflow"), ("tensorflow", "torch")):
+        (make_environment(name + "-env") / f"{other}.py").write_text("raise ImportError('absent')")
+    Path("sweep.toml").write_text(
+        """
+        [backends.torch]
+        python = "torch-env/bin/python"
+        [backends.tensorflow]
+        python = "tensorflow-env/bin/python"
+        [backends.misplaced]
+        adapter = "torch"
+        python = "tensorflow-env/bin/python"
+        [backends.labelled]
+        adapter = "planted:Honest"
+        python = "torch-env/bin/python"
+        env = { PLANTED_BACKEND = "torch" }
+        """
+    )
+    frame = benchbed.run("sweep.toml", **tiny | {"backend": None}).set_index("backend")
+    assert list(frame.status) == ["ok", "ok", "unavailable", "ok"]
+    assert "torch" in frame.versions["labelled"]
+
+
+def test_an_interpreter_without_a_matching_benchbed_gets_a_clear_message(tiny, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    make_environment("bare", sees_our_packages=False)
+    (make_environment("newer") / "newer.pth").write_text("")
+    custom = next(Path("newer").glob("lib/*/site-packages")) / "zz.pth"
+    custom.write_text("import benchbed.worker.protocol as p; p.PROTOCOL = 99")
+    tables = {
+        n: {"adapter": "numpy", "python": f"{n}/bin/python"} for n in ("bare", "newer", "absent")
+    }
+    frame = benchbed.run(**tiny | {"backend": None}, backends=tables)
+    assert set(frame.status) == {"unavailable"}
+    assert "Install this release of benchbed" in frame.reason[0]
+    assert "speaks worker protocol 99" in frame.reason[1]
+    assert "cannot start" in frame.reason[2]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    from distributed import Client, LocalCluster
+
+    workers = []
+    with (
+        LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as scheduler,
+        Client(scheduler, set_as_default=False) as client,
+    ):
+
+        def add_worker(name):
+            """In a folder of its own, where the driver's relative paths mean nothing."""
+            (tmp_path / name).mkdir()
+            command = [
+                sys.executable,
+                "-m",
+                "distributed.cli.dask_worker",
+                scheduler.scheduler_address,
+            ]
+            command += ["--host=127.0.0.1", "--nthreads=1", "--no-nanny", "--no-dashboard"]
+            command += ["--dashboard-address=127.0.0.1:0"]
+            workers.append(subprocess.Popen(command, cwd=tmp_path / name, env=os.environ))
+            client.wait_for_workers(len(workers), timeout=60)
+            return workers[-1]
+
+        yield client, add_worker
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+
+
+@needs("distributed")
+def test_a_sweep_that_loses_a_node_matches_a_local_one(cluster, tiny, capsys):
+    client, add_worker = cluster
+    victim, _ = add_worker("a"), add_worker("b")
+    options = tiny | {"data": "tiny.npz", "backend": "numpy,planted:Frozen", "hidden": "8x8"}
+    options |= {"seed": range(4), "mode": "tuned,compiled", "seconds": 0.4, "stats": False}
+
+    def kill_half_way():
+        eventually(lambda: len(list(Path("spread/cases").glob("*.json"))) >= 4)
+        while not all(client.processing().values()):
+            time.sleep(0.01)
+        victim.kill()
+
+    killer = threading.Thread(target=kill_half_way, daemon=True)
+    killer.start()
+    spread = benchbed.run(**options, client=client, out="spread")
+    assert victim.poll() is not None
+    local = benchbed.run(**options | {"seconds": 0.01})
+    assert spread[["id", "status"]].equals(local[["id", "status"]])
+    assert set(spread.status) == {"ok", "unsupported", "wrong-result"}
+    assert set(spread.query("status == 'ok'").rounds) == {1}
+    assert spread.machine.notna().all()
+
+
+@needs("distributed")
+def test_a_case_goes_only_where_its_backend_and_device_exist(cluster, tiny, tmp_path):
+    client, add_worker = cluster
+    add_worker("a"), add_worker("b")
+    (tmp_path / "b/only_here.py").write_text("from planted import Honest")
+    options = tiny | {"backend": "only_here:Honest", "device": "cpu,gpu:7", "seed": "0,1,2"}
+    assert cli("run", scheduler=client.scheduler.address, out="run", **options).returncode == 1
+    assert list(benchbed.load("run").status) == ["ok"] * 3 + ["unavailable"] * 3

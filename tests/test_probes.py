@@ -1,0 +1,86 @@
+"""Allocations, GC and memory, each against a planted amount."""
+
+import pytest
+from helpers import BACKENDS, measure
+
+import benchbed
+from benchbed.probes.machine import cpu_quota
+
+MIB = 2**20
+LONG = {"device": "cpu", "weights": "dense", "hidden": "8", "batch_size": 3000, "epochs": 8}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_four_mib_a_step_are_counted_within_five_percent(backend, monkeypatch):
+    monkeypatch.setenv("PLANTED_BACKEND", backend)
+    usual, planted = (
+        r.rounds[0].usage.allocations for r in measure(backend="planted:Honest,planted:Allocates")
+    )
+    assert (planted.bytes - usual.bytes) / planted.steps == pytest.approx(4 * MIB, rel=0.05)
+
+
+def test_garbage_cycles_show_as_gc_time(tiny):
+    frame = benchbed.run(**tiny | {"backend": "numpy,planted:MakesGarbage", "seconds": 0.2})
+    assert frame.gc_share[0] < 0.02 < 0.1 < frame.gc_share[1]
+    assert frame.gc_gen0[1] > 10
+
+
+def test_the_default_heap_faults_where_the_steady_one_does_not():
+    records = measure(backend="numpy", mode="eager", heap="steady,default", batch_size=12_000)
+    steady, default = (
+        r.rounds[0].churn.page_faults / sum(r.rounds[0].block_steps) for r in records
+    )
+    assert default > 10 * steady + 10
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("Leaks", "A collection does not free it"), ("LeaksInCycles", "a reference cycle")],
+)
+def test_a_leak_is_named_with_its_rate(fault, words, capsys):
+    frame = benchbed.run(backend=f"planted:{fault}", **LONG)
+    assert "memory-growth" in frame.findings[0]
+    assert frame.growth_bytes_per_step[0] == pytest.approx(MIB, rel=0.1)
+    assert frame.steps_until_full[0] > 0
+    assert words in capsys.readouterr().out
+
+
+def test_a_leak_under_a_cap_runs_out_of_memory_with_its_growth_reported():
+    frame = benchbed.run(backend="planted:Leaks", memory_limit="500MiB", **LONG | {"epochs": 100})
+    assert frame.status[0] == "out-of-memory"
+    assert "after epoch" in frame.reason[0]
+    assert frame.growth_bytes_per_step[0] == pytest.approx(MIB, rel=0.1)
+
+
+def test_a_slowdown_is_named(tiny):
+    frame = benchbed.run(**tiny | {"backend": "planted:SlowsDown", "seconds": None, "epochs": 12})
+    assert "slowdown" in frame.findings[0]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_honest_long_run_raises_no_finding(backend):
+    frame = benchbed.run(backend=backend, device="cpu", workload="soak", epochs=9)
+    assert frame.status[0] == "ok"
+    assert frame.growth_bytes_per_step[0] == 0
+    assert set(frame.findings[0]) <= {"noisy", "slowdown"}  # these two are up to the machine
+
+
+def test_without_statistics_the_figures_are_null(tiny):
+    frame = benchbed.run(**tiny, stats=False)
+    assert frame.samples_per_s[0] > 0
+    assert frame[["allocs", "gc_s", "peak_rss_bytes", "peak_device_bytes"]].isna().all(axis=None)
+
+
+def test_without_memray_allocations_are_null_with_the_reason(tiny, tmp_path, monkeypatch):
+    (tmp_path / "memray.py").write_text("raise ImportError('no build for this platform')")
+    monkeypatch.syspath_prepend(tmp_path)
+    frame = benchbed.run(**tiny)
+    assert frame.status[0] == "ok"
+    assert frame.allocs.isna()[0]
+    assert "no build for this platform" in frame.unmeasured[0]["allocs"]
+
+
+@pytest.mark.parametrize(("limit", "cores"), [("150000 100000", 1.5), ("max 100000", None)])
+def test_the_cgroup_quota_is_read(limit, cores, tmp_path):
+    (tmp_path / "cpu.max").write_text(limit)
+    assert cpu_quota(tmp_path) == cores

@@ -1,0 +1,178 @@
+"""Stored runs, and other tools' files."""
+
+import json
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, made_up, store
+from hypothesis import given
+from hypothesis import strategies as st
+
+import benchbed
+from benchbed import BenchbedError
+from benchbed.analysis.formats import _time_line
+from benchbed.analysis.rows import COLUMNS
+from benchbed.store.julia import read_julia
+
+LOG = """\
+# Knet:
+
+CPU:
+
+batch size 64: 40.5 seconds (5.20 M allocations: 30.000 GiB, 4.00% gc time)
+batch size128: 25.0 seconds (1.50 k allocations: 16.000 GiB, 51.00% gc time)
+
+GPU:
+
+batch size 64 41.0 seconds (3.30 M allocations: 30.100 GiB, 4.10% gc time)
+batch size 128: 2.0 seconds (1.50 k allocations: 16.000 MiB)
+
+# Other:
+
+GPU:
+
+batch size 64: 37 seconds
+"""
+
+
+def test_format_1_opens_whole():
+    run = ROOT / "tests/fixtures/format-1"
+    frame = benchbed.load(run)
+    expected = json.loads((run.parent / "format-1-rows.json").read_text())
+    assert len(frame) == len(expected) == 4
+    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    for row, old in zip(rows, expected, strict=True):
+        for column, value in old.items():
+            assert row[column] == (pytest.approx(value) if isinstance(value, float) else value)
+    assert len(benchbed.load_epochs(run)) == 8
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:50],
+        lambda text: "",
+        lambda text: text.replace('"block_steps":[10,10,10]', '"block_steps":[]'),
+        lambda text: text.replace('"format":1', '"format":2'),
+    ],
+)
+def test_a_damaged_record_is_reported_and_the_others_load(damage):
+    records = [made_up(seed=seed) for seed in range(3)]
+    path = store("run", records) / f"cases/{records[1].id}.json"
+    path.write_text(damage(path.read_text()))
+    with pytest.warns() as caught:
+        assert list(benchbed.load("run").seed) == [0, 2]
+    assert path.name in str(caught[0].message)
+
+
+def test_a_newer_format_says_so_and_a_damaged_manifest_loses_no_case():
+    manifest = store("run", [made_up()]) / "run.json"
+    manifest.write_text('{"format": 2}')
+    with pytest.raises(BenchbedError, match=r"format 2.*upgrade"):
+        benchbed.load("run")
+    manifest.write_text("{")
+    with pytest.warns(match="damaged"):
+        assert len(benchbed.load("run")) == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LOG.encode(),
+        LOG.replace("\n", "\r\n").encode("utf-8-sig"),
+        LOG.encode("utf-16"),
+        ("My timings from last week, see below\n```\n" + LOG + "```").encode(),
+        LOG.replace("\n", "\n> ").encode(),
+        LOG.replace(" seconds", "\xa0SECONDS").replace("40.5", "40,5").encode(),
+    ],
+)
+def test_a_julia_log_with_headings(content):
+    Path("log.txt").write_bytes(content)
+    frame = benchbed.load("log.txt")
+    assert list(frame.backend) == ["Knet"] * 4 + ["Other"]
+    assert list(frame.device) == ["cpu", "cpu", "gpu", "gpu", "gpu"]
+    assert list(frame.batch_size) == [64, 128, 64, 128, 64]
+    assert list(frame.train_s) == [40.5, 25, 41, 2, 37]
+    assert list(frame.findings) == [[], ["gc-heavy"], ["gpu-idle"], [], []]
+    assert (frame.allocs[0], frame.alloc_bytes[0], frame.gc_s[0]) == (5.2e6, 30 * 2**30, 1.62)
+    assert set(zip(frame.status, frame.verified, strict=True)) == {("imported", False)}
+    assert frame.samples_per_s.isna().all()
+    assert benchbed.load("log.txt", samples=100).samples_per_s[1] == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("0.000000 seconds", {"train_s": 0}),
+        ("0.5 seconds (1 allocation: 96 bytes)", {"allocs": 1, "alloc_bytes": 96}),
+        ("1.0 seconds (2.00 k allocations: 2.000 MB, 9.00% gc time)", {"alloc_bytes": 2**21}),
+        (
+            "2.0 seconds (3 allocations: 1.0 TiB, 2 lock conflicts, 110.00% compilation time)",
+            {"compile_s": 2.2},
+        ),
+        (
+            "2.0 seconds (3 allocations: 1 KiB, 50.00% compilation time: 9% of which was recompilation)",
+            {"compile_s": 1},
+        ),
+        (
+            "1.0 seconds (4 CPU allocations: 1.0 KiB) (1.20 k GPU allocations: 2.0 MiB, 0.6% memmgmt time)",
+            {"allocs": 4, "device_allocs": 1200, "device_alloc_bytes": 2**21},
+        ),
+    ],
+)
+def test_the_forms_of_a_time_line(line, expected):
+    Path("log.txt").write_text(line)
+    [row] = read_julia(Path("log.txt"), pytest.fail)
+    assert {key: row[key] for key in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "1.5 seconds (3 allocations: 4 furlongs)",
+        "1.5 seconds (3 alloc",
+        "1,234 seconds",
+        "12 ms",
+        "1 234.5 seconds",
+        "-2 seconds",
+    ],
+)
+def test_a_line_that_looks_like_a_timing_is_reported(line):
+    Path("log.txt").write_text(f"1.0 seconds\n{line}")
+    with pytest.warns(match="line 2: looks like a timing"):
+        assert len(benchbed.load("log.txt")) == 1
+
+
+@given(st.floats(0.1, 1e5), st.integers(1, 10**12), st.integers(1, 10**14), st.floats(0, 1))
+def test_our_time_lines_read_back(tmp_path_factory, seconds, allocs, size, share):
+    row = {
+        "batch_size": 512,
+        "train_s": seconds,
+        "allocs": allocs,
+        "alloc_bytes": size,
+        "gc_share": share,
+    }
+    path = tmp_path_factory.mktemp("log") / "log.txt"
+    path.write_text(_time_line(dict.fromkeys(COLUMNS) | row))
+    [read] = read_julia(path, pytest.fail)
+    assert {key: read[key] for key in row} == pytest.approx(row, rel=0.006, abs=1e-4)
+
+
+def test_pytest_benchmark_files_old_and_new():
+    new = {
+        "name": "t",
+        "fullname": "a.py::t",
+        "params": {"batch_size": 8},
+        "stats": {"median": 0.5, "ops": float("inf")},
+    }
+    old = {"name": "u", "stats": {"mean": 0.25}}
+    Path("b.json").write_text(json.dumps({"benchmarks": [new, old], "commit_info": {"id": "abc"}}))
+    frame = benchbed.load("b.json")
+    assert list(zip(frame.name, frame.step_s, frame.commit, strict=True)) == [
+        ("a.py::t", 0.5, "abc"),
+        ("u", 0.25, "abc"),
+    ]
+    assert frame.batch_size[0] == 8
+    Path("b.json").write_text('{"values": []}')
+    with pytest.raises(BenchbedError, match="not a pytest-benchmark file"):
+        benchbed.load("b.json")

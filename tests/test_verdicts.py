@@ -1,0 +1,150 @@
+"""The sequential rule, compare and history."""
+
+import json
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+from helpers import MACHINE, cli, made_up, needs, store
+
+import benchbed
+from benchbed.regression.outcome import Outcome
+from benchbed.regression.steps import find_steps
+from benchbed.regression.verdicts import Judgement, Rule, is_settled, parse_threshold
+
+
+def simulate(rule, random, change, noise, most=20):
+    pairs = []
+    for error in random.standard_t(3, most) * noise:
+        pairs.append(({"time": 1.0}, {"time": (1 + change) * float(np.exp(error))}))
+        if is_settled(judgements := rule.paired("", pairs)):
+            break
+    return judgements[0].verdict
+
+
+def test_false_alarms_stay_near_one_percent_over_thirty_cases_with_heavy_tails():
+    # Noise far above the threshold is the hard case: every false interval is then an alarm.
+    rule, random, gates = Rule(0.03, 30, ["time"]), np.random.default_rng(0), 300
+    alarms = sum(
+        any(simulate(rule, random, 0, 0.2, 12) == "slower" for _ in range(30)) for _ in range(gates)
+    )
+    assert alarms <= 0.015 * gates
+
+
+@pytest.mark.parametrize(("change", "verdict"), [(0.05, "slower"), (-0.05, "faster"), (0, "same")])
+def test_clear_changes_get_their_verdict(change, verdict):
+    rule, random = Rule(0.03, 1), np.random.default_rng(1)
+    assert [simulate(rule, random, change, 0.007) for _ in range(200)].count(verdict) >= 190
+
+
+@pytest.mark.parametrize(
+    ("metric", "base", "within", "past"),
+    [
+        ("bytes", 1e8, 1e8 + 2e5, 1e8 + 3e5),
+        ("memory", 100, 104, 110),
+        ("gc", 0, 0.01, 0.05),
+        ("accuracy", 0.9, 0.895, 0.88),
+    ],
+)
+def test_the_other_metrics_have_floors(metric, base, within, past):
+    for head, verdict in ((within, "same"), (past, "worse")):
+        pairs = [({"time": 1, metric: base}, {"time": 1, metric: head})] * 4
+        assert [j.verdict for j in Rule(0.03, 1).paired("", pairs)] == ["same", verdict]
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "plain", "strict", "bisect"),
+    [
+        (["same", "faster", "not compared"], 0, 0, 0),
+        (["slower", "inconclusive"], 1, 1, 1),
+        (["worse"], 1, 1, 1),
+        (["inconclusive"], 0, 1, 125),
+        (["broken"], 1, 1, 125),
+        (["not compared"], 2, 2, 125),
+    ],
+)
+def test_exit_codes(verdicts, plain, strict, bisect):
+    code = Outcome([Judgement("", "time", verdict) for verdict in verdicts], []).exit_code
+    assert (code(), code(strict=True), code(bisect=True)) == (plain, strict, bisect)
+
+
+def test_thresholds():
+    assert parse_threshold("3%") == parse_threshold(0.03)
+    with pytest.raises(benchbed.BenchbedError, match="like 3%"):
+        parse_threshold("3")
+
+
+def test_compare_judges_stored_runs_and_says_what_differs():
+    store("base", [made_up(seed=seed) for seed in range(4)])
+    other = msgspec.structs.replace(MACHINE, cpu="Other CPU")
+    head = [
+        made_up(machine=other),
+        made_up([0.002, 0.00201, 0.00199], seed=1),
+        made_up(status="crashed", seed=2),
+    ]
+    head[1].software.versions["numpy"] = "3.0"
+    frame = benchbed.compare("base", benchbed.load(store("head", head[1:])), threshold="10%")
+    assert list(frame.query("metric in ('time', 'status')").verdict) == [
+        "broken",
+        "slower",
+        "broken",
+        "broken",
+    ]
+    done = cli("compare", "base", store("head", head), threshold="10%")
+    assert done.returncode == 1
+    assert "Other CPU" in done.stdout
+    assert "numpy 2.0 → 3.0" in done.stdout
+    assert cli("compare", "base", "base").returncode == 0
+
+
+def pytest_file(path, seconds, name="t", commit=None):
+    benchmarks = [{"name": name, "stats": {"median": seconds}}]
+    Path(path).write_text(json.dumps({"benchmarks": benchmarks, "commit_info": {"id": commit}}))
+    return path
+
+
+def test_compare_admits_that_one_process_proves_little():
+    base = pytest_file("base.json", 1)
+    done = cli("compare", base, pytest_file("head.json", 1.1))
+    assert (done.returncode, "inconclusive" in done.stdout, "proves little" in done.stdout) == (
+        0,
+        True,
+        True,
+    )
+    assert cli("compare", base, pytest_file("head.json", 2)).returncode == 1
+    assert cli("compare", base, pytest_file("head.json", 1, "renamed")).returncode == 2
+
+
+@needs("ruptures")
+@pytest.mark.parametrize("seed", range(20))
+def test_steps_are_found_and_spikes_and_noise_are_not(seed):
+    series = np.exp(np.random.default_rng(seed).normal(0, 0.01, 120))
+    series[[0, 20, 119]] *= 1.8
+    assert find_steps(series, 0.03) == []
+    series[50:] *= 1.1
+    series[90:] *= 0.8
+    assert find_steps(series, 0.03) == [
+        (50, pytest.approx(0.1, abs=0.025)),
+        (90, pytest.approx(-0.2, abs=0.025)),
+    ]
+
+
+@needs("ruptures")
+def test_history_names_the_commit_and_the_version():
+    Path("files").mkdir()
+    for index in range(12):
+        seconds = 0.001 if index < 7 else 0.0012
+        pytest_file(f"files/{index}.json", seconds, commit=f"c{index}")
+        record = made_up([seconds])
+        record.software.versions["numpy"] = "2.0" if index < 7 else "2.1"
+        store(f"runs/{99 - index}", [record], commit=f"c{index}", started=f"2026-01-{index + 1:02}")
+    for folder in ("files", "runs"):
+        [change] = json.loads(cli("history", folder, format="json").stdout)
+        assert (change["index"], change["commit"], change["change"]) == (
+            7,
+            "c7",
+            pytest.approx(0.2),
+        )
+    assert "numpy 2.0 → 2.1" in cli("history", "runs").stdout
+    assert Path("results/history.png").exists()
