@@ -24,18 +24,18 @@ REFERENCE = Path(__file__).parents[1] / "results/reference/default-cpu"
 
 
 def overhead(folder: Path) -> None:
-    """Seconds a case and round, beyond imports, compiling and timed work."""
-    with Host(
-        read_sweep(
-            None, {"device": "cpu", "weights": "dense", "batch_size": "100,1024", "seconds": 0.1}
-        )
-    ) as host:
+    """Seconds a case and round of the default sweep, beyond imports, compiling and timed work."""
+    costs: dict[str, list[float]] = {}
+    with Host(read_sweep(None, {"device": "cpu", "seconds": 0.1})) as host:
         for case in host.plan():
             record, began = new_record(host, case), time.monotonic()
             for _ in range(3):
                 add_round(host, record)
             work = sum(one.compile_s + sum(one.block_seconds) for one in record.rounds)
-            print(f"{case}: {(time.monotonic() - began - work) / 3:.2f} s ({record.status})")
+            assert record.status == "ok", record.reason
+            costs.setdefault(case.backend, []).append((time.monotonic() - began - work) / 3)
+    for backend, seconds in costs.items():
+        print(f"{backend}: {np.mean(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
 
 
 def sweep(folder: Path) -> None:

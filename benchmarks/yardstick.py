@@ -66,9 +66,8 @@ def speed_ratios(with_stats: Host, without: Host, seconds: float) -> tuple[float
             for worker in (ours, bare):
                 worker.open()
                 worker.begin_metering()
-            turns = [partial(take_turn, w, STEPS) for w in (ours, bare)] + [
-                partial(script_turn, script)
-            ]
+            turns = [partial(take_turn, worker, STEPS) for worker in (ours, bare)]
+            turns.append(partial(script_turn, script))
             alternate(turns, 0)  # warms up
             adapter, stats_off, standalone = alternate(turns, seconds)
         finally:

@@ -50,9 +50,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def digits():
     """The first 120 images of MNIST as 0–255, and their labels."""
     arrays = map_arrays(prepare_mnist())
-    return np.rint(arrays["train_inputs"][:120] * 255).astype(np.uint8), arrays["train_labels"][
-        :120
-    ]
+    images = np.rint(arrays["train_inputs"][:120] * 255).astype(np.uint8)
+    return images, arrays["train_labels"][:120]
 
 
 @pytest.fixture

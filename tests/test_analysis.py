@@ -72,7 +72,8 @@ def test_one_round_gives_no_interval_and_no_verdict():
     [
         ([made_up(), made_up(around(0.003), batch_size=512)], [[], []]),
         ([made_up(churn=Churn(gc_s=0.01))], [["gc-heavy"]]),
-        ([made_up(churn=Churn(page_faults=30_000, system_s=0.01))], [["heap-churn"]]),
+        ([made_up(churn=Churn(page_faults=300_000, system_s=0.01))], [["heap-churn"]]),
+        ([made_up(churn=Churn(page_faults=30_000, system_s=0.01))], [[]]),  # each page once
         ([made_up([0.001, 0.002, 0.0015])], [["noisy"]]),
         ([made_up(), made_up(around(0.009), batch_size=512)], [[], ["throughput-drop"]]),
         ([made_up(device="gpu"), made_up(device="gpu", batch_size=512)], [["launch-bound"], []]),
@@ -98,10 +99,8 @@ def test_unlike_machines_and_precisions_are_warned_of_and_never_pooled():
     store("b", [made_up(around(0.002), machine=other), made_up(machine=other, precision="float64")])
     with pytest.warns() as caught:
         assert len(benchbed.load("a", "b")) == 3
-    assert [
-        "different machines" in str(caught[0].message),
-        "mix precisions" in str(caught[1].message),
-    ] == [True, True]
+    assert "different machines" in str(caught[0].message)
+    assert "mix precisions" in str(caught[1].message)
 
 
 def test_the_time_format():
@@ -174,12 +173,8 @@ def test_varying_axes_are_never_averaged_and_a_backend_keeps_its_colour():
         for d in ("cpu", "gpu")
     ]
     frame = benchbed.load(store("run", records))
-    figure, alone = (
-        benchbed.plot.throughput(frame),
-        benchbed.plot.memory(frame[frame.backend == "torch"]),
-    )
-    assert [len({(x.get_color(), x.get_linestyle()) for x in ax.lines}) for ax in figure.axes] == [
-        4,
-        4,
-    ]
+    figure = benchbed.plot.throughput(frame)
+    looks = [{(line.get_color(), line.get_linestyle()) for line in ax.lines} for ax in figure.axes]
+    assert list(map(len, looks)) == [4, 4]
+    alone = benchbed.plot.memory(frame[frame.backend == "torch"])
     assert alone.axes[0].lines[0].get_color() == figure.axes[0].lines[-1].get_color()

@@ -13,15 +13,8 @@ from benchbed.testing import check_backend
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_conformance(backend):
     statuses = check_backend(backend, device="cpu")
-    for case in ("dense", "sparse", "masked"):
-        assert (
-            statuses[
-                f"{backend} cpu {case} batch 48 "
-                + "density=0.2 " * (case != "dense")
-                + "hidden=24x12"
-            ]
-            == "ok"
-        )
+    for case in ("dense batch 48", "sparse batch 48 density=0.2", "masked batch 48 density=0.2"):
+        assert statuses[f"{backend} cpu {case} hidden=24x12"] == "ok"
     assert list(statuses.values()).count("unsupported") <= 3
 
 
@@ -57,21 +50,16 @@ def test_flat_and_separate_parameters_give_the_same_result():
 
 def test_prune_and_retrain():
     shared = {"backend": "numpy", "hidden": "64", "batch_size": 250, "epochs": 1}
-    dense = benchbed.run(
-        **shared, weights="dense", learning_rate=3e-3, save_weights=True, out="dense"
+    shared["save_weights"] = True
+    dense = benchbed.run(**shared, weights="dense", learning_rate=3e-3, out="dense")
+    pruned = benchbed.run(**shared, weights="sparse", pattern="magnitude,random", init="dense")
+    assert min(dense.accuracy[0], pruned.accuracy[0]) > 0.9 > pruned.accuracy[1]
+    before, after = (
+        np.load(f"{run.attrs['path']}/weights/{run.id[0]}.npz")["chain0.layer0.weight"]
+        for run in (dense, pruned)
     )
-    pruned = benchbed.run(
-        **shared,
-        weights="sparse",
-        pattern="magnitude,random",
-        init="dense",
-        save_weights=True,
-        out="p",
-    )
-    assert dense.accuracy[0] > 0.9
-    assert pruned.accuracy[0] > pruned.accuracy[1] + 0.1
-    with np.load(f"p/weights/{pruned.id[0]}.npz") as saved:
-        assert np.count_nonzero(saved["chain0.layer0.weight"]) == round(0.1 * 64 * 784)
+    assert np.count_nonzero(after) == round(0.1 * 64 * 784)
+    assert abs(before[after != 0]).min() >= abs(before[after == 0]).max()
     with pytest.raises(benchbed.BenchbedError, match="does not fit hidden 65"):
         benchbed.run(**shared | {"hidden": "65"}, init="dense")
 

@@ -63,9 +63,8 @@ def test_a_notebook_runs(notebook):
         Path(shutil.copy(notebook, "notebooks"))
     )
     plots = [cell for cell in executed.cells if "benchbed.plot" in cell.source]
-    assert {sum("image/png" in out.get("data", {}) for out in cell.outputs) for cell in plots} == {
-        1
-    }
+    images = {sum("image/png" in out.get("data", {}) for out in cell.outputs) for cell in plots}
+    assert images == {1}
     assert "image/png" in notebook.read_text()
 
 

@@ -95,11 +95,8 @@ def test_a_stopped_driver_leaves_no_process_even_one_that_hangs(number, tiny, ma
 
 
 def test_killing_the_driver_twenty_times_gives_every_case_exactly_once(tiny, mark):
-    options, moments, finished = (
-        tiny | {"seed": ",".join(map(str, range(80)))},
-        random.Random(0),
-        {},
-    )
+    options = tiny | {"seed": ",".join(map(str, range(80)))}
+    moments, finished = random.Random(0), {}
     for attempt in range(20):
         driver = start_driver(options, "--resume", "--no-stats")
         if attempt % 4:  # otherwise it dies while starting up

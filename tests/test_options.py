@@ -125,12 +125,8 @@ def test_any_value_is_taken_or_refused_clearly(key, value):
 
 
 def test_sizes():
-    assert [parse_bytes(text) for text in ("2GiB", "1.5 kB", "3m", "12")] == [
-        2**31,
-        1500,
-        3 * 2**20,
-        12,
-    ]
+    sizes = {"2GiB": 2**31, "1.5 kB": 1500, "3m": 3 * 2**20, "12": 12}
+    assert {text: parse_bytes(text) for text in sizes} == sizes
 
 
 def test_case_ids_are_stable_across_releases():

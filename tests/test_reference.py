@@ -71,9 +71,9 @@ def test_the_output_layer_is_sparse_only_when_alone():
 
 
 def test_magnitude_keeps_the_largest_weights():
-    dense = small()[1].params["chain0.layer0.weight"]
-    kept = small(density=0.2, pattern="magnitude")[1].params["chain0.layer0.weight"]
-    assert sorted(abs(kept)) == sorted(abs(dense).ravel())[-6:]
+    saved, name = small()[1].params, "chain0.layer0.weight"
+    pruned = build_model(small(density=0.2, pattern="magnitude")[0], SHAPE, saved)
+    assert sorted(abs(pruned.params[name])) == sorted(abs(saved[name]).ravel())[-6:]
 
 
 def test_flops_count_stored_weights_and_no_gradient_for_the_inputs():

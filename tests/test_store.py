@@ -111,11 +111,12 @@ def test_a_julia_log_with_headings(content):
             {"compile_s": 2.2},
         ),
         (
-            "2.0 seconds (3 allocations: 1 KiB, 50.00% compilation time: 9% of which was recompilation)",
+            "2.0 seconds (50.00% compilation time: 9% of which was recompilation)",
             {"compile_s": 1},
         ),
         (
-            "1.0 seconds (4 CPU allocations: 1.0 KiB) (1.20 k GPU allocations: 2.0 MiB, 0.6% memmgmt time)",
+            "1.0 seconds (4 CPU allocations: 1.0 KiB) "
+            "(1.20 k GPU allocations: 2.0 MiB, 0.6% memmgmt time)",
             {"allocs": 4, "device_allocs": 1200, "device_alloc_bytes": 2**21},
         ),
     ],

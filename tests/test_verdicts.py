@@ -85,12 +85,8 @@ def test_compare_judges_stored_runs_and_says_what_differs():
     ]
     head[1].software.versions["numpy"] = "3.0"
     frame = benchbed.compare("base", benchbed.load(store("head", head[1:])), threshold="10%")
-    assert list(frame.query("metric in ('time', 'status')").verdict) == [
-        "broken",
-        "slower",
-        "broken",
-        "broken",
-    ]
+    verdicts = frame.query("metric in ('time', 'status')").verdict
+    assert list(verdicts) == ["broken", "slower", "broken", "broken"]
     done = cli("compare", "base", store("head", head), threshold="10%")
     assert done.returncode == 1
     assert "Other CPU" in done.stdout
@@ -107,11 +103,9 @@ def pytest_file(path, seconds, name="t", commit=None):
 def test_compare_admits_that_one_process_proves_little():
     base = pytest_file("base.json", 1)
     done = cli("compare", base, pytest_file("head.json", 1.1))
-    assert (done.returncode, "inconclusive" in done.stdout, "proves little" in done.stdout) == (
-        0,
-        True,
-        True,
-    )
+    assert done.returncode == 0
+    assert "inconclusive" in done.stdout
+    assert "proves little" in done.stdout
     assert cli("compare", base, pytest_file("head.json", 2)).returncode == 1
     assert cli("compare", base, pytest_file("head.json", 1, "renamed")).returncode == 2
 
@@ -141,10 +135,7 @@ def test_history_names_the_commit_and_the_version():
         store(f"runs/{99 - index}", [record], commit=f"c{index}", started=f"2026-01-{index + 1:02}")
     for folder in ("files", "runs"):
         [change] = json.loads(cli("history", folder, format="json").stdout)
-        assert (change["index"], change["commit"], change["change"]) == (
-            7,
-            "c7",
-            pytest.approx(0.2),
-        )
+        assert (change["index"], change["commit"]) == (7, "c7")
+        assert change["change"] == pytest.approx(0.2)
     assert "numpy 2.0 → 2.1" in cli("history", "runs").stdout
     assert Path("results/history.png").exists()

@@ -5,7 +5,7 @@ import textwrap
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle, pairwise
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -62,9 +62,8 @@ def plain(text: str) -> str:
 
 def draw(chart: Chart, rows: list[Row], ax: Axes | None = None) -> Figure | Axes:
     rows = [row for row in rows if row.get("status") != "unsupported" and row.get(chart.x.column)]
-    ys = [y for y in chart.ys if any(row.get(y.column) is not None for row in rows)] or [
-        chart.ys[0]
-    ]
+    measured = [y for y in chart.ys if any(row.get(y.column) is not None for row in rows)]
+    ys = measured or [chart.ys[0]]
     if ax is not None:
         _fill(chart, ys, rows, [], [ax], ax)
         ax.set_title(chart.title)
@@ -121,10 +120,9 @@ def _fill(
     cells = [(members, y) for members in group(rows, facets).values() or [[]] for y in ys]
     shown = set()
     for index, (ax, (members, y)) in enumerate(zip(panels, cells, strict=False)):
-        notes = []
-        for (backend, *key), series in list(group(members, ["backend", *style_axes]).items())[
-            :_MOST_LINES
-        ]:
+        notes: list[str] = []
+        lines = group(members, ["backend", *style_axes])
+        for (backend, *key), series in islice(lines.items(), _MOST_LINES):
             line, marker = styles[tuple(key)]
             style = {"color": colour(backend), "linestyle": line, "marker": marker}
             name = plain(f"{backend or ''} {label(series[0], style_axes)}".strip() or "unnamed")
@@ -139,7 +137,7 @@ def _fill(
         if index >= len(ys) and y.log and ax.get_yscale() == panels[index % len(ys)].get_yscale():
             ax.sharey(panels[index % len(ys)])
             ax.autoscale()
-    entries = dict(list(legend.items())[:_MOST_LINES])
+    entries = dict(islice(legend.items(), _MOST_LINES))
     if any(row.get("status") in FAILURES for row in rows):
         entries["failed"] = {"color": "black", "linestyle": "", "marker": "x"}
     _legend(legend_owner, entries)
@@ -159,14 +157,8 @@ def _series(ax: Axes, x: Quantity, y: Quantity, rows: list[Row], style: dict, ra
         failed = [row[x.column] for row in one if row.get("status") in FAILURES]
         if failed := failed[-1:] if "epoch" in one[0] else failed:
             heights = [0.04 + 0.05 * (rank % 6)] * len(failed)
-            ax.plot(
-                failed,
-                heights,
-                "x",
-                color=style["color"],
-                mew=2,
-                transform=ax.get_xaxis_transform(),
-            )
+            at_foot = ax.get_xaxis_transform()
+            ax.plot(failed, heights, "x", color=style["color"], mew=2, transform=at_foot)
 
 
 def _mark_parity(ax: Axes, chart: Chart, series: list[Row]) -> str:
@@ -205,8 +197,8 @@ def _dress(ax: Axes, chart: Chart, y: Quantity, rows: list[Row], notes: str) -> 
         ax.yaxis.set_minor_locator(ticker.NullLocator())
     elif y.column != "accuracy":
         ax.set_ylim(0, max(values) * 1.1 or (0.01 if y.unit == "share" else 1))
-    for axis, quantity in ((ax.xaxis, chart.x), (ax.yaxis, y)):
-        axis.set_major_formatter(lambda value, _, unit=quantity.unit: _FORMATTERS[unit](value))
+    ax.xaxis.set_major_formatter(lambda value, _: _FORMATTERS[chart.x.unit](value))
+    ax.yaxis.set_major_formatter(lambda value, _: _FORMATTERS[y.unit](value))
     ax.set_xlabel(chart.x.title + f"\n\n{notes}" * bool(notes), fontsize="small" if notes else None)
     ax.set_ylabel(y.title)
     ax.grid(alpha=0.25)

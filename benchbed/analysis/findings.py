@@ -8,12 +8,13 @@ from benchbed.analysis.labels import alike_but_for, label, naming_axes
 from benchbed.analysis.rows import Row
 from benchbed.spec.text import format_bytes, format_seconds
 
+_PAGE_BYTES = 4096
 NEXT_STEPS = {
     "collapsed": "Run `benchbed verify` on this case to see where it goes wrong.",
     "memory-growth": "Look for tensors that are kept from step to step, such as a list of losses.",
     "gpu-idle": "Check that both the model and the data are moved to the GPU.",
     "gc-heavy": "Reuse buffers, or make fewer short-lived objects a step.",
-    "heap-churn": "Compare with --heap steady, or reuse buffers.",
+    "heap-churn": "Reuse buffers. Running with --heap steady,default shows what it costs.",
     "slowdown": "Plot the epochs, and check memory, heat and other load.",
     "launch-bound": "Use a larger batch, or mode tuned if this is not it.",
     "throughput-drop": "Use the smaller batch; `benchbed profile` shows what grew.",
@@ -93,20 +94,17 @@ def _gc_heavy(rows: list[Row]) -> Found:
 def _heap_churn(rows: list[Row]) -> Found:
     for row in rows:
         faults = row["page_faults_per_step"] or 0
-        if faults >= 100 and (share := row["system_s"] / row["train_s"]) >= 0.05:
-            yield (
-                row,
-                f"{faults:,.0f} page faults a step, and system time is {share:.0%} of the run.",
-            )
+        # Touching each page once is a start, or a leak. Churn is touching them again.
+        if faults < 100 or faults * row["steps"] * _PAGE_BYTES < (row["peak_rss_bytes"] or 0):
+            continue
+        if (share := row["system_s"] / row["train_s"]) >= 0.05:
+            yield row, f"{faults:,.0f} page faults a step, and {share:.0%} system time."
 
 
 def _slowdown(rows: list[Row]) -> Found:
     for row in rows:
-        if (row["slowdown"] or 0) >= 1.5:
-            yield (
-                row,
-                f"late epochs take at least {row['slowdown']:.1f} times as long as early ones.",
-            )
+        if (times := row["slowdown"] or 0) >= 1.5:
+            yield row, f"late epochs take at least {times:.1f} times as long as early ones."
 
 
 def _by_batch_size(rows: list[Row]) -> Iterator[list[Row]]:
@@ -118,17 +116,12 @@ def _by_batch_size(rows: list[Row]) -> Iterator[list[Row]]:
 def _launch_bound(rows: list[Row]) -> Found:
     on_gpu = [row for row in rows if row["verified"] and row["device"].startswith("gpu")]
     for series in _by_batch_size(on_gpu):
-        for index, row in enumerate(series):
-            larger = next(
-                (r for r in series[index:] if r["batch_size"] >= 2 * row["batch_size"]), None
-            )
+        for row in series:
+            larger = next((r for r in series if r["batch_size"] >= 2 * row["batch_size"]), None)
             if not larger:
                 continue
-            times, growth = (
-                larger["batch_size"] / row["batch_size"],
-                larger["step_s"] / row["step_s"],
-            )
-            if growth - 1 < 0.1 * (times - 1):
+            more_samples = larger["batch_size"] / row["batch_size"] - 1
+            if larger["step_s"] / row["step_s"] - 1 < 0.1 * more_samples:
                 yield row, (
                     f"a step takes {format_seconds(row['step_s'])}, and at batch "
                     f"{larger['batch_size']} only {format_seconds(larger['step_s'])}, so launching "
@@ -142,11 +135,8 @@ def _throughput_drop(rows: list[Row]) -> Found:
             loss = 1 - row["samples_per_s"] / smaller["samples_per_s"]
             # Without intervals, only a drop too large for noise counts.
             clear = beats(smaller, row) if row["samples_per_s_high"] else loss > 0.25
-            if loss > 0.1 and clear and row["batch_size"] > smaller["batch_size"]:
-                yield (
-                    row,
-                    f"{loss:.0%} fewer samples a second than at batch {smaller['batch_size']}.",
-                )
+            if loss > 0.1 and clear and row["batch_size"] > (before := smaller["batch_size"]):
+                yield row, f"{loss:.0%} fewer samples a second than at batch {before}."
 
 
 def _noisy(rows: list[Row]) -> Found:

@@ -43,19 +43,13 @@ class Results:
                 yield {key: row.get(key) for key in _KEYS} | {"round": number}, one
 
     def samples(self) -> "pd.DataFrame":
-        rows = [
-            keys
-            | {"block": block, "steps": steps, "seconds": seconds}
-            | {
-                "samples_per_s": steps * keys["batch_size"] / seconds
-                if keys["status"] == "ok"
-                else None
-            }
-            for keys, one in self._rounds()
-            for block, (steps, seconds) in enumerate(
-                zip(one.block_steps, one.block_seconds, strict=True)
-            )
-        ]
+        rows = []
+        for keys, one in self._rounds():
+            for block, steps in enumerate(one.block_steps):
+                seconds = one.block_seconds[block]
+                speed = steps * keys["batch_size"] / seconds if keys["status"] == "ok" else None
+                timing = {"steps": steps, "seconds": seconds, "samples_per_s": speed}
+                rows.append(keys | {"block": block} | timing)
         return _frame(rows, (*_KEYS, "block", "steps", "seconds", "samples_per_s"))
 
     def epoch_rows(self) -> list[Row]:

@@ -25,7 +25,7 @@ def figures(title: str, numbers: list[Any], show: Callable[[Any], str]) -> Colum
 
 def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
     """The columns that have something in them. `wide` adds the less used ones."""
-    best = {}
+    best: dict[int, float] = {}
     for rivals in alike_but_for((row for row in rows if row["samples_per_s"]), "backend"):
         fastest = max(row["samples_per_s"] for row in rivals)
         best |= {id(row): row["samples_per_s"] / fastest for row in rivals}
@@ -99,12 +99,8 @@ def markdown_text(text: str) -> str:
 
 def markdown_table(columns: list[Column]) -> str:
     cells = [
-        [
-            markdown_text(c.title),
-            "---" if c.numbers is None else "--:",
-            *map(markdown_text, c.cells),
-        ]
-        for c in columns
+        [markdown_text(title), "---" if numbers is None else "--:", *map(markdown_text, texts)]
+        for title, texts, numbers in columns
     ]
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*cells, strict=True))
 

@@ -20,16 +20,10 @@ def summarize_trace(path: Path, steps: int) -> tuple[list[Row], dict[str, Any]]:
     for event, seconds in [(e, e["dur"] / 1e6) for e in on_gpu] or _self_times(events):
         calls[event["name"], _KINDS[event["cat"]]].append(seconds)
     total = sum(map(sum, calls.values())) or 1
-    rows = [
-        dict(
-            zip(
-                OPERATOR_COLUMNS,
-                (*key, len(t) / steps, sum(t) / steps, sum(t) / total),
-                strict=True,
-            )
-        )
-        for key, t in sorted(calls.items(), key=lambda item: -sum(item[1]))
-    ]
+    rows = []
+    for key, times in sorted(calls.items(), key=lambda item: -sum(item[1])):
+        values = *key, len(times) / steps, sum(times) / steps, sum(times) / total
+        rows.append(dict(zip(OPERATOR_COLUMNS, values, strict=True)))
     kernels = sum(event["cat"] == "kernel" for event in on_gpu)
     return rows, {
         "kernels_per_step": kernels / steps if on_gpu else None,
@@ -40,7 +34,8 @@ def summarize_trace(path: Path, steps: int) -> tuple[list[Row], dict[str, Any]]:
 
 def _self_times(events: list[dict]) -> list[tuple[dict, float]]:
     """Each event's seconds, less those of the events nested in it."""
-    own, stacks = {}, defaultdict[Any, list[dict]](list)
+    own: dict[int, float] = {}
+    stacks: dict[tuple, list[dict]] = defaultdict(list)
     for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
         stack = stacks[event.get("pid"), event.get("tid")]
         while stack and stack[-1]["ts"] + stack[-1]["dur"] <= event["ts"]:

@@ -41,15 +41,13 @@ class Packing:
         self,
         stored: Sequence[Any],
         split: Callable[[Any, list[int]], Sequence[Any]] | None = None,
-        reshape: Callable[[Any, tuple[int, ...]], Any] = lambda values, shape: values.reshape(
-            shape
-        ),
+        reshape: Callable[[Any, tuple[int, ...]], Any] | None = None,
     ) -> dict[str, Any]:
         """Views of stored tensors by name. A framework passes its own `split(vector, sizes)`."""
         if self._case.params == "flat":
             sizes = [math.prod(shape) for shape in self._shapes.values()]
             pieces = (split or _split_array)(stored[0], sizes)
-            stored = list(map(reshape, pieces, self._shapes.values()))
+            stored = list(map(reshape or _reshape, pieces, self._shapes.values()))
         return dict(zip(self._shapes, stored, strict=True))
 
     def unpack(self, stored: Sequence[NDArray]) -> Tensors:
@@ -74,6 +72,10 @@ class Packing:
             second_moments=self.unpack(second_moments),
             step=step,
         )
+
+
+def _reshape(values: Any, shape: tuple[int, ...]) -> Any:
+    return values.reshape(shape)
 
 
 def _split_array(vector: NDArray, sizes: list[int]) -> list[NDArray]:

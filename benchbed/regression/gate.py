@@ -63,10 +63,8 @@ def run_gate(
         with ThreadPoolExecutor(2) as pool:
             plans = list(pool.map(lambda side: side.host.plan(_DEFAULTS), sides))
         pairs: dict[Case, list] = {case: [] for plan in plans for case in plan}
-        rule, judged = (
-            Rule(threshold, len(pairs), metrics),
-            {case: list[Judgement]() for case in pairs},
-        )
+        judged: dict[Case, list[Judgement]] = {case: [] for case in pairs}
+        rule = Rule(threshold, len(pairs), metrics)
         deadline = began + (BUDGET_A_CASE_S * len(pairs) if budget is None else budget)
         for turn in itertools.count(1):
             for case in random.Random().sample(list(pairs), len(pairs)):
@@ -77,9 +75,8 @@ def run_gate(
                 except _SideFailed as failed:
                     judged[case] = [_failure(sides, case, failed, bool(pairs[case]))]
                 count = len(pairs[case])
-                if is_settled(judged[case]) or (
-                    count >= FIRST_LOOK and time.monotonic() > deadline
-                ):
+                out_of_time = count >= FIRST_LOOK and time.monotonic() > deadline
+                if is_settled(judged[case]) or out_of_time:
                     del pairs[case]
                 warn(f"{case}: pair {count} measured, {len(pairs)} case(s) still open")
             if not pairs:

@@ -71,8 +71,8 @@ class Side:
                         "not from its own revision. An installed copy (editable, perhaps) was "
                         "found: run the gate from the folder that holds the module."
                     )
-        file = Path(origin.modules.get(origin.adapter_module, ""))
-        own = self._root and file.is_relative_to(self._root) and file.relative_to(self._root)
+        path = Path(origin.modules.get(origin.adapter_module, ""))
+        own = self._root and path.is_relative_to(self._root) and path.relative_to(self._root)
         self.about["imported"][backend] = {
             "adapter": str(own) if own else f"{origin.adapter_module} (installed)",
             "code": origin.software.code,

@@ -25,9 +25,8 @@ def find_steps(seconds: Sequence[float], threshold: float) -> list[tuple[int, fl
     # From neighbours' differences, which a step or a spike barely moves.
     noise = max(float(np.median(np.abs(np.diff(values)))) / 0.954, 1e-6)
     values = _without_spikes(values, noise)
-    search = ruptures.KernelCPD("linear", min_size=_SHORTEST_LEVEL).fit(
-        (values - values[0]) / noise
-    )
+    signal = (values - values[0]) / noise
+    search = ruptures.KernelCPD("linear", min_size=_SHORTEST_LEVEL).fit(signal)
     edges = [0, *map(int, search.predict(pen=4 * math.log(len(values))))]
     # A slow drift is cut into small steps too. Drop the smallest until all are real.
     while sizes := _sizes(values, edges):

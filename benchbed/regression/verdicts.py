@@ -71,11 +71,8 @@ class Rule:
     def __init__(
         self, threshold: float | str, cases: int, metrics: Iterable[str] = METRICS
     ) -> None:
-        self.threshold, self._cases, self._metrics = (
-            parse_threshold(threshold),
-            cases,
-            list(metrics),
-        )
+        self.threshold = parse_threshold(threshold)
+        self._cases, self._metrics = cases, list(metrics)
         for name in set(self._metrics) - set(METRICS):
             raise unknown("metric", name, METRICS)
 

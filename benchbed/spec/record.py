@@ -123,8 +123,9 @@ class Record(msgspec.Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         for one in self.rounds:
-            lists = one.block_steps, one.block_seconds, one.block_rss_bytes, one.block_device_bytes
-            if len(set(map(len, lists))) > 1 or min(lists[0] + lists[1], default=1) <= 0:
+            steps, seconds = one.block_steps, one.block_seconds
+            lengths = {len(seconds), len(one.block_rss_bytes), len(one.block_device_bytes)}
+            if lengths != {len(steps)} or min([*steps, *seconds], default=1) <= 0:
                 raise ValueError("its blocks do not add up")
             if self.status == Status.OK and not one.block_steps:
                 raise ValueError("it is ok, but has a round without timings")

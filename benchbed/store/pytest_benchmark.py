@@ -42,14 +42,13 @@ def read_pytest_benchmark(path: Path) -> list[dict[str, Any]]:
     commit, machine = file.commit_info or {}, file.machine_info or {}
     cpu = machine["cpu"] if isinstance(machine.get("cpu"), dict) else {}
     facts = cpu.get("brand_raw") or cpu.get("brand"), machine.get("system"), machine.get("machine")
+    python = machine.get("python_version")
     shared = {
         "started": file.datetime,
         "commit": commit.get("id") if commit.get("id") != "unversioned" else None,
         "commit_time": commit.get("time"),
         "machine": ", ".join(str(fact) for fact in facts if fact) or None,
-        "versions": {"python": str(version)}
-        if (version := machine.get("python_version"))
-        else None,
+        "versions": {"python": str(python)} if python else None,
     }
     return [shared | _row(benchmark) for benchmark in file.benchmarks]
 

@@ -148,8 +148,8 @@ class Host:
         job = Job(
             adapter=self._adapter(case.backend),
             case=self.resolve(case),
-            data=self.inputs.data and str(self.inputs.data),
-            init=self.inputs.init and str(self.inputs.init),
+            data=str(self.inputs.data) if self.inputs.data else None,
+            init=str(self.inputs.init) if self.inputs.init else None,
             scratch=str(self.scratch),
             stats=sweep.stats,
             memory_limit=sweep.memory_limit,
@@ -169,7 +169,7 @@ class Host:
         found = [device.name for device in survey.devices]
         if case.device in found:
             return None
-        why = ""
+        why = None
         if case.on_gpu and "gpu" not in found:
             why = survey.why_no_gpu if self.machine.gpus else "this machine has no NVIDIA GPU"
         reason = f"{case.backend} finds {', '.join(found) or 'no device'}, and no {case.device}"

@@ -41,9 +41,8 @@ class Progress:
             self._show_html(text)
         elif sys.stderr.isatty():
             filled = 20 * self._done // self.total
-            line = f"{'━' * filled}{'·' * (20 - filled)} {text}"[
-                : shutil.get_terminal_size()[0] - 1
-            ]
+            width = shutil.get_terminal_size().columns - 1
+            line = f"{'━' * filled}{'·' * (20 - filled)} {text}"[:width]
             print(f"\r\x1b[K{line}", end="\n" * (self._done == self.total), file=sys.stderr)
         else:
             print(text, file=sys.stderr)

@@ -91,9 +91,8 @@ def _slot_product(table: Slots, values: Array, inputs: Array) -> Array:
         return sum(terms, total), None
 
     zeros = jnp.zeros((table.columns.shape[-1], inputs.shape[1]), inputs.dtype)
-    return lax.scan(add_pass, zeros, (take(jnp.pad(values, (0, 1)), table.sources), table.columns))[
-        0
-    ]
+    weights = take(jnp.pad(values, (0, 1)), table.sources)
+    return lax.scan(add_pass, zeros, (weights, table.columns))[0]
 
 
 @jax.custom_vjp

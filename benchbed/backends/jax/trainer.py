@@ -1,7 +1,7 @@
 """Drives the step: op by op, compiled, or as one XLA loop over the block."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ class JaxTrainer:
         self.loops = case.mode == "tuned" and not self.streams
         self.unroll = unroll_limit(case, model)
         self.forward = self._forward
-        self.step = self.network.step if self.streams else self._resident_step
+        self.step: Callable = self.network.step if self.streams else self._resident_step
         if case.mode != "eager":
             self.forward = jax.jit(self.forward)
             self.step = jax.jit(self.step, donate_argnums=0)
@@ -88,8 +88,8 @@ class JaxTrainer:
             return
         self.losses = []
         for rows in batches:
-            arguments = self._gather(rows) if self.streams else (self.data, rows)
-            self.current, loss = self.step(self.current, self.fixed, *arguments)
+            batch = self._gather(rows) if self.streams else (self.data, rows)
+            self.current, loss = self.step(self.current, self.fixed, *batch)
             loss.copy_to_host_async()
             self.losses.append(loss)
 

@@ -117,9 +117,8 @@ class NumpyTrainer:
             for values, gradient in zip(self.stored, self.stored_gradients, strict=True):
                 gradient *= self.case.learning_rate
                 values -= gradient
-        for arrays in zip(
-            self.stored, self.stored_gradients, self.first, self.second, strict=False
-        ):
+        operands = self.stored, self.stored_gradients, self.first, self.second
+        for arrays in zip(*operands, strict=False):  # SGD has no moments, so none for it
             for start in range(0, arrays[0].size, _ADAM_PIECE):
                 self._adam(*(array.reshape(-1)[start : start + _ADAM_PIECE] for array in arrays))
         if self.model.unit_columns:
