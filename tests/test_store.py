@@ -81,6 +81,7 @@ def test_a_newer_format_says_so_and_a_damaged_manifest_loses_no_case():
         LOG.encode(),
         LOG.replace("\n", "\r\n").encode("utf-8-sig"),
         LOG.encode("utf-16"),
+        LOG.replace("\n", "\x1b[0m\n\x1b[1;32m").encode(),
         ("My timings from last week, see below\n```\n" + LOG + "```").encode(),
         LOG.replace("\n", "\n> ").encode(),
         LOG.replace(" seconds", "\xa0SECONDS").replace("40.5", "40,5").encode(),

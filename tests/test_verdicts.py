@@ -125,6 +125,15 @@ def test_steps_are_found_and_spikes_and_noise_are_not(seed):
 
 
 @needs("ruptures")
+@pytest.mark.parametrize("seed", range(5))
+def test_a_slow_drift_is_no_step_and_hides_none(seed):
+    series = np.exp(np.random.default_rng(seed).normal(0, 0.02, 200) + np.linspace(0, 0.3, 200))
+    assert find_steps(series, 0.03) == []
+    series[120:] *= 1.2
+    assert [index for index, _ in find_steps(series, 0.03)] == [120]
+
+
+@needs("ruptures")
 def test_history_names_the_commit_and_the_version():
     Path("files").mkdir()
     for index in range(12):

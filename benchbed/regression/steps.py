@@ -28,13 +28,25 @@ def find_steps(seconds: Sequence[float], threshold: float) -> list[tuple[int, fl
     signal = (values - values[0]) / noise
     search = ruptures.KernelCPD("linear", min_size=_SHORTEST_LEVEL).fit(signal)
     edges = [0, *map(int, search.predict(pen=4 * math.log(len(values))))]
-    # A slow drift is cut into small steps too. Drop the smallest until all are real.
-    while sizes := _sizes(values, edges):
-        smallest = min(sizes, key=lambda edge: abs(sizes[edge]))
-        if abs(sizes[smallest]) >= threshold:
-            break
-        edges.remove(smallest)
-    return list(sizes.items())
+    # A slow drift is cut into steps too. Drop the smallest doubtful one until all are real.
+    while True:
+        sizes = _sizes(values, edges)
+        doubtful = [
+            edge
+            for (start, edge), (_, end) in pairwise(pairwise(edges))
+            if abs(sizes[edge]) < threshold or _is_drift(signal[start:end], edge - start)
+        ]
+        if not doubtful:
+            return list(sizes.items())
+        edges.remove(min(doubtful, key=lambda edge: abs(sizes[edge])))
+
+
+def _is_drift(signal: NDArray, at: int) -> bool:
+    """Whether a straight line fits about as well as one that jumps at this index."""
+    runs = np.arange(len(signal))
+    terms = np.column_stack([np.ones(len(runs)), runs, runs >= at])
+    straight, jumping = (np.linalg.lstsq(terms[:, :count], signal)[1].sum() for count in (2, 3))
+    return bool(straight - jumping < 3 * math.log(len(signal)))
 
 
 def _without_spikes(values: NDArray, noise: float) -> NDArray:

@@ -20,6 +20,7 @@ _ALLOCATIONS = re.compile(
     re.I,
 )
 _SHARE = re.compile(rf"<?({_NUMBER})\s*%\s*(gc|compilation|memmgmt) time(:.*recompilation)?", re.I)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _POWERS = " kmgtp"
 
 Row = dict[str, Any]
@@ -29,7 +30,7 @@ def read_julia(path: Path, warn: Callable[[str], None]) -> list[Row]:
     rows: list[Row] = []
     above: Row = {}
     for number, raw in enumerate(read_text(path).split("\n"), 1):
-        line = unicodedata.normalize("NFKC", raw).strip(" \t>`|\ufeff\u200b")
+        line = unicodedata.normalize("NFKC", _COLOUR.sub("", raw)).strip(" \t>`|\ufeff\u200b")
         if _LOOKS_TIMED.search(line) and not line.startswith("#"):
             try:
                 rows.append(above | _timing(line.rstrip(" .*;")))
