@@ -31,7 +31,9 @@ def overhead(folder: Path) -> None:
             record, began = new_record(host, case), time.monotonic()
             for _ in range(3):
                 add_round(host, record)
-            work = sum(one.compile_s + sum(one.block_seconds) for one in record.rounds)
+            work = sum(
+                r.compile_s + r.first_predict_s + sum(r.block_seconds) for r in record.rounds
+            )
             assert record.status == "ok", record.reason
             costs.setdefault(case.backend, []).append((time.monotonic() - began - work) / 3)
     for backend, seconds in costs.items():

@@ -39,7 +39,9 @@ def _measure(host: Host, worker: LiveWorker, record: Record) -> bytes | None:
     sweep, first = host.sweep, not record.rounds
     opening = worker.open()
     record.evidence, record.flops_per_step = opening.evidence, opening.flops_per_step
-    measured = Round(compile_s=opening.compile_s, checks=opening.checks)
+    measured = Round(
+        compile_s=opening.compile_s, first_predict_s=opening.first_predict_s, checks=opening.checks
+    )
     record.rounds.append(measured)  # now, so that a failure keeps the blocks before it
     if sweep.epochs:
         _train_epochs(worker, measured, sweep.epochs, opening.steps_per_epoch)

@@ -37,12 +37,14 @@ class Verifier:
         self._order = BatchOrder(rows, self.case.batch_size, self.case.seed, Stream.CHECKS)
         self._probe = trial.data.inputs[:PREDICT_ROWS]
 
-    def opening(self) -> tuple[Evidence, list[Check], float]:
-        """Before timing. Also gives the seconds of the first block, which compiles."""
+    def opening(self) -> tuple[Evidence, list[Check], float, float]:
+        """Before timing. Also gives the seconds of the first prediction and of the first block."""
         trial, batches = self.trial, self._order.take(OPENING_STEPS)
         with trial.phase("compiling"):
+            began = time.perf_counter()
             logits = trial.predict(self._probe)
-            seconds, losses = trial.run_finite(batches)
+            predict_s = time.perf_counter() - began
+            block_s, losses = trial.run_finite(batches)
         evidence = self.evidence()
         with trial.phase("checking"):
             logit_check = self.logits(trial.model, logits)
@@ -52,7 +54,7 @@ class Verifier:
             del found, expected
         if failing(checks) and not is_gross(checks):
             checks = self._from_own_state(limits, OPENING_STEPS, ATTEMPTS - 1)
-        return evidence, _summary("opening", [logit_check, *checks]), seconds
+        return evidence, _summary("opening", [logit_check, *checks]), predict_s, block_s
 
     def closing(self) -> list[Check]:
         """After timing. Honest float32 has drifted by now, so the reference restarts."""

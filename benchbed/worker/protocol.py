@@ -57,6 +57,7 @@ class Opening(msgspec.Struct, kw_only=True):
     evidence: Evidence
     checks: list[Check]
     compile_s: float
+    first_predict_s: float
     flops_per_step: int
     steps_per_epoch: int
 

@@ -87,11 +87,12 @@ class Session:
         self._spare_order = BatchOrder(shape.rows, case.batch_size, case.seed, Stream.WARM_UP)
 
     def open(self) -> Opening:
-        evidence, checks, first_block_s = self._verifier.opening()
+        evidence, checks, first_predict_s, first_block_s = self._verifier.opening()
         return Opening(
             evidence=evidence,
             checks=checks,
             compile_s=self._start_s + first_block_s,
+            first_predict_s=first_predict_s,
             flops_per_step=useful_flops(self._trial.model, self._job.case.batch_size),
             steps_per_epoch=self._order.steps_per_epoch,
         )

@@ -25,7 +25,7 @@ from benchbed.spec import (
     Model,
 )
 
-_ADAM_PIECE = 32_768  # elements: Adam's passes over a piece this long stay in the L2 cache
+_ADAM_PIECE = 2**18  # elements: Adam's passes over a piece this long stay in the cache
 
 
 class NumpyTrainer:
@@ -127,27 +127,26 @@ class NumpyTrainer:
                 weight /= np.sqrt(np.einsum("oi,oi->i", weight, weight))
 
     def _adam(self, values: NDArray, gradient: NDArray, first: NDArray, second: NDArray) -> None:
-        root = (1 - BETA2**self.step) ** 0.5
-        gradient *= 1 - BETA1
+        """The moments are kept without their factors of 1 - beta, which saves two passes."""
+        root = ((1 - BETA2**self.step) / (1 - BETA2)) ** 0.5
         first *= BETA1
         first += gradient
         scratch = np.square(gradient, out=gradient)
-        scratch *= (1 - BETA2) / (1 - BETA1) ** 2
         second *= BETA2
         second += scratch
         np.sqrt(second, out=scratch)
         scratch += EPSILON * root
         np.divide(first, scratch, out=scratch)
-        scratch *= self.case.learning_rate * root / (1 - BETA1**self.step)
+        scratch *= self.case.learning_rate * root * (1 - BETA1) / (1 - BETA1**self.step)
         values -= scratch
 
     def predict(self, inputs: NDArray) -> NDArray:
         return self._forward(inputs.astype(self.case.dtype, copy=False))
 
     def state(self) -> Model:
-        params, first, second = (
-            [array.copy() for array in arrays] for arrays in (self.stored, self.first, self.second)
-        )
+        params = [array.copy() for array in self.stored]
+        first = [(1 - BETA1) * array for array in self.first]
+        second = [(1 - BETA2) * array for array in self.second]
         return self.packing.state(params, first, second, self.step)
 
     def evidence(self) -> Evidence:
