@@ -48,7 +48,7 @@ class Chart:
     title: str
     x: Quantity
     ys: tuple[Quantity, ...]
-    parity: str | None = None  # for a ratio: how to word the x at which it passes 1
+    parity: tuple[str, str] | None = None  # for a ratio: what passing 1 is called, and its x
 
 
 def colour(backend: str | None) -> str:
@@ -163,14 +163,16 @@ def _series(ax: Axes, x: Quantity, y: Quantity, rows: list[Row], style: dict, ra
 
 def _mark_parity(ax: Axes, chart: Chart, series: list[Row]) -> str:
     """Ring the point where the ratio first passes 1, on log scales, and put it into words."""
+    assert chart.parity
+    name, place = chart.parity
     points = [(row[chart.x.column], math.log(row["ratio"])) for row in series if row["ratio"]]
     for (left, a), (right, b) in pairwise(points):
         if (a < 0) != (b < 0):
             at = left * (right / left) ** (a / (a - b))
             ax.plot(at, 1, "o", markersize=10, fillstyle="none", color=colour(series[0]["backend"]))
-            return str(chart.parity).format(at)
+            return f"{name} at {place.format(at)}"
     side = f" (always {'faster' if points[0][1] >= 0 else 'slower'})" if points else ""
-    return f"none in range{side}"
+    return f"{name}, none in range{side}"
 
 
 def _dress(ax: Axes, chart: Chart, y: Quantity, rows: list[Row], notes: str) -> None:
@@ -197,6 +199,9 @@ def _dress(ax: Axes, chart: Chart, y: Quantity, rows: list[Row], notes: str) -> 
         ax.yaxis.set_minor_locator(ticker.NullLocator())
     elif y.column != "accuracy":
         ax.set_ylim(0, max(values) * 1.1 or (0.01 if y.unit == "share" else 1))
+        if y.unit == "bytes":
+            step = 2 ** int(max(values) / 6).bit_length()
+            ax.yaxis.set_major_locator(ticker.MultipleLocator(step))
     ax.xaxis.set_major_formatter(lambda value, _: _FORMATTERS[chart.x.unit](value))
     ax.yaxis.set_major_formatter(lambda value, _: _FORMATTERS[y.unit](value))
     ax.set_xlabel(chart.x.title + f"\n\n{notes}" * bool(notes), fontsize="small" if notes else None)

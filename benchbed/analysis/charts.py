@@ -20,13 +20,13 @@ GPU_SPEEDUP = Chart(
     "GPU speed-up",
     BATCH_SIZE,
     (Quantity("ratio", "GPU ÷ CPU speed", "ratio", log=True),),
-    parity="break-even at batch {:,.0f}",
+    parity=("break-even", "batch {:,.0f}"),
 )
 SPARSE = Chart(
     "Sparse against dense",
     Quantity("density", "density", "plain", log=True),
     (Quantity("ratio", "speed ÷ dense speed", "ratio", log=True),),
-    parity="crossover at density {:.2g}",
+    parity=("crossover", "density {:.2g}"),
 )
 ALLOCATIONS = Chart(
     "Host allocations",

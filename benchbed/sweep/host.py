@@ -29,6 +29,8 @@ _ENV_DEFAULTS = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # NVML's order
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    # 2**24 cycles. By default the reference's threads spin on into the first timed block.
+    "OPENBLAS_THREAD_TIMEOUT": "24",
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "PYTHONUNBUFFERED": "1",
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
