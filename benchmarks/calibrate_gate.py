@@ -1,6 +1,6 @@
 """How often is the gate wrong, and how long does it take?
 
-    python benchmarks/calibrate_gate.py [--runs 30] [--aims]
+    python benchmarks/calibrate_gate.py [--runs 30] [--aims] [--slowdown 0.1]
 
 Runs the real command on torch workers, in a small repository whose head has a planted slowdown.
 """
@@ -58,14 +58,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=30)
     parser.add_argument("--aims", action="store_true", help="try the harder set")
+    parser.add_argument("--slowdown", type=float, help="only the row with this planted slowdown")
     arguments = parser.parse_args()
+    rows = AIMS if arguments.aims else MUSTS
+    rows = [row for row in rows if arguments.slowdown in (None, row[0])]
     with tempfile.TemporaryDirectory() as folder:
         adapter = Path(folder, "adapter.py")
         adapter.write_text(ADAPTER.format(slowdown=0))
         identity = ["-c", "user.name=benchbed", "-c", "user.email=benchbed@example.invalid"]
         for step in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Base"]):
             subprocess.run(["git", *step], cwd=folder, check=True)
-        for slowdown, flags in AIMS if arguments.aims else MUSTS:
+        for slowdown, flags in rows:
             adapter.write_text(ADAPTER.format(slowdown=slowdown))
             gates = [gate(adapter.parent, flags) for _ in range(arguments.runs)]
             verdicts, changes, seconds = zip(*gates, strict=True)

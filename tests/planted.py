@@ -299,6 +299,17 @@ def make_tensor(size, case):
     return sys.modules[name].ones(size // 4, "float32")
 
 
+class AllocatesInAThread(Honest):
+    """More than a thread's own arena can hold."""
+
+    def work(self, batches):
+        for _ in batches:
+            thread = threading.Thread(target=bytearray, args=(b"x" * 80 * MIB,))
+            thread.start()
+            thread.join()
+        self.inner.train(batches)
+
+
 class MakesGarbage(Honest):
     def work(self, batches):
         for _ in range(20_000 * len(batches)):

@@ -33,6 +33,14 @@ def test_the_default_heap_faults_where_the_steady_one_does_not():
     assert default > 10 * steady + 10
 
 
+def test_the_steady_heap_keeps_large_buffers_from_other_threads():
+    options = {"hidden": "6000", "weights": "sparse", "density": 0.001, "seconds": 0.3}
+    [record] = measure(backend="planted:AllocatesInAThread", **options)
+    [measured] = record.rounds
+    pages_in_the_buffer = 80 * MIB / 4096
+    assert measured.churn.page_faults / sum(measured.block_steps) < pages_in_the_buffer / 10
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [("Leaks", "A collection does not free it"), ("LeaksInCycles", "a reference cycle")],

@@ -97,8 +97,12 @@ def _heap_churn(rows: list[Row]) -> Found:
         # Touching each page once is a start, or a leak. Churn is touching them again.
         if faults < 100 or faults * row["steps"] * _PAGE_BYTES < (row["peak_rss_bytes"] or 0):
             continue
-        if (share := row["system_s"] / row["train_s"]) >= 0.05:
-            yield row, f"{faults:,.0f} page faults a step, and {share:.0%} system time."
+        if row["system_s"] >= 0.05 * row["train_s"]:
+            system, step = (
+                format_seconds(row["system_s"] / row["steps"]),
+                format_seconds(row["step_s"]),
+            )
+            yield row, f"{faults:,.0f} page faults and {system} of system time in a step of {step}."
 
 
 def _slowdown(rows: list[Row]) -> Found:

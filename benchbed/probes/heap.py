@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def keep_freed_memory() -> bool:
@@ -17,6 +17,13 @@ def keep_freed_memory() -> bool:
     return bool(
         _GLIBC and _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1) and _GLIBC.mallopt(_M_MMAP_MAX, 0)
     )
+
+
+def share_one_arena() -> None:
+    """A thread's own arena holds 64 MiB at most, and maps anything larger afresh each time, as
+    XLA's buffers are in a large case. One arena for all ends that, for some waiting on its lock."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 def release_freed_memory() -> None:

@@ -23,8 +23,7 @@ def device_name(kind: str, index: int | None) -> str:
 def unroll_limit(case: Case, model: Model) -> int:
     """The most steps that one turn of a compiled loop may take. The closing check is longer than
     this, so that it runs through the unrolled code. Only short steps on a GPU gain by unrolling."""
-    dense_size = sum(layer.inputs * layer.outputs for layer in model.layers)
-    return 8 if case.on_gpu and dense_size <= 2**21 else 1
+    return 8 if case.on_gpu and model.dense_size <= 2**21 else 1
 
 
 class Evidence(msgspec.Struct, frozen=True, kw_only=True):

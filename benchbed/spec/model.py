@@ -87,6 +87,11 @@ class Model:
     def size(self) -> int:
         return sum(values.size for values in self.params.values())
 
+    @property
+    def dense_size(self) -> int:
+        """The weights that there would be without patterns."""
+        return sum(layer.inputs * layer.outputs for layer in self.layers)
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:

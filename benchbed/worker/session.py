@@ -26,6 +26,7 @@ from benchbed.workloads.catalog import WORKLOADS
 from benchbed.workloads.models import build_model, encode_weights, read_weights, useful_flops
 
 _WAIT_TRIALS = 4
+_LARGE_CASE = 2**30  # weights times rows: a step is then too long for a lock in malloc to show
 
 
 class Session:
@@ -73,6 +74,9 @@ class Session:
             shape = workload.shape(folder)
             saved = read_weights(Path(job.init), case, shape) if job.init else None
             model = build_model(case, shape, saved)
+        is_large = model.dense_size * max(case.batch_size, 256) >= _LARGE_CASE
+        if is_large and case.heap == "steady" and not case.on_gpu:
+            heap.share_one_arena()
         with self._phase("compiling"):
             if job.memory_limit and case.on_gpu and hasattr(self._backend, "limit_memory"):
                 self._backend.limit_memory(case, job.memory_limit)
