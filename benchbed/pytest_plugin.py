@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-_BLOCK_FLOPS = 5e9  # fixes a block's steps, so that saved runs compare
+_CPU_SAMPLES_A_CALL = 4096  # fixed, so that a group's rows and saved runs time the same work
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +40,8 @@ def benchbed_case(benchmark: Any, _benchbed_hosts: dict) -> Callable[..., dict[s
         cases = host.plan({"batch_size": [100], "weights": ["dense"]})
         if len(cases) != 1:
             pytest.fail(f"these axes make {len(cases)} cases, not one", pytrace=False)
-        benchmark.group = benchmark.group or f"batch {cases[0].batch_size}"
+        where = ", GPU" if cases[0].on_gpu else ""  # whose calls are longer blocks
+        benchmark.group = benchmark.group or f"batch {cases[0].batch_size}{where}"
         try:
             with host.start(cases[0]) as worker:
                 benchmark.extra_info.update(_time(benchmark, worker))
@@ -59,7 +60,7 @@ def _time(benchmark: Any, worker: Any) -> dict[str, Any]:
     opening, case, blocks = worker.open(), worker.case, []
     steps = case.longest_block
     if not case.on_gpu:
-        steps = max(1, min(steps, round(_BLOCK_FLOPS / opening.flops_per_step)))
+        steps = max(1, min(steps, _CPU_SAMPLES_A_CALL // case.batch_size))
     worker.warm_up(steps)
     worker.begin_metering()
     worker.train(steps)

@@ -165,6 +165,15 @@ def test_break_even_and_crossover_are_marked():
     assert "none in range" in texts(benchbed.plot.sparse_crossover(frame[frame.density != 0.1]))
 
 
+def test_no_crossover_is_claimed_within_noise():
+    masked = [
+        made_up(around(seconds), weights="masked", density=density)
+        for density, seconds in ((0.01, 0.000995), (0.1, 0.001005))
+    ]
+    frame = benchbed.load(store("run", [made_up(), *masked]))
+    assert "none in range (always within noise)" in texts(benchbed.plot.sparse_crossover(frame))
+
+
 def test_varying_axes_are_never_averaged_and_a_backend_keeps_its_colour():
     records = [
         made_up(backend=b, mode=m, device=d)

@@ -27,7 +27,7 @@ _PANEL_AXES = ("machine", "workload", "device", "hidden", "weights")
 _MOST_PANELS, _MOST_LINES = 12, 24
 _FORMATTERS: dict[str, Callable[[float], str]] = {
     "bytes": lambda value: format_bytes(value, 1).replace(".0 ", " "),
-    "seconds": lambda value: format_seconds(value) if value else "0",
+    "seconds": format_seconds,
     "share": lambda value: f"{100 * value:.4g}%",
     "ratio": lambda value: f"{value:g}×",
     "count": ticker.EngFormatter(sep=" "),
@@ -165,7 +165,10 @@ def _mark_parity(ax: Axes, chart: Chart, series: list[Row]) -> str:
     """Ring the point where the ratio first passes 1, on log scales, and put it into words."""
     assert chart.parity
     name, place = chart.parity
-    points = [(row[chart.x.column], math.log(row["ratio"])) for row in series if row["ratio"]]
+    known = [row for row in series if row["ratio"]]
+    if known and all(row.get("ratio_low", 1) < 1 < row.get("ratio_high", 1) for row in known):
+        return f"{name}, none in range (always within noise)"
+    points = [(row[chart.x.column], math.log(row["ratio"])) for row in known]
     for (left, a), (right, b) in pairwise(points):
         if (a < 0) != (b < 0):
             at = left * (right / left) ** (a / (a - b))
@@ -195,10 +198,11 @@ def _dress(ax: Axes, chart: Chart, y: Quantity, rows: list[Row], notes: str) -> 
         ax.set_yscale("log", base=2 if y.unit == "bytes" else 10)
         if y.unit != "bytes":
             ax.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=12))
-            ax.update_datalim([(xs[0], min(values) / 1.6), (xs[0], max(values) * 1.6)])
+            ax.update_datalim([(xs[0], min(values) / 1.6), (xs[0], max(values) * 1.1)])
+            ax.autoscale(axis="y")
         ax.yaxis.set_minor_locator(ticker.NullLocator())
     elif y.column != "accuracy":
-        ax.set_ylim(0, max(values) * 1.1 or (0.01 if y.unit == "share" else 1))
+        ax.set_ylim(0, max(1.1 * max(values), 0.01 * (y.unit == "share")) or 1)
         if y.unit == "bytes":
             step = 2 ** int(max(values) / 6).bit_length()
             ax.yaxis.set_major_locator(ticker.MultipleLocator(step))

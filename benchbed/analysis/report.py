@@ -60,8 +60,12 @@ def _worth_drawing(results: Results) -> Iterator[tuple[Chart, list[Row]]]:
     ]:
         placed = [row for row in shown if row[chart.x.column]]
         one_density = chart is charts.SPARSE and len({row["density"] for row in placed}) < 2
-        if not one_density and any(r[y.column] is not None for r in placed for y in chart.ys):
-            yield chart, shown
+        if not one_density and any(_has_figure(chart, row) for row in placed):
+            yield chart, [r for r in placed if r["status"] != "imported" or _has_figure(chart, r)]
+
+
+def _has_figure(chart: Chart, row: Row) -> bool:
+    return any(row[y.column] is not None for y in chart.ys)
 
 
 def png(chart: Chart, rows: list[Row]) -> bytes:

@@ -25,7 +25,7 @@ def summarize(rows: list[Row], findings: list[Finding], most: int) -> list[Secti
             Section(code, [f"{f.case}: {f.sentence}" for f in findings if f.code == code], advice)
             for code, advice in NEXT_STEPS.items()
         ),
-        Section("Fastest backend", list(_fastest(rows, axes))),
+        Section("Fastest backend", list(dict.fromkeys(_fastest(rows, axes)))),
         Section("Best batch size", list(_best_batch_sizes(rows, axes))),
         Section("Unsupported", _reasons([r for r in rows if r["status"] == "unsupported"], axes)),
     ]
@@ -76,7 +76,7 @@ def _fastest(rows: list[Row], axes: list[str]) -> Iterator[str]:
         where = label(first, (axis for axis in axes if axis != "backend"))
         close = [row["backend"] for row in rest if not beats(first, row)]
         if not first["samples_per_s_low"]:
-            yield f"{where}: one round gives no interval, so there is no verdict."
+            yield "One round gives no interval, so there is no verdict: raise --rounds."
         elif close:
             yield f"{where}: too close to call between {', '.join([first['backend'], *close])}."
         else:

@@ -62,7 +62,7 @@ def format_seconds(seconds: float) -> str:
     for scale, unit in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")):
         if abs(seconds) >= scale * 0.9995:
             return f"{seconds:,.0f} s" if abs(seconds) >= 100 else f"{seconds / scale:.3g} {unit}"
-    return f"{seconds * 1e9:.3g} ns"
+    return f"{seconds * 1e9:.3g} ns" if seconds else "0 s"
 
 
 def printable(text: str) -> str:

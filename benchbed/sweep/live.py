@@ -25,7 +25,7 @@ class LiveWorker:
         self.child.call("start")
         opening: Opening = self.child.call("open", Opening)
         self.warm_up(_FIRST_STEPS)
-        opening.compile_s = max(0, opening.compile_s - _FIRST_STEPS * self.step_s)
+        opening.compile_s = max(opening.start_s, opening.compile_s - _FIRST_STEPS * self.step_s)
         return opening
 
     def block_steps(self, seconds: float = BLOCK_SECONDS) -> int:

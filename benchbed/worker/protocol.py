@@ -56,7 +56,8 @@ class Survey(msgspec.Struct, kw_only=True):
 class Opening(msgspec.Struct, kw_only=True):
     evidence: Evidence
     checks: list[Check]
-    compile_s: float
+    start_s: float
+    compile_s: float  # with `start_s`
     first_predict_s: float
     flops_per_step: int
     steps_per_epoch: int

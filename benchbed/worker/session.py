@@ -95,6 +95,7 @@ class Session:
         return Opening(
             evidence=evidence,
             checks=checks,
+            start_s=self._start_s,
             compile_s=self._start_s + first_block_s,
             first_predict_s=first_predict_s,
             flops_per_step=useful_flops(self._trial.model, self._job.case.batch_size),
