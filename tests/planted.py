@@ -299,6 +299,13 @@ def make_tensor(size, case):
     return sys.modules[name].ones(size // 4, "float32")
 
 
+class AllocatesMuch(Honest):
+    def work(self, batches):
+        for _ in batches:
+            bytes(bytearray(80 * MIB))
+        self.inner.train(batches)
+
+
 class AllocatesInAThread(Honest):
     """More than a thread's own arena can hold."""
 

@@ -26,11 +26,9 @@ def test_garbage_cycles_show_as_gc_time(tiny):
 
 
 def test_the_default_heap_faults_where_the_steady_one_does_not():
-    records = measure(backend="numpy", mode="eager", heap="steady,default", batch_size=12_000)
-    steady, default = (
-        r.rounds[0].churn.page_faults / sum(r.rounds[0].block_steps) for r in records
-    )
-    assert default > 10 * steady + 10
+    options = {"heap": "steady,default", "hidden": "8", "batch_size": 100, "weights": "dense"}
+    frame = benchbed.run(backend="planted:AllocatesMuch", device="cpu", rounds=1, **options)
+    assert frame.page_faults_per_step[1] > 10 * frame.page_faults_per_step[0] + 10
 
 
 def test_the_steady_heap_keeps_large_buffers_from_other_threads():

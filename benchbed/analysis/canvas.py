@@ -51,6 +51,14 @@ class Chart:
     parity: tuple[str, str] | None = None  # for a ratio: what passing 1 is called, and its x
 
 
+class _LogTicks(ticker.LogLocator):
+    """More ticks in each decade where the axis spans few."""
+
+    def tick_values(self, vmin: float, vmax: float) -> Any:
+        subs = (1, 1.5, 2, 3, 5, 7) if vmax < 12 * vmin else (1, 2, 5)
+        return ticker.LogLocator(subs=subs, numticks=12).tick_values(vmin, vmax)
+
+
 def colour(backend: str | None) -> str:
     name = str(backend).lower()
     return _COLOURS.get(name) or _OTHER_COLOURS[zlib.crc32(name.encode()) % len(_OTHER_COLOURS)]
@@ -197,7 +205,8 @@ def _dress(ax: Axes, chart: Chart, y: Quantity, rows: list[Row], notes: str) -> 
     elif y.log and min(values) > 0:
         ax.set_yscale("log", base=2 if y.unit == "bytes" else 10)
         if y.unit != "bytes":
-            ax.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=12))
+            ax.yaxis.set_major_locator(_LogTicks())
+            # Room at the foot, where failed cases are marked.
             ax.update_datalim([(xs[0], min(values) / 1.6), (xs[0], max(values) * 1.1)])
             ax.autoscale(axis="y")
         ax.yaxis.set_minor_locator(ticker.NullLocator())
