@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchbed.analysis.results import Results
+from benchbed.analysis.results import Results, to_frame
 from benchbed.analysis.summary import mixture_warnings, summarize
 from benchbed.analysis.tables import plain_sections
 from benchbed.analysis.traces import OPERATOR_COLUMNS, summarize_trace
@@ -95,12 +95,12 @@ def compare(
     outcome = compare_runs(_run_path(base), _run_path(head), threshold, _warning)
     for note in outcome.notes:
         warn(note)
-    return _frame(outcome.judgements, notes=outcome.notes)
+    return to_frame(outcome.judgements, notes=outcome.notes)
 
 
 def verify(sweep: PathLike | None = None, **options: Any) -> "DataFrame":
     """Train without timing, hold every step to the reference, and give a row for each case."""
-    return _frame(verify_sweep(read_sweep(sweep, options)))
+    return to_frame(verify_sweep(read_sweep(sweep, options)))
 
 
 def profile(
@@ -114,7 +114,7 @@ def profile(
         rows, totals = profile_into(out, sweep, options)
     except CaseFailed as failure:
         raise BenchbedError(f"cannot profile this case: {failure}") from None
-    return _frame(rows, OPERATOR_COLUMNS, **totals)
+    return to_frame(rows, OPERATOR_COLUMNS, **totals)
 
 
 def profile_into(
@@ -132,14 +132,6 @@ def _run_path(run: Any) -> PathLike:
     if "path" not in getattr(run, "attrs", {}):
         raise BenchbedError("compare needs a run's path, or the frame of a single run")
     return run.attrs["path"]
-
-
-def _frame(rows: list, columns: tuple[str, ...] | None = None, **attrs: Any) -> "DataFrame":
-    import pandas as pd
-
-    frame = pd.DataFrame(rows, columns=columns and list(columns))
-    frame.attrs = attrs
-    return frame
 
 
 def _warning(message: str) -> None:

@@ -69,7 +69,7 @@ def _gpu_idle(rows: list[Row]) -> Found:
     """A verified GPU row has shown where it ran, so only imported rows can be suspected."""
     for twins in alike_but_for((row for row in rows if row["status"] == "imported"), "device"):
         cpu = next((row for row in twins if row["device"] == "cpu"), None)
-        for row in twins if cpu else ():
+        for row in twins:
             if cpu and str(row["device"]).startswith("gpu") and _repeats(row, cpu):
                 yield row, (
                     f"its time ({format_seconds(row['train_s'])}) and allocated host bytes "

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -33,9 +33,8 @@ class Results:
         self.findings = find(self.rows)
 
     def frame(self) -> "pd.DataFrame":
-        frame = _frame(self.rows, COLUMNS).astype(dict.fromkeys(FIGURES, float))
-        frame.attrs = {"path": str(self.sources[0].path)} if len(self.sources) == 1 else {}
-        return frame
+        attrs = {"path": str(self.sources[0].path)} if len(self.sources) == 1 else {}
+        return to_frame(self.rows, COLUMNS, **attrs).astype(dict.fromkeys(FIGURES, float))
 
     def _rounds(self) -> Iterator[tuple[Row, Round]]:
         for _, record, row in self.recorded:
@@ -50,7 +49,7 @@ class Results:
                 speed = steps * keys["batch_size"] / seconds if keys["status"] == "ok" else None
                 timing = {"steps": steps, "seconds": seconds, "samples_per_s": speed}
                 rows.append(keys | {"block": block} | timing)
-        return _frame(rows, (*_KEYS, "block", "steps", "seconds", "samples_per_s"))
+        return to_frame(rows, (*_KEYS, "block", "steps", "seconds", "samples_per_s"))
 
     def epoch_rows(self) -> list[Row]:
         rows = []
@@ -64,10 +63,12 @@ class Results:
         return rows
 
     def epochs(self) -> "pd.DataFrame":
-        return _frame(self.epoch_rows(), (*_KEYS, "epoch", "train_s", *Epoch.__struct_fields__))
+        return to_frame(self.epoch_rows(), (*_KEYS, "epoch", "train_s", *Epoch.__struct_fields__))
 
 
-def _frame(rows: list[Row], columns: tuple[str, ...]) -> "pd.DataFrame":
+def to_frame(rows: list, columns: tuple[str, ...] | None = None, **attrs: Any) -> "pd.DataFrame":
     import pandas as pd  # here, since `benchbed show` needs none of it
 
-    return pd.DataFrame(rows, columns=list(columns))
+    frame = pd.DataFrame(rows, columns=columns and list(columns))
+    frame.attrs = attrs
+    return frame
