@@ -5,7 +5,7 @@ from typing import Any
 from benchbed.analysis.labels import label, naming_axes
 from benchbed.analysis.rows import Row
 from benchbed.analysis.summary import Section
-from benchbed.analysis.tables import Column, figures, plain_sections, plain_table
+from benchbed.analysis.tables import Column, figures, filled, plain_sections, plain_table
 from benchbed.spec.text import format_seconds
 
 _SCORES = {
@@ -46,7 +46,7 @@ def verification_text(rows: list[Row]) -> str:
         for matrix, shared in matrices.items()
     ]
     sections.append(Section("Details", remarks or ["Every step matches the reference."]))
-    return f"{plain_table([c for c in columns if any(c.cells)])}\n\n{plain_sections(sections)}"
+    return f"{plain_table(filled(columns))}\n\n{plain_sections(sections)}"
 
 
 def profile_text(rows: list[Row], totals: dict[str, Any]) -> str:

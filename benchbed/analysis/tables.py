@@ -23,6 +23,10 @@ def figures(title: str, numbers: list[Any], show: Callable[[Any], str]) -> Colum
     return Column(title, ["" if number is None else show(number) for number in numbers], numbers)
 
 
+def filled(columns: list[Column]) -> list[Column]:
+    return [column for column in columns if any(column.cells)]
+
+
 def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
     """The columns that have something in them. `wide` adds the less used ones."""
     best: dict[int, float] = {}
@@ -56,9 +60,8 @@ def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
             figures("peak RSS", of("peak_rss_bytes"), format_bytes),
             figures("peak device", of("peak_device_bytes"), format_bytes),
         ]
-    columns += [Column("status", of("status"))]
-    columns += [Column("findings", [", ".join(codes) for codes in of("findings")])]
-    return [column for column in columns if any(column.cells) or column.title == "status"]
+    findings = Column("findings", [", ".join(codes) for codes in of("findings")])
+    return [*filled(columns), Column("status", of("status")), *filled([findings])]
 
 
 def _axis_column(axis: str, values: list[Any]) -> Column:

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchbed.analysis.labels import group, label, naming_axes
 from benchbed.analysis.rows import IDENTITY, Row
-from benchbed.analysis.tables import Column, figures, plain_table
+from benchbed.analysis.tables import Column, figures, filled, plain_table
 from benchbed.regression.steps import find_steps
 from benchbed.spec import BenchbedError
 from benchbed.spec.record import version_differences
@@ -84,7 +84,7 @@ def changes_text(history: list[Series]) -> str:
         Column("run", [change.run for change in changes]),
         Column("versions", [", ".join(change.versions) for change in changes]),
     ]
-    return plain_table([column for column in columns if any(column.cells)])
+    return plain_table(filled(columns))
 
 
 def history_png(history: list[Series]) -> bytes:

@@ -43,7 +43,7 @@ class Outcome:
             tables.figures("processes", [row.processes for row in rows], str),
             tables.Column("note", [row.note or "" for row in rows]),
         ]
-        return [column for column in columns if any(column.cells)]
+        return tables.filled(columns)
 
     def render(self, style: str) -> str:
         if style == "json":
