@@ -20,7 +20,7 @@ from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.text import format_bytes
-from benchbed.worker.protocol import PROTOCOL, Channel, Phase, Reply, Request
+from benchbed.worker.protocol import PROTOCOL, Channel, Phase, Reply, Request, over_limit
 
 _LOG_TAIL_BYTES = 4000
 _WATCH_EVERY_S = 0.05
@@ -175,10 +175,7 @@ class Child:
                 raise EOFError
             if watches and self._rss_limit and rss > self._rss_limit:
                 self.end()
-                reason = (
-                    f"{format_bytes(rss)} in use, over the limit of {format_bytes(self._rss_limit)}"
-                )
-                raise CaseFailed(Status.OUT_OF_MEMORY, reason)
+                raise over_limit(rss, self._rss_limit)
         raise self._stall(phase, patience)
 
     def _rss(self) -> int | None:

@@ -8,7 +8,9 @@ from typing import Any, Literal
 import msgspec
 
 from benchbed.spec import Case, Device, Evidence, Status
+from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Check, Churn, Software
+from benchbed.spec.text import format_bytes
 
 PROTOCOL = 1  # raise it when two releases could misread each other
 
@@ -92,6 +94,12 @@ class Diagnosis(msgspec.Struct, kw_only=True):
     first_non_finite: str | None = None
     faults: dict[str, str] = {}  # sentences, by code
     notes: list[str] = []
+
+
+def over_limit(used: int, limit: int) -> CaseFailed:
+    """The worker sees this between blocks, and the driver during one."""
+    reason = f"{format_bytes(used)} in use, over the limit of {format_bytes(limit)}"
+    return CaseFailed(Status.OUT_OF_MEMORY, reason)
 
 
 class Channel:

@@ -13,8 +13,7 @@ from benchbed.probes.churn import measure_churn
 from benchbed.spec import Backend, BenchbedError, Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Allocations, Check, Usage
-from benchbed.spec.text import format_bytes
-from benchbed.worker import process
+from benchbed.worker import process, protocol
 from benchbed.worker.checks import Verifier, check_wait, finite_state
 from benchbed.worker.diagnosis import Diagnoser
 from benchbed.worker.meter import Meter, device_memory, freed_by_collection
@@ -174,8 +173,7 @@ class Session:
     def _enforce_limit(self, used: int | None) -> None:
         limit = self._job.memory_limit
         if limit and used and used > limit:
-            reason = f"{format_bytes(used)} in use, over the limit of {format_bytes(limit)}"
-            raise CaseFailed(Status.OUT_OF_MEMORY, reason)
+            raise protocol.over_limit(used, limit)
 
     @staticmethod
     def _load(adapter: str) -> Backend:
