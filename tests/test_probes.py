@@ -1,7 +1,7 @@
 """Allocations, GC and memory, each against a planted amount."""
 
 import pytest
-from helpers import BACKENDS, measure
+from helpers import BACKENDS, measure, needs
 
 import benchbed
 from benchbed.probes.machine import cpu_quota
@@ -10,13 +10,27 @@ MIB = 2**20
 LONG = {"device": "cpu", "weights": "dense", "hidden": "8", "batch_size": 3000, "epochs": 8}
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_four_mib_a_step_are_counted_within_five_percent(backend, monkeypatch):
-    monkeypatch.setenv("PLANTED_BACKEND", backend)
+def planted_bytes_a_step():
     usual, planted = (
         r.rounds[0].usage.allocations for r in measure(backend="planted:Honest,planted:Allocates")
     )
-    assert (planted.bytes - usual.bytes) / planted.steps == pytest.approx(4 * MIB, rel=0.05)
+    return (planted.bytes - usual.bytes) / planted.steps
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_four_mib_a_step_are_counted_within_five_percent(backend, monkeypatch):
+    monkeypatch.setenv("PLANTED_BACKEND", backend)
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")  # the default follows the CPU
+    assert planted_bytes_a_step() == pytest.approx(4 * MIB, rel=0.05)
+
+
+@needs("tensorflow")
+def test_the_pool_that_tensorflow_keeps_with_onednn_hides_nothing(monkeypatch, capsys):
+    monkeypatch.setenv("PLANTED_BACKEND", "tensorflow")
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
+    assert planted_bytes_a_step() == pytest.approx(4 * MIB, rel=0.05)
+    benchbed.run(backend="planted:LeaksInCycles", **LONG)
+    assert "a reference cycle" in capsys.readouterr().out
 
 
 def test_garbage_cycles_show_as_gc_time(tiny):

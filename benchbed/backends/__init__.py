@@ -1,9 +1,12 @@
 """The registry of adapters. Only `get` imports a framework."""
 
+import sys
+from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 
 from benchbed.spec import Backend
+from benchbed.spec.backend import HostPool
 from benchbed.spec.errors import unknown
 
 __all__ = ["get"]
@@ -42,6 +45,13 @@ def preloads(name: str, frameworks: list[str], modes: list[str]) -> list[str]:
     # torch.optim imports the compiler on first use, which would take seconds in every worker.
     compiler = ["torch._dynamo"] if "torch" in frameworks and set(modes) - {"tuned"} else []
     return modules + frameworks + compiler
+
+
+def host_pool() -> HostPool | None:
+    """Goes by the framework that this process uses, so that users' adapters are covered too."""
+    if "tensorflow" not in sys.modules:
+        return None
+    return import_module("benchbed.backends.tensorflow.pool").find_pool()
 
 
 def installed() -> list[str]:

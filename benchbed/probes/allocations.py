@@ -4,13 +4,19 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from benchbed.spec.backend import HostPool
 from benchbed.spec.record import Allocations
 
 
-def count_allocations(work: Callable[[], object], steps: int) -> Allocations:
-    """What `work` asks of malloc and mmap, in all threads. Raises ImportError without memray."""
+def count_allocations(work: Callable[[], object], steps: int, pool: HostPool | None) -> Allocations:
+    """What `work` asks of malloc, mmap and the pool, in all threads.
+
+    Raises ImportError without memray.
+    """
     import memray
 
+    # In a run of its own, since watching the pool allocates.
+    pooled = pool.requests(work) if pool else []
     kinds = memray.AllocatorType
     releases = {kinds.FREE, kinds.MUNMAP, kinds.PYMALLOC_FREE}
     with tempfile.TemporaryDirectory() as folder:
@@ -19,4 +25,4 @@ def count_allocations(work: Callable[[], object], steps: int) -> Allocations:
             work()
         with memray.FileReader(capture) as reader:
             sizes = [r.size for r in reader.get_allocation_records() if r.allocator not in releases]
-    return Allocations(steps=steps, count=len(sizes), bytes=sum(sizes))
+    return Allocations(steps=steps, count=len(sizes + pooled), bytes=sum(sizes + pooled))

@@ -1,5 +1,6 @@
 """What an adapter provides. docs/adapters.md describes the optional methods."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -54,6 +55,15 @@ class Inspection:
     labels: NDArray
     activations: Tensors  # by layer name
     gradients: Tensors  # by parameter name
+
+
+class HostPool(Protocol):
+    """Host memory that a framework hands out and takes back without malloc's knowing."""
+
+    def in_use(self) -> int: ...
+
+    def requests(self, work: Callable[[], object]) -> list[int]:
+        """The sizes that `work` asks for."""
 
 
 class Trainer(Protocol):

@@ -3,6 +3,7 @@
 import gc
 import time
 
+from benchbed import backends
 from benchbed.probes import gpu, heap, machine
 from benchbed.spec import DeviceMemory
 from benchbed.spec.record import Usage
@@ -63,11 +64,13 @@ def device_memory(trial: Trial) -> DeviceMemory | None:
 
 def freed_by_collection(trial: Trial) -> int:
     """Bytes on the case's device that only the cycle collector gives back."""
+    pool = backends.host_pool()  # what goes back to it stays in the RSS
 
     def held() -> int:
         heap.release_freed_memory()
-        on_device = device_memory(trial)
-        return on_device.in_use if on_device else heap.rss()
+        if on_device := device_memory(trial):
+            return on_device.in_use
+        return heap.rss() + (pool.in_use() if pool else 0)
 
     before = held()
     gc.collect()

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from benchbed import backends
@@ -145,7 +146,8 @@ class Session:
         batches = self._spare_order.take(max(2, min(16, int(2e9 / flops))))
         try:
             with self._phase("checking"):
-                return count_allocations(lambda: self._trial.run_finite(batches), len(batches))
+                work = partial(self._trial.run_finite, batches)
+                return count_allocations(work, len(batches), backends.host_pool())
         except (ImportError, OSError) as error:
             return f"memray cannot run here: {error}"
 

@@ -1,6 +1,5 @@
 """Drives the step: op by op, as a `tf.function`, or as one compiled loop over the block."""
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,8 @@ from numpy.typing import NDArray
 from tensorflow import Tensor
 
 from benchbed.backends.tensorflow.network import Network
-from benchbed.backends.traces import Span, write_trace, xla_category
+from benchbed.backends.tensorflow.profiler import recording, spans
+from benchbed.backends.traces import write_trace
 from benchbed.spec import Case, Dataset, DeviceMemory, Evidence, Inspection, Model
 from benchbed.spec.backend import device_name
 
@@ -135,22 +135,6 @@ class TensorFlowTrainer:
 
     @contextmanager
     def profile(self, path: Path) -> Iterator[None]:
-        from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
-
-        with tempfile.TemporaryDirectory() as folder:
-            with tf.profiler.experimental.Profile(folder):
-                yield
-            space = XSpace.FromString(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
-        write_trace(path, _spans(space))
-
-
-def _spans(space: Any) -> Iterator[Span]:
-    for plane in space.planes:
-        for line in plane.lines:
-            for event in line.events:
-                about = plane.event_metadata[event.metadata_id]
-                name = about.display_name or about.name
-                if category := xla_category(plane.name, line.name, name):
-                    start = line.timestamp_ns + event.offset_ps / 1000
-                    track = f"{line.name} {line.id}"
-                    yield Span(name, category, track, start, event.duration_ps / 1000)
+        with recording() as space:
+            yield
+        write_trace(path, spans(space))

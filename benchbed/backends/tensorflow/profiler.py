@@ -1,0 +1,36 @@
+"""TensorFlow's profiler, and the events that it records."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+from benchbed.backends.traces import Span, xla_category
+
+
+@contextmanager
+def recording(**options: int) -> Iterator[XSpace]:
+    """Fills in the result when the block ends."""
+    space, profiler = XSpace(), tf.profiler.experimental
+    with tempfile.TemporaryDirectory() as folder:
+        with profiler.Profile(folder, profiler.ProfilerOptions(**options)):
+            yield space
+        space.ParseFromString(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
+
+
+def events(space: XSpace) -> Iterator[tuple[Any, Any, Any]]:
+    """Each event, after its plane and its line."""
+    return ((p, line, event) for p in space.planes for line in p.lines for event in line.events)
+
+
+def spans(space: XSpace) -> Iterator[Span]:
+    for plane, line, event in events(space):
+        about = plane.event_metadata[event.metadata_id]
+        name = about.display_name or about.name
+        if category := xla_category(plane.name, line.name, name):
+            start = line.timestamp_ns + event.offset_ps / 1000
+            yield Span(name, category, f"{line.name} {line.id}", start, event.duration_ps / 1000)
