@@ -4,25 +4,36 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from numpy.typing import NDArray
+
 from benchbed.spec.backend import HostPool
 from benchbed.spec.record import Allocations
 
+Train = Callable[[NDArray], object]
 
-def count_allocations(work: Callable[[], object], steps: int, pool: HostPool | None) -> Allocations:
-    """What `work` asks of malloc, mmap and the pool, in all threads.
+
+def count_allocations(train: Train, batches: NDArray, pool: HostPool | None) -> Allocations:
+    """What a block asks of malloc, mmap and the pool, in all threads.
 
     Raises ImportError without memray.
     """
     import memray
 
-    # In a run of its own, since watching the pool allocates.
-    pooled = pool.requests(work) if pool else []
+    count, size = _from_pool(train, batches, pool) if pool else (0, 0)
     kinds = memray.AllocatorType
     releases = {kinds.FREE, kinds.MUNMAP, kinds.PYMALLOC_FREE}
     with tempfile.TemporaryDirectory() as folder:
         capture = Path(folder) / "allocations"
         with memray.Tracker(destination=memray.FileDestination(capture, compress_on_exit=False)):
-            work()
+            train(batches)
         with memray.FileReader(capture) as reader:
             sizes = [r.size for r in reader.get_allocation_records() if r.allocator not in releases]
-    return Allocations(steps=steps, count=len(sizes + pooled), bytes=sum(sizes + pooled))
+    return Allocations(steps=len(batches), count=count + len(sizes), bytes=size + sum(sizes))
+
+
+def _from_pool(train: Train, batches: NDArray, pool: HostPool) -> tuple[int, int]:
+    """Watching a pool is slow, and allocates, so it gets two short blocks of its own. They tell
+    what each step asks for from what a block asks for once."""
+    one, two = pool.requests(lambda: train(batches[:1])), pool.requests(lambda: train(batches[:2]))
+    count, size = (of(one) + (len(batches) - 1) * max(0, of(two) - of(one)) for of in (len, sum))
+    return count, size

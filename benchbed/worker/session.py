@@ -4,7 +4,6 @@ import copy
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 from benchbed import backends
@@ -146,8 +145,7 @@ class Session:
         batches = self._spare_order.take(max(2, min(16, int(2e9 / flops))))
         try:
             with self._phase("checking"):
-                work = partial(self._trial.run_finite, batches)
-                return count_allocations(work, len(batches), backends.host_pool())
+                return count_allocations(self._trial.run_finite, batches, backends.host_pool())
         except (ImportError, OSError) as error:
             return f"memray cannot run here: {error}"
 
