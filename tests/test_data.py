@@ -152,6 +152,8 @@ def test_idx_folders():
         (b"<html>Not found</html>", "it holds text"),
         (idx(LABELS[:20]), "has 20 labels"),
     ],
+    # Not the bytes: gzip stamps the time, and parallel workers must agree on the ids.
+    ids=lambda value: value if isinstance(value, str) else "file",
 )
 def test_a_faulty_idx_file_names_the_file_and_the_fault(content, words):
     write_idx("data")
