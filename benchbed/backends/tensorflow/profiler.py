@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from benchbed.backends.traces import Span, xla_category
 
 
 @contextmanager
-def recording(**options: int) -> Iterator[XSpace]:
-    """Fills in the result when the block ends."""
+def recording(**options: int) -> Iterator[Any]:
+    """Gives an XSpace, which is filled in when the block ends."""
+    # Here, since the module is not public, and training must not depend on it.
+    from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
     space, profiler = XSpace(), tf.profiler.experimental
     with tempfile.TemporaryDirectory() as folder:
         with profiler.Profile(folder, profiler.ProfilerOptions(**options)):
@@ -22,12 +24,12 @@ def recording(**options: int) -> Iterator[XSpace]:
         space.ParseFromString(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
 
 
-def events(space: XSpace) -> Iterator[tuple[Any, Any, Any]]:
+def events(space: Any) -> Iterator[tuple[Any, Any, Any]]:
     """Each event, after its plane and its line."""
     return ((p, line, event) for p in space.planes for line in p.lines for event in line.events)
 
 
-def spans(space: XSpace) -> Iterator[Span]:
+def spans(space: Any) -> Iterator[Span]:
     for plane, line, event in events(space):
         about = plane.event_metadata[event.metadata_id]
         name = about.display_name or about.name
