@@ -35,5 +35,8 @@ def _from_pool(train: Train, batches: NDArray, pool: HostPool) -> tuple[int, int
     """Watching a pool is slow, and allocates, so it gets two short blocks of its own. They tell
     what each step asks for from what a block asks for once."""
     one, two = pool.requests(lambda: train(batches[:1])), pool.requests(lambda: train(batches[:2]))
-    count, size = (of(one) + (len(batches) - 1) * max(0, of(two) - of(one)) for of in (len, sum))
-    return count, size
+
+    def whole_block(one_step: int, two_steps: int) -> int:
+        return one_step + (len(batches) - 1) * max(0, two_steps - one_step)
+
+    return whole_block(len(one), len(two)), whole_block(sum(one), sum(two))
