@@ -95,14 +95,18 @@ def test_a_backend_is_fastest_only_where_the_intervals_say_so():
     )
 
 
-def test_a_backend_that_leads_only_between_its_stalls_is_not_called_fastest():
+@pytest.mark.parametrize("stall, is_ahead", [(10, False), (3.5, True)])
+def test_a_backend_that_leads_only_between_its_stalls_is_not_called_fastest(stall, is_ahead):
     steady, stalling = made_up(), made_up(around(0.0008), backend="torch")
     for record in (steady, stalling):
         for group, one in zip("abc", record.rounds, strict=True):
             one.group = group
     assert "torch is fastest" in shown("table", [steady, stalling])
-    stalling.rounds[0].block_seconds[0] *= 10
-    assert "too close to call" in FORMATS["table"](results_of(store("stall", [steady, stalling])))
+    stalling.rounds[0].block_seconds[0] *= stall
+    results = results_of(store("stall", [steady, stalling]))
+    speeds = {row.backend: row.samples_per_s for row in results.rows}
+    assert (speeds["torch"] > speeds["numpy"]) == is_ahead
+    assert "too close to call" in FORMATS["table"](results)
 
 
 def test_unlike_machines_and_precisions_are_warned_of_and_never_pooled():

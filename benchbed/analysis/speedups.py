@@ -61,11 +61,12 @@ def ratio(row: Row, other: Row) -> Interval | None:
 
 
 def beats(row: Row, other: Row) -> bool:
-    """Whether the interval of their ratio shows one to be the faster, and their throughputs agree.
-    Those count every pause, so a case never wins by what the ratio took for noise."""
+    """Whether the interval of their ratio shows one to be the faster, and their throughputs keep
+    half of that lead. Those count every pause, so no case wins by what the ratio took for noise."""
     found = ratio(row, other)
-    is_ahead = (row.samples_per_s or 0) > (other.samples_per_s or 0)
-    return bool(is_ahead and found and found.low and found.low > 1)
+    if not (found and found.low and row.samples_per_s and other.samples_per_s):
+        return False
+    return found.low > 1 and row.samples_per_s / other.samples_per_s > math.sqrt(found.value)
 
 
 def ranked(rows: list[Row]) -> list[Row]:
