@@ -229,7 +229,7 @@ RULES = {
         _each(_heap_churn), "Reuse buffers. Running with --heap steady,default shows what it costs."
     ),
     "slowdown": Rule(_each(_slowdown), "Plot the epochs, and check memory, heat and other load."),
-    "launch-bound": Rule(_launch_bound, "Use a larger batch, or mode tuned if this is not it."),
+    "launch-bound": Rule(_launch_bound, "Use a larger batch, or launch fewer kernels a step."),
     "throughput-drop": Rule(
         _throughput_drop, "Use the smaller batch; `benchbed profile` shows what grew."
     ),
