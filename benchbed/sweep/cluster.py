@@ -144,7 +144,10 @@ class Cluster:
         if future.status == "finished":  # the worker has restarted on its old address
             self._nodes.forget(one)
         future.cancel()
-        warn(f"A Dask worker was lost or does not answer, so {len(group)} case(s) run again.")
+        warn(
+            f"A Dask worker was lost or does not answer, so {len(group)} case(s) run again. "
+            "If it is frozen, end it: other workers on its machine wait for its device."
+        )
         self._losses.update(group)
         for case in group:
             if self._losses[case] < _ATTEMPTS:
