@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import benchbed
+from benchbed.analysis.summary import summarize
 from benchbed.spec.record import Churn
 from benchbed.stats.intervals import geometric_interval
 from benchbed.stats.trends import growth_per_step
@@ -106,7 +107,10 @@ def test_a_backend_that_leads_only_between_its_stalls_is_not_called_fastest(stal
     results = results_of(store("stall", [steady, stalling]))
     speeds = {row.backend: row.samples_per_s for row in results.rows}
     assert (speeds["torch"] > speeds["numpy"]) == is_ahead
-    assert "too close to call" in FORMATS["table"](results)
+    assert (
+        "too close to call between torch, numpy (torch's lead shrinks when every pause counts), "
+        f"up to {max(speeds.values()):,.0f} samples/s"
+    ) in "\n".join(summarize(results))
 
 
 def test_unlike_machines_and_precisions_are_warned_of_and_never_pooled():

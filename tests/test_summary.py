@@ -1,6 +1,7 @@
 """The few sentences that come first."""
 
 import io
+import re
 import warnings
 
 import pytest
@@ -48,6 +49,28 @@ def test_with_a_target_the_best_batch_size_is_the_soonest_to_it():
         record.rounds[0].epochs = [Epoch(seconds=0.03, loss=1, accuracy=accuracy)]
     assert "Soonest to the target accuracy: batch 100," in "\n".join(summary_of([small, large]))
     assert "to target" in cli("show", "run").stdout
+
+
+def test_a_speed_has_the_same_interval_in_the_summary_and_the_table():
+    output = cli("show", store("run", [made_up([0.001, 0.0012, 0.0014])])).stdout
+    in_summary, in_table = re.findall(r"±\d+%", output)[:2]
+    assert in_summary == in_table
+
+
+@pytest.mark.parametrize(
+    "rounds, doubt", [([1], "(no interval)"), ([1, 1.01, 0.99], "(ratio ±1.9%)")]
+)
+def test_a_finding_that_compares_two_cases_gives_its_interval_or_says_it_has_none(rounds, doubt):
+    step_times = {100: 0.001, 512: 0.001, 1024: 0.004}
+    records = [
+        made_up([seconds * factor for factor in rounds], device="gpu", batch_size=size)
+        for size, seconds in step_times.items()
+    ]
+    *_, launch_bound, drop = summary_of(records)
+    assert launch_bound.startswith("launch-bound")
+    assert drop.startswith("throughput-drop")
+    assert doubt in launch_bound
+    assert doubt in drop
 
 
 def test_a_gpu_pays_only_after_its_set_up():

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from benchbed.analysis import payback
 from benchbed.analysis.labels import alike_but_for, differing, group, identity, label, varying
 from benchbed.analysis.row import Row
-from benchbed.analysis.speedups import beats, ranked, ratio
+from benchbed.analysis.speedups import beats, ranked, ratio, speed_half_width
 from benchbed.spec.text import format_seconds, plus_minus
-from benchbed.stats.speedups import Interval
 
 _MOST_CLAUSES = 2
 
@@ -33,20 +32,27 @@ def fastest(rows: list[Row]) -> Iterator[str]:
 
 def _verdict(rivals: list[Row]) -> str:
     first, *rest = (by_backend[0] for by_backend in group(rivals, ["backend"]).values())
-    width = Interval(0, first.samples_per_s_low, first.samples_per_s_high).half_width
-    doubt = "no interval" if width is None else plus_minus(width)
-    speed = f"{first.samples_per_s:,.0f} samples/s ({doubt}) at batch {first.batch_size}"
     if not rest:
-        return f"{first.backend} reaches {speed}"
+        return f"{first.backend} reaches {_speed(first)}"
     lead = ratio(first, rest[0])
     if not (lead and lead.low):
-        return f"{first.backend} leads with {speed}, and one round gives no verdict"
-    if close := [str(row.backend) for row in rest if not beats(first, row)]:
-        return f"too close to call between {', '.join([str(first.backend), *close])}, up to {speed}"
+        return f"{first.backend} leads with {_speed(first)}, and one round gives no verdict"
+    if close := [row for row in rest if not beats(first, row)]:
+        names = ", ".join(str(row.backend) for row in (first, *close))
+        if rest[0] in close and lead.low > 1:  # the table's speed-up looks like a clear win
+            names += f" ({first.backend}'s lead shrinks when every pause counts)"
+        best = max(first, *close, key=lambda row: row.samples_per_s or 0)
+        return f"too close to call between {names}, up to {_speed(best)}"
     return (
         f"{first.backend} is fastest, {lead.value:.2f} times {rest[0].backend} "
-        f"({lead.low:.2f} to {lead.high:.2f}), with {speed}"
+        f"({lead.low:.2f} to {lead.high:.2f}), with {_speed(first)}"
     )
+
+
+def _speed(row: Row) -> str:
+    width = speed_half_width(row)
+    doubt = "no interval" if width is None else plus_minus(width)
+    return f"{row.samples_per_s:,.0f} samples/s ({doubt}) at batch {row.batch_size}"
 
 
 def best_batch_size(rows: list[Row]) -> Iterator[str]:
@@ -137,7 +143,9 @@ def _spread(pairs: list[tuple[Row, Row]]) -> str:
 
 def _payback(rows: list[Row], column: str | None) -> str:
     steps = [value for row in rows if column and (value := row.get(column)) is not None]
-    return f". The set-up pays after about {_span(steps, '{:,.0f}')} steps" if any(steps) else ""
+    if not any(steps):
+        return ""
+    return f". The set-up pays after about {_span(steps, '{:,.0f}')} steps (no interval)"
 
 
 def _span(values: Iterable[float], style: str) -> str:

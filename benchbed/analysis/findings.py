@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchbed.analysis.labels import alike_but_for, label, naming_axes
 from benchbed.analysis.row import Row
-from benchbed.analysis.speedups import beats
+from benchbed.analysis.speedups import beats, ratio, speed_half_width
 from benchbed.spec import Status
 from benchbed.spec.text import format_bytes, format_seconds, plus_minus
 
@@ -166,8 +166,8 @@ def _launch_bound(rows: list[Row]) -> Found:
             if larger.step_s / row.step_s - 1 < 0.1 * more_samples:
                 yield row, (
                     f"a step takes {format_seconds(row.step_s)}, and at batch "
-                    f"{larger.batch_size} only {format_seconds(larger.step_s)}, so launching "
-                    "kernels sets the time."
+                    f"{larger.batch_size} only {format_seconds(larger.step_s)} "
+                    f"({_doubt(row, larger)}), so launching kernels sets the time."
                 )  # fmt: skip
 
 
@@ -179,7 +179,16 @@ def _throughput_drop(rows: list[Row]) -> Found:
             # Without intervals, only a drop too large for noise counts.
             clear = beats(smaller, row) if row.samples_per_s_high else loss > 0.25
             if loss > 0.1 and clear and row.batch_size > smaller.batch_size:
-                yield row, f"{loss:.0%} fewer samples a second than at batch {smaller.batch_size}."
+                yield row, (
+                    f"{loss:.0%} fewer samples a second than at batch {smaller.batch_size} "
+                    f"({_doubt(row, smaller)})."
+                )  # fmt: skip
+
+
+def _doubt(row: Row, other: Row) -> str:
+    found = ratio(row, other)
+    width = found.half_width if found else None
+    return "no interval" if width is None else f"ratio {plus_minus(width)}"
 
 
 def _noisy(row: Row) -> str | None:
@@ -189,14 +198,9 @@ def _noisy(row: Row) -> str | None:
     is_compared = row.baseline is not row and row.speedup and row.speedup_high
     if is_compared and row.get("speedup_high") < 1.25 * row.get("speedup") and row.was_grouped:
         return None
-    if (spread := half_width(row) or 0) > 0.25:
+    if (spread := speed_half_width(row) or 0) > 0.25:
         return f"its interval is {plus_minus(spread)} over {row.rounds} rounds."
     return None
-
-
-def half_width(row: Row) -> float | None:
-    low, speed, high = row.samples_per_s_low, row.samples_per_s, row.samples_per_s_high
-    return (high - low) / 2 / speed if low and speed and high else None
 
 
 RULES = {

@@ -41,6 +41,11 @@ def _known_pauses(row: Row) -> float:
     return (row.gc_share or 0) + (row.input_wait_share or 0) + (row.recompile_share or 0)
 
 
+def speed_half_width(row: Row) -> float | None:
+    low, value, high = row.samples_per_s_low, row.samples_per_s, row.samples_per_s_high
+    return (high - low) / 2 / value if low and value and high else None
+
+
 def ratio(row: Row, other: Row) -> Interval | None:
     """One row's speed over another's. Rows from a user's frame have only their own intervals."""
     if row.series and other.series:

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from benchbed.analysis.findings import half_width
 from benchbed.analysis.labels import heading, naming_axes
 from benchbed.analysis.row import Row
+from benchbed.analysis.speedups import speed_half_width
 from benchbed.analysis.summary import Section
 from benchbed.spec import Status
 from benchbed.spec.metrics import METRICS, Unit
@@ -80,7 +80,7 @@ def _speedup_width(row: Row) -> float | None:
     return None if row.baseline is row else interval.half_width
 
 
-_INTERVALS = {"samples_per_s": half_width, "speedup": _speedup_width}
+_INTERVALS = {"samples_per_s": speed_half_width, "speedup": _speedup_width}
 
 
 def _axis_column(axis: str, values: list[Any]) -> Column:
