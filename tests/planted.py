@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import signal
 import subprocess
@@ -342,6 +343,34 @@ class LeaksInCycles(Honest):
         for _ in batches:
             cycle = [make_tensor(MIB, self.case)]
             cycle.append(cycle)
+        self.inner.train(batches)
+
+
+class WandersThroughFreeHeap(Honest):
+    """Keeps nothing, and touches more each step of a heap that it once filled."""
+
+    def alter(self, *arguments):
+        np.ones(600 * MIB, np.uint8)
+        return arguments
+
+    def work(self, batches):
+        np.ones(self.asked * MIB, np.uint8)
+        self.inner.train(batches)
+
+
+class LeaksIntoFreeHeap(Leaks):
+    alter = WandersThroughFreeHeap.alter
+
+
+class LeaksOutsideTheHeap(Honest):
+    """1 MiB a step, which malloc knows nothing of."""
+
+    kept = ()
+
+    def work(self, batches):
+        pages = mmap.mmap(-1, len(batches) * MIB)
+        np.frombuffer(pages, np.uint8).fill(1)
+        self.kept = [*self.kept, pages]
         self.inner.train(batches)
 
 

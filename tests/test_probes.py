@@ -55,7 +55,12 @@ def test_the_steady_heap_keeps_large_buffers_from_other_threads():
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("Leaks", "A collection does not free it"), ("LeaksInCycles", "a reference cycle")],
+    [
+        ("Leaks", "A collection does not free it"),
+        ("LeaksInCycles", "a reference cycle"),
+        ("LeaksIntoFreeHeap", "A collection does not free it"),
+        ("LeaksOutsideTheHeap", "A collection does not free it"),
+    ],
 )
 def test_a_leak_is_named_with_its_rate(fault, words, capsys):
     frame = benchbed.run(backend=f"planted:{fault}", **LONG)
@@ -63,6 +68,13 @@ def test_a_leak_is_named_with_its_rate(fault, words, capsys):
     assert frame.growth_bytes_per_step[0] == pytest.approx(MIB, rel=0.1)
     assert frame.steps_until_full[0] > 0
     assert words in capsys.readouterr().out
+
+
+def test_an_rss_that_climbs_back_through_free_heap_is_no_leak():
+    frame = benchbed.run(backend="planted:WandersThroughFreeHeap", out="run", **LONG)
+    rss = benchbed.load_epochs("run").rss_bytes
+    assert rss.diff().min() > 8 * MIB
+    assert frame.growth_bytes_per_step[0] == 0
 
 
 def test_a_leak_under_a_cap_runs_out_of_memory_with_its_growth_reported():

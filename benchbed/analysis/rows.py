@@ -120,7 +120,10 @@ def _add_growth(row: Row, record: Record, sweep: Sweep) -> None:
     if on_gpu:
         pools.insert(0, (last.block_device_bytes, sweep.memory_limit or card))
     for memory, room in pools:
-        rate = row.growth_bytes_per_step = growth_per_step(last.block_steps, memory)
+        rate = growth_per_step(last.block_steps, memory)
+        if rate and memory is last.block_rss_bytes and last.usage.refilled_free_heap:
+            rate = 0.0
+        row.growth_bytes_per_step = rate
         if rate:
             row.steps_until_full = room and max(0, round((room - (memory[-1] or 0)) / rate))
             row.freed_by_collection_bytes = last.usage.freed_by_collection_bytes

@@ -101,6 +101,7 @@ class Usage(msgspec.Struct, kw_only=True):
     device_memory: DeviceMemory | None = None
     gpu: GpuUse | None = None
     allocations: Allocations | None = None
+    refilled_free_heap: bool = False  # the RSS rose, but through heap that nothing holds
     freed_by_collection_bytes: int | None = None
     held_bytes_per_step: float | None = None  # allocated and not freed, in a pass of its own
     host_syncs: list[str] = []  # where a step makes the host wait for the GPU

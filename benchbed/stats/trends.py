@@ -23,6 +23,12 @@ def growth_per_step(block_steps: Sequence[int], memory: Sequence[int | None]) ->
     return float(np.median(np.diff(levels) / np.diff(steps)))
 
 
+def rise(levels: Sequence[int]) -> float:
+    """From the usual level of the first quarter to that of the last."""
+    quarter = max(1, len(levels) // 4)
+    return float(np.median(levels[-quarter:]) - np.median(levels[:quarter]))
+
+
 def slowdown(epoch_seconds: Sequence[float]) -> float | None:
     """How many times longer late epochs take, counting only what most of them show."""
     third = len(epoch_seconds) // 3

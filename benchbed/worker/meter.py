@@ -8,7 +8,7 @@ from benchbed.probes import gpu, heap
 from benchbed.spec.errors import wrong
 from benchbed.spec.protocol import Block
 from benchbed.spec.record import Usage
-from benchbed.stats.trends import steady_rise
+from benchbed.stats.trends import rise, steady_rise
 from benchbed.subjects.base import Subject
 
 _GROWTH_BLOCKS = 6
@@ -19,6 +19,9 @@ class Meter:
 
     def __init__(self, subject: Subject) -> None:
         self._subject, self._case, self._stats = subject, subject.case, subject.job.stats
+        self._rss_with_free_heap = heap.rss()
+        self._rss_by_epoch: list[int] = []
+        self._allocated_by_epoch: list[int] = []
         heap.release_freed_memory()
         self._kernel_keeps_peak = heap.reset_peak_rss()
         self._largest_rss = self._samples = 0
@@ -31,12 +34,16 @@ class Meter:
         self._training_s += block.seconds
         self._cpu_s += busy_cores * block.seconds
         self._largest_rss = max(self._largest_rss, block.rss_bytes or 0)
+        if self._subject.job.by_epochs and block.ends_epoch and block.rss_bytes:
+            self._rss_by_epoch.append(block.rss_bytes)
+            self._allocated_by_epoch.append(heap.allocated())
         if self._gpu:
             self._gpu.sample()
 
     def read(self) -> Usage:
         usage, case = Usage(), self._case
         self._check_threads()
+        usage.refilled_free_heap = self._refilled_free_heap()
         if not self._stats:
             usage.unmeasured["statistics"] = "turned off"
             return usage
@@ -49,6 +56,14 @@ class Meter:
         if case.on_gpu and not usage.device_memory:
             usage.unmeasured["peak_device_bytes"] = "the adapter has no memory() method"
         return usage
+
+    def _refilled_free_heap(self) -> bool:
+        """Free heap was given back at the start, and the RSS climbs again as the allocator wanders
+        through it. A leak would take the RSS past its old level, or show in what is allocated."""
+        if not self._rss_by_epoch or self._largest_rss > self._rss_with_free_heap:
+            return False
+        climb = rise(self._rss_by_epoch)
+        return climb > 0 and rise(self._allocated_by_epoch) < climb / 10
 
     def _check_threads(self) -> None:
         if self._case.on_gpu or not (asked := self._case.threads):
