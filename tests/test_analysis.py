@@ -109,7 +109,7 @@ def test_a_backend_that_leads_only_between_its_stalls_is_not_called_fastest(stal
     assert (speeds["torch"] > speeds["numpy"]) == is_ahead
     assert (
         "too close to call between torch, numpy (torch's lead shrinks when every pause counts), "
-        f"up to {max(speeds.values()):,.0f} samples/s"
+        f"and {'torch' if is_ahead else 'numpy'} reaches {max(speeds.values()):,.0f} samples/s"
     ) in "\n".join(summarize(results))
 
 

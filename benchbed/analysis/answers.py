@@ -42,7 +42,7 @@ def _verdict(rivals: list[Row]) -> str:
         if rest[0] in close and lead.low > 1:  # the table's speed-up looks like a clear win
             names += f" ({first.backend}'s lead shrinks when every pause counts)"
         best = max(first, *close, key=lambda row: row.samples_per_s or 0)
-        return f"too close to call between {names}, up to {_speed(best)}"
+        return f"too close to call between {names}, and {best.backend} reaches {_speed(best)}"
     return (
         f"{first.backend} is fastest, {lead.value:.2f} times {rest[0].backend} "
         f"({lead.low:.2f} to {lead.high:.2f}), with {_speed(first)}"
