@@ -154,6 +154,17 @@ class WrongDevice(Honest):
         return msgspec.structs.replace(case, device="cpu"), model, data
 
 
+class WrongDeviceTheSecondTime(Honest):
+    def alter(self, case, model, data):
+        mark = Path(os.environ["PLANTED_MARK"])
+        self.device = "gpu" if mark.exists() else "cpu"
+        mark.touch()
+        return case, model, data
+
+    def evidence(self):
+        return msgspec.structs.replace(self.inner.evidence(), device=self.device)
+
+
 class Substitute(Honest):
     """Runs another case than the one asked for."""
 

@@ -36,6 +36,27 @@ def test_three_epochs_pass_95_percent_and_the_backends_agree():
     assert max(accuracies) - min(accuracies) < 0.005
 
 
+def test_the_checks_do_not_hold_back_what_a_large_batch_learns():
+    [record] = measure(backend="numpy", hidden="300x100", batch_size=2048, epochs=1, stats=False)
+    # What release afeeb06 gives. After the checks' own batches, it would be 0.80.
+    assert record.rounds[0].epochs[0].accuracy == pytest.approx(0.8474, abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("fault", "stage"), [("NineTenthsOfTheRows", "opening"), ("StopsWorking", "closing")]
+)
+def test_training_by_epochs_is_checked_before_and_after(fault, stage):
+    [record] = measure(backend=f"planted:{fault}", batch_size=1000, epochs=1, stats=False)
+    assert record.status == "wrong-result"
+    assert f"{stage} check" in record.reason
+
+
+def test_the_process_that_trains_the_epochs_shows_its_own_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLANTED_MARK", str(tmp_path / "started"))
+    [record] = measure(backend="planted:WrongDeviceTheSecondTime", epochs=1, stats=False)
+    assert (record.status, record.rounds[0].block_steps) == ("wrong-device", [])
+
+
 @needs("torch", "tensorflow", "jax")
 def test_compiled_sparse_weights_train():
     records = measure(

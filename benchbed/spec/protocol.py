@@ -52,6 +52,7 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     stats: bool
     memory_limit: int | None
     pinned_cpu: int | None
+    is_probed: bool = False  # another worker has just passed the opening checks
 
 
 class Origin(msgspec.Struct, kw_only=True):
@@ -71,6 +72,7 @@ class Opening(msgspec.Struct, kw_only=True):
     verification: Level = Level.REFERENCE
     why_no_twin: str | None = None
     wants_twin: bool = False  # its first steps are saved, for a worker on the CPU to repeat
+    wants_fresh_start: bool = False  # the checks have changed what it would learn
     checks: list[Check] = []
     first_losses: list[float] = []
     first_batch: int | None = None

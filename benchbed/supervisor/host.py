@@ -224,7 +224,11 @@ class Host:
 
     @contextmanager
     def start(
-        self, case: Case, pinned_cpu: int | None = None, tries_twin: bool = False
+        self,
+        case: Case,
+        pinned_cpu: int | None = None,
+        tries_twin: bool = False,
+        is_probed: bool = False,
     ) -> Iterator[LiveWorker]:
         """A fresh process that has not yet built the case. No other driver uses its device."""
         survey, sweep = self.surveys([case.backend])[case.backend], self.sweep
@@ -245,6 +249,7 @@ class Host:
             stats=sweep.stats,
             memory_limit=sweep.memory_limit,
             pinned_cpu=pinned_cpu,
+            is_probed=is_probed,
         )
         card = self.card(case)
         with ExitStack() as stack:

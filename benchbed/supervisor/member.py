@@ -59,14 +59,9 @@ class Member:
 
     def open(self, admit: Callable[[Origin], None] | None = None) -> None:
         """Start, compile and verify. `admit` sees what the worker has imported."""
-        record, case = self.record, self.record.case
-        tries_twin = self.is_first and twins.needs_twin(case)
-        try:
-            self.worker = self._stack.enter_context(
-                self.host.start(case, core_to_pin(case), tries_twin)
-            )
-        except CaseFailed as failure:
-            self._fail(failure)
+        record = self.record
+        self._start(tries_twin=self.is_first and twins.needs_twin(record.case))
+        if not self.ok:
             return
         with self.awake() as worker:
             try:
@@ -82,6 +77,25 @@ class Member:
             record.rounds.append(self.round)  # now, so that a failure keeps the blocks before it
             if self.is_first:
                 self._describe(opening)
+        if self.ok and self.opening.wants_fresh_start:
+            self._start_afresh()
+
+    def _start(self, tries_twin: bool = False, is_probed: bool = False) -> None:
+        case = self.record.case
+        try:
+            self.worker = self._stack.enter_context(
+                self.host.start(case, core_to_pin(case), tries_twin, is_probed)
+            )
+        except CaseFailed as failure:
+            self._fail(failure)
+
+    def _start_afresh(self) -> None:
+        """In a new process, since an adapter need not be able to start twice in one."""
+        self.end()
+        self._start(is_probed=True)
+        if self.ok:
+            with self.awake() as worker:
+                worker.open()
 
     def _describe(self, opening: Opening) -> None:
         record = self.record

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from benchbed.data.batches import BatchOrder
+from benchbed.data.batches import BatchOrder, Stream
 from benchbed.spec import Case, Evidence, Model, Status
 from benchbed.spec.backend import unroll_limit
 from benchbed.spec.errors import CaseFailed, wrong
@@ -34,10 +34,7 @@ class Verifier:
     def opening(self) -> tuple[Evidence, list[Check]]:
         """Before timing."""
         trial, probes = self.trial, self.probes
-        with trial.phase("compiling"):
-            began = time.perf_counter()
-            logits = trial.predict(trial.data.inputs[:PREDICT_ROWS])
-            self.first_predict_s = time.perf_counter() - began
+        logits = self._first_logits()
         with trial.phase("checking"):
             probes.require_unchanged_data()
             batches = self._ordinary_block(trial.model, OPENING_STEPS)
@@ -57,6 +54,26 @@ class Verifier:
         if self._as_exact_as_float32 and all(self._as_exact_as_float32):
             raise wrong("the steps are as exact as float32's, so they were not taken in bfloat16")
         return evidence, _worst("opening", found)
+
+    def opening_without_probes(self) -> tuple[Evidence, list[Check]]:
+        """For a trainer whose learning is measured. Adam remembers a probe's steep gradient for
+        hundreds of steps, which would hold back a large batch for many epochs."""
+        trial, case = self.trial, self.case
+        logits = self._first_logits()
+        # These very batches keep a case's learning curve the same as in its stored runs.
+        order = BatchOrder(len(trial.data.inputs), case.batch_size, case.seed, Stream.CHECKS)
+        with trial.phase("compiling"):
+            self.first_block_s, _ = trial.run_finite(order.take(OPENING_STEPS))
+            trial.run_finite(self._order.take(1))
+        with trial.phase("checking"):
+            return self.evidence(), _worst("opening", [self.logits(trial.model, logits)])
+
+    def _first_logits(self) -> NDArray:
+        with self.trial.phase("compiling"):
+            began = time.perf_counter()
+            logits = self.trial.predict(self.trial.data.inputs[:PREDICT_ROWS])
+            self.first_predict_s = time.perf_counter() - began
+        return logits
 
     def closing(self, timed_steps: int) -> list[Check]:
         """After timing. Honest rounding has moved the weights by now, so the reference restarts."""

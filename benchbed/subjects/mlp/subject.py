@@ -62,10 +62,13 @@ class MlpSubject(Subject):
         return start_s
 
     def open(self) -> Opening:
-        start_s, verifier = self._build(), self._verifier
-        evidence, checks = verifier.opening()
+        job, start_s, verifier = self.job, self._build(), self._verifier
+        evidence, checks = (
+            verifier.opening_without_probes() if job.is_probed else verifier.opening()
+        )
         return Opening(
             evidence=evidence,
+            wants_fresh_start=job.by_epochs and not job.is_probed,
             checks=checks,
             first_losses=verifier.first_losses,
             start_s=start_s,
