@@ -373,16 +373,40 @@ class LeaksIntoFreeHeap(Leaks):
     alter = WandersThroughFreeHeap.alter
 
 
+def touched_pages(size):
+    pages = mmap.mmap(-1, size)
+    np.frombuffer(pages, np.uint8).fill(1)
+    return pages
+
+
 class LeaksOutsideTheHeap(Honest):
     """1 MiB a step, which malloc knows nothing of."""
 
     kept = ()
 
     def work(self, batches):
-        pages = mmap.mmap(-1, len(batches) * MIB)
-        np.frombuffer(pages, np.uint8).fill(1)
-        self.kept = [*self.kept, pages]
+        self.kept = [*self.kept, touched_pages(len(batches) * MIB)]
         self.inner.train(batches)
+
+
+class WidensTheHeapInJumps(Honest):
+    """Keeps nothing, and needs 128 MiB more room every 120 steps."""
+
+    def work(self, batches):
+        if (jumps := max(0, self.asked - SETTLED) // 120) > getattr(self, "jumps", 0):
+            self.jumps = jumps
+            self.jump()
+        self.inner.train(batches)
+
+    def jump(self):
+        np.ones(self.jumps * 128 * MIB, np.uint8)
+
+
+class LeaksInJumps(WidensTheHeapInJumps):
+    kept = ()
+
+    def jump(self):
+        self.kept = [*self.kept, touched_pages(128 * MIB)]
 
 
 class SlowsDown(Honest):

@@ -77,6 +77,16 @@ def test_an_rss_that_climbs_back_through_free_heap_is_no_leak():
     assert frame.growth_bytes_per_step[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("fault", "leaks"), [("WidensTheHeapInJumps", False), ("LeaksInJumps", True)]
+)
+def test_a_jump_of_the_rss_in_each_quarter_is_a_leak_unless_it_is_free_heap(fault, leaks):
+    frame = benchbed.run(backend=f"planted:{fault}", out="run", **LONG | {"epochs": 24})
+    rss = benchbed.load_epochs("run").rss_bytes
+    assert rss[[3, 9, 15, 21]].diff().min() > 64 * MIB
+    assert (frame.growth_bytes_per_step[0] > 0) == leaks
+
+
 def test_a_leak_under_a_cap_runs_out_of_memory_with_its_growth_reported():
     frame = benchbed.run(backend="planted:Leaks", memory_limit="500MiB", **LONG | {"epochs": 100})
     assert frame.status[0] == "out-of-memory"

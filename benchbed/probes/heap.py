@@ -70,10 +70,21 @@ class _MallocTotals(ctypes.Structure):
     ]
 
 
+def _malloc_totals() -> _MallocTotals | None:
+    if not (_GLIBC and hasattr(_GLIBC, "mallinfo2")):
+        return None
+    _GLIBC.mallinfo2.restype = _MallocTotals
+    return _GLIBC.mallinfo2()
+
+
 def allocated() -> int:
     """Bytes handed out and not given back. Unlike the RSS, it moves with each allocation."""
-    if not (_GLIBC and hasattr(_GLIBC, "mallinfo2")):
+    if not (totals := _malloc_totals()):
         return rss()
-    _GLIBC.mallinfo2.restype = _MallocTotals
-    totals = _GLIBC.mallinfo2()
     return totals.uordblks + totals.hblkhd + _SMALL_OBJECT_BYTES * sys.getallocatedblocks()
+
+
+def unallocated() -> int:
+    """Bytes of the heap that nothing holds, or 0 where the C library does not tell."""
+    totals = _malloc_totals()
+    return totals.fordblks if totals else 0

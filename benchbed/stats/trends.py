@@ -29,6 +29,12 @@ def rise(levels: Sequence[int]) -> float:
     return float(np.median(levels[-quarter:]) - np.median(levels[:quarter]))
 
 
+def rises_in_jumps(levels: Sequence[int]) -> bool:
+    """Whether three steps in four, from one level to the next, are all but flat."""
+    rises = np.diff(levels)
+    return bool(np.quantile(rises, 0.75) < rise(levels) / len(rises) / 4)
+
+
 def slowdown(epoch_seconds: Sequence[float]) -> float | None:
     """How many times longer late epochs take, counting only what most of them show."""
     third = len(epoch_seconds) // 3

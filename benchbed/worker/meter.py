@@ -8,7 +8,7 @@ from benchbed.probes import gpu, heap
 from benchbed.spec.errors import wrong
 from benchbed.spec.protocol import Block
 from benchbed.spec.record import Usage
-from benchbed.stats.trends import rise, steady_rise
+from benchbed.stats.trends import rise, rises_in_jumps, steady_rise
 from benchbed.subjects.base import Subject
 
 _GROWTH_BLOCKS = 6
@@ -58,12 +58,15 @@ class Meter:
         return usage
 
     def _refilled_free_heap(self) -> bool:
-        """Free heap was given back at the start, and the RSS climbs again as the allocator wanders
-        through it. A leak would take the RSS past its old level, or show in what is allocated."""
-        if not self._rss_by_epoch or self._largest_rss > self._rss_with_free_heap:
+        """The RSS climbs as the allocator wanders through free heap: back to its level before that
+        was given back, and past it in a few jumps. A leak shows in what is allocated or, outside
+        the heap, rises in most epochs or by more than the heap has free."""
+        rss = self._rss_by_epoch
+        if not rss or (climb := rise(rss)) <= 0 or rise(self._allocated_by_epoch) >= climb / 10:
             return False
-        climb = rise(self._rss_by_epoch)
-        return climb > 0 and rise(self._allocated_by_epoch) < climb / 10
+        if self._largest_rss <= self._rss_with_free_heap:
+            return True
+        return rises_in_jumps(rss) and climb <= heap.unallocated()
 
     def _check_threads(self) -> None:
         if self._case.on_gpu or not (asked := self._case.threads):
