@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 from helpers import cli
 
 import benchbed
@@ -105,3 +106,15 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.parametrize("name", [command.callback.__name__ for command in app.registered_commands])
 def test_every_command_has_an_example(name):
     assert f"Example:\n    benchbed {name}" in cli(name, "--help").stdout
+
+
+def test_every_option_has_a_text_of_its_own():
+    commands = typer.main.get_command(app).commands
+    texts = {
+        (name, option.name): (option.help or "").partition("[default")[0].strip()
+        for name, command in commands.items()
+        for option in command.params
+    }
+    assert [option for option, text in texts.items() if text in ("", "None")] == []
+    assert "timeout: longest wait for progress, in seconds" in benchbed.run.__doc__
+    assert all(name in texts["run", "backend"] for name in backends.BUILT_IN)

@@ -32,7 +32,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     backend: Annotated[
         str,
         Axis(
-            "numpy, torch, tensorflow, jax, a plug-in, or module:attribute",
+            "numpy, torch, tensorflow, jax, native, a plug-in, or module:attribute",
             general=True,
             names_itself=True,
         ),

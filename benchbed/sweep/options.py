@@ -211,7 +211,7 @@ def _spelling(name: str, text: str) -> Any:
 
 def describe_option(name: str) -> str:
     """An axis or a setting, with its choices and its default."""
-    text = AXES[name].help if name in AXES else TYPES[name].__metadata__[0].description
+    text = AXES[name].help if name in AXES else TYPES[name].__metadata__[-1].description
     if options := choices(TYPES[name]):
         text += f": {', '.join(options)}"
     if name in AXES:
