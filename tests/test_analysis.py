@@ -194,6 +194,21 @@ def test_no_crossover_is_claimed_within_noise():
     assert "none in range (always within noise)" in texts(benchbed.plot.sparse_crossover(frame))
 
 
+def test_cases_of_one_batch_size_stand_side_by_side():
+    def places(run, sizes):
+        records = [made_up(backend=b, batch_size=s) for b in ("jax", "torch", "x") for s in sizes]
+        [ax] = benchbed.plot.throughput(benchbed.load(store(run, records))).axes
+        assert list(ax.get_xticks()) == sizes
+        assert ("the same for every point" in ax.get_xlabel()) == (len(sizes) == 1)
+        bars = [bar.get_segments()[0][0][0] for bar in ax.collections]
+        assert bars == [line.get_xdata()[0] for line in ax.lines]
+        return bars, ax.get_xlim()
+
+    (first, second, third), (left, right) = places("one", [100])
+    assert left < first < second == 100 < third < right
+    assert places("two", [100, 200])[0] == [100, 100, 100]
+
+
 def test_varying_axes_are_never_averaged_and_a_backend_keeps_its_colour():
     records = [
         made_up(backend=b, mode=m, device=d)

@@ -27,6 +27,7 @@ _STYLES = [("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"), ((0, (5, 3)), "v"),
 _PANEL_AXES = ("machine", "subject", "task", "workload", "device", "hidden", "weights")
 _MOST_PANELS, _MOST_LINES = 12, 24
 _WIDEST_BAR = 3  # times its value, each way
+_X_MARGIN = 1.25  # times the outermost x, on a logarithmic axis
 _FORMATTERS: dict[str, Callable[[float], str]] = {
     "bytes": lambda value: format_bytes(value, 1).replace(".0 ", " "),
     "seconds": format_seconds,
@@ -155,15 +156,16 @@ def _fill(
     shown, mode = set(), [] if "mode" in facets else ["mode"]
     for index, (ax, (members, y)) in enumerate(zip(panels, cells, strict=False)):
         notes: list[str] = []
-        lines = group(members, ["backend", *style_axes])
-        for (backend, *key), series in islice(lines.items(), _MOST_LINES):
+        lines = list(group(members, ["backend", *style_axes]).items())[:_MOST_LINES]
+        shifts = _shifts(chart.x, members, len(lines))
+        for rank, ((backend, *key), series) in enumerate(lines):
             line, marker = styles[tuple(key)]
             style = {"color": colour(backend), "linestyle": line, "marker": marker}
             words = label(series[0], dict.fromkeys(["backend", *mode, *style_axes]))
             name = escape_mathtext(words or "unnamed")
             legend[name] = style
             series.sort(key=lambda row: row.get(chart.x.column))
-            _series(ax, chart.x, y, series, style, len(notes))
+            _series(ax, chart.x, y, series, style, rank, shifts[rank])
             note = (
                 chart.parity
                 and f"{name}: {_mark_parity(ax, chart, series)}{_payback(chart, series)}"
@@ -183,9 +185,18 @@ def _fill(
     return len(rows) - len(shown)
 
 
-def _series(ax: Axes, x: Quantity, y: Quantity, rows: list[Row], style: dict, rank: int) -> None:
+def _shifts(x: Quantity, rows: list[Row], count: int) -> list[float]:
+    """A factor on x for each line. With one x, they stand side by side, or they would overlap."""
+    if not x.log or len(group(rows, [x.column])) > 1:
+        return [1] * count
+    return [_X_MARGIN ** ((2 * rank + 1) / count - 1) for rank in range(count)]
+
+
+def _series(
+    ax: Axes, x: Quantity, y: Quantity, rows: list[Row], style: dict, rank: int, shift: float
+) -> None:
     for one in group(rows, ["round"]).values():
-        xs = [row.get(x.column) for row in one]
+        xs = [row.get(x.column) * shift for row in one]
         values, lows, highs = (
             [math.nan if (v := row.get(y.column + end)) is None else v for row in one]
             for end in ("", "_low", "_high")
@@ -198,7 +209,7 @@ def _series(ax: Axes, x: Quantity, y: Quantity, rows: list[Row], style: dict, ra
                 min(high, value * _WIDEST_BAR) for high, value in zip(highs, values, strict=True)
             ]
             ax.vlines(xs, lows, highs, color=style["color"], linewidth=3, alpha=0.3)
-        failed = [row.get(x.column) for row in one if row.get("status") in FAILURES]
+        failed = [at for at, row in zip(xs, one, strict=True) if row.get("status") in FAILURES]
         if failed := failed[-1:] if one[0].get("epoch") else failed:
             heights = [0.04 + 0.05 * (rank % 6)] * len(failed)
             at_foot = ax.get_xaxis_transform()
@@ -234,7 +245,7 @@ def _label_axes(ax: Axes, chart: Chart, y: Quantity, rows: list[Row], notes: str
     xs = sorted({row.get(chart.x.column) for row in rows})
     if chart.x.log and xs:
         ax.set_xscale("log")
-        ax.set_xlim(xs[0] / 1.25, xs[-1] * 1.25)
+        ax.set_xlim(xs[0] / _X_MARGIN, xs[-1] * _X_MARGIN)
         ax.xaxis.set_minor_locator(ticker.NullLocator())
         if len(xs) <= 8:
             ax.set_xticks(xs)
@@ -260,7 +271,10 @@ def _label_axes(ax: Axes, chart: Chart, y: Quantity, rows: list[Row], notes: str
             ax.yaxis.set_major_locator(ticker.MultipleLocator(step))
     ax.xaxis.set_major_formatter(lambda value, _: _FORMATTERS[chart.x.unit](value))
     ax.yaxis.set_major_formatter(lambda value, _: _FORMATTERS[y.unit](value))
-    ax.set_xlabel(f"{chart.x.title}\n\n{notes}".rstrip(), fontsize="small" if notes else None)
+    shared = " (the same for every point)" if chart.x.log and len(xs) == 1 else ""
+    ax.set_xlabel(
+        f"{chart.x.title}{shared}\n\n{notes}".rstrip(), fontsize="small" if notes else None
+    )
     ax.set_ylabel(y.title)
     ax.grid(alpha=0.25)
     ax.spines[["top", "right"]].set_visible(False)
