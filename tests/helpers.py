@@ -42,13 +42,33 @@ BACKENDS = [pytest.param(n, marks=needs(n)) for n in ("numpy", "torch", "tensorf
 
 def measure(**options):
     """One real round of each case."""
+    with _small_host(options) as host:
+        return _round_of_each_case(host)
+
+
+def measure_on_each_route(**options):
+    """The records by route. Left alone, torch takes whichever it times as faster."""
+    with _small_host(options) as host:
+        _round_of_each_case(host)  # so that there are choices to overrule
+        records = {}
+        for route in ("rival", "usual"):
+            for choice in (host.scratch / "choices").iterdir():
+                choice.write_text(route)
+            records[route] = _round_of_each_case(host)
+    return records
+
+
+def _small_host(options):
     usual = {"device": "cpu", "weights": "dense", "batch_size": 100, "hidden": "32x16"}
     usual["threads"] = 1  # beside another busy process, two threads take many times as long
     length = {} if "epochs" in options else {"seconds": 0.05}
-    with Host(read_sweep(None, usual | length | options)) as host:
-        records = [new_record(host, case) for case in plan(host)]
-        for record in records:
-            add_round(host, record)
+    return Host(read_sweep(None, usual | length | options))
+
+
+def _round_of_each_case(host):
+    records = [new_record(host, case) for case in plan(host)]
+    for record in records:
+        add_round(host, record)
     return records
 
 

@@ -524,12 +524,12 @@ class NineTenthsOfTheRows(Honest):
 
 
 class Bfloat16InPredictOnly(AlwaysFloat32):
+    def start(self, case, model, data):
+        self.backend, self.data = self.inner, data
+        return super().start(case, model, data)
+
     def predict(self, inputs):
-        torch = sys.modules["torch"]
-        self.inner.compute_dtype = torch.bfloat16
-        logits = self.inner.predict(inputs)
-        self.inner.compute_dtype = torch.float32
-        return logits
+        return self.backend.start(self.case, self.inner.state(), self.data).predict(inputs)
 
 
 class IgnoresThreads(Honest):

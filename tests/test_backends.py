@@ -4,14 +4,9 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import BACKENDS, ROOT, cli, measure, needs
+from helpers import BACKENDS, ROOT, cli, measure, measure_on_each_route, needs
 
 import benchbed
-from benchbed.supervisor.host import Host
-from benchbed.supervisor.member import new_record
-from benchbed.supervisor.rounds import add_round
-from benchbed.sweep.options import read_sweep
-from benchbed.sweep.plan import plan
 from benchbed.testing import check_backend
 
 
@@ -149,16 +144,8 @@ def test_every_tensorflow_operator_outside_xla_has_a_gpu_kernel():
 
 @needs("torch")
 def test_torch_keeps_its_choice_of_products_and_names_it(tiny):
-    with Host(
-        read_sweep(None, tiny | {"backend": "torch", "hidden": "8x8", "weights": "dense,masked"})
-    ) as host:
-        for case in plan(host):
-            add_round(host, new_record(host, case))
-            for route, named in (("rival", True), ("usual", False)):
-                for choice in (host.scratch / "choices").iterdir():
-                    choice.write_text(route)
-                add_round(host, record := new_record(host, case))
-                assert (
-                    record.reason,
-                    "oneDNN products in 3 of 3" in record.evidence.technique,
-                ) == (None, named)
+    options = tiny | {"backend": "torch", "hidden": "8x8", "weights": "dense,masked"}
+    for route, records in measure_on_each_route(**options).items():
+        assert [record.reason for record in records] == [None] * 2
+        named = ["oneDNN products in 3 of 3" in record.evidence.technique for record in records]
+        assert named == [route == "rival"] * 2

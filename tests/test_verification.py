@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import BACKENDS, measure, needs
+from helpers import BACKENDS, measure, measure_on_each_route, needs
 
 import benchbed
 
+BFLOAT16 = {"precision": "bfloat16", "batch_size": "100,1000", "stats": False}
 REFUSALS = [
     ("NoWork", {}, "wrong-result", "opening check"),
     ("StopsWorking", {}, "wrong-result", "closing check"),
@@ -51,12 +52,19 @@ def test_a_planted_fault_is_refused(fault, axes, status, reason):
 
 
 @needs("torch")
-def test_bfloat16_hides_neither_missing_rows_nor_float32_steps(monkeypatch):
+def test_bfloat16_hides_no_missing_rows(monkeypatch):
     monkeypatch.setenv("PLANTED_BACKEND", "torch")
-    backends = "planted:Honest,planted:NineTenthsOfTheRows,planted:Bfloat16InPredictOnly"
-    records = measure(backend=backends, precision="bfloat16", batch_size="100,1000", stats=False)
-    assert [record.status for record in records] == ["ok"] * 2 + ["wrong-result"] * 4
-    assert "not taken in bfloat16" in records[-1].reason
+    records = measure(backend="planted:Honest,planted:NineTenthsOfTheRows", **BFLOAT16)
+    assert [record.status for record in records] == ["ok"] * 2 + ["wrong-result"] * 2
+
+
+@needs("torch")
+def test_bfloat16_hides_no_float32_steps(monkeypatch):
+    monkeypatch.setenv("PLANTED_BACKEND", "torch")
+    by_route = measure_on_each_route(backend="planted:Bfloat16InPredictOnly", **BFLOAT16)
+    for record in by_route["rival"] + by_route["usual"]:
+        assert record.status == "wrong-result", record.reason
+        assert "not taken in bfloat16" in record.reason
 
 
 def test_deep_networks_are_not_refused():
