@@ -84,7 +84,8 @@ def test_scores():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_profile_finds_the_matrix_products(backend):
     frame = benchbed.profile(backend=backend, device="cpu", batch_size=256)
-    assert frame.name[:4].str.contains("mm|dot|matmul|ynn|product|gradient", case=False).any()
+    products = "mm|dot|matmul|ynn|product|gradient|mkldnn::_linear_pointwise"
+    assert frame.name[:4].str.contains(products, case=False).any()
     assert frame.share.sum() == pytest.approx(1)
     assert frame.attrs["gpu_busy_share"] is None
     assert json.loads(Path(frame.attrs["trace"]).read_text())["traceEvents"]
