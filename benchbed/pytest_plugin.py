@@ -1,6 +1,7 @@
 """The `benchbed_case` fixture, which hands a verified live worker to pytest-benchmark."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import pytest
@@ -25,7 +26,8 @@ def benchbed_case(benchmark: Any, _benchbed_hosts: dict) -> Callable[..., dict[s
 
     from benchbed.spec import Status
     from benchbed.supervisor.host import Host
-    from benchbed.supervisor.member import Member, new_record
+    from benchbed.supervisor.member import Extras, new_record
+    from benchbed.supervisor.rounds import lone_round
     from benchbed.sweep.options import read_sweep
     from benchbed.sweep.plan import plan
 
@@ -37,22 +39,19 @@ def benchbed_case(benchmark: Any, _benchbed_hosts: dict) -> Callable[..., dict[s
         )
         if key not in _benchbed_hosts:
             _benchbed_hosts[key] = Host(sweep)
-        host = _benchbed_hosts[key]
-        host.sweep = sweep
+        host = _benchbed_hosts[key].with_sweep(sweep)
         cases = plan(host, {"batch_size": [100], "weights": ["dense"]})
         if len(cases) != 1:
             pytest.fail(f"these axes make {len(cases)} cases, not one", pytrace=False)
         where = ", GPU" if cases[0].on_gpu else ""  # whose calls are longer blocks
         benchmark.group = benchmark.group or f"batch {cases[0].batch_size}{where}"
-        with Member(host, new_record(host, cases[0])) as member:
-            member.open()
-            if member.ok:
-                _time(benchmark, member)
-        if member.ok:
-            benchmark.extra_info.update(_extra_info(member.record))
+        record = new_record(host, cases[0])
+        lone_round(host, record, partial(_time, benchmark), Extras(allocations=True))
+        if record.status == Status.OK:
+            benchmark.extra_info.update(_extra_info(record))
             return benchmark.extra_info
+
         benchmark.has_error = True  # keeps its timings out of tables and saved files
-        record = member.record
         if record.status == Status.UNSUPPORTED:
             pytest.skip(str(record.reason))
         pytest.fail(f"{cases[0]}: {record.status}: {record.reason}", pytrace=False)
@@ -67,14 +66,11 @@ def _time(benchmark: Any, member: Any) -> None:
         steps = _SUBJECT_STEPS_A_CALL
     elif not case.on_gpu:
         steps = max(1, min(steps, _CPU_SAMPLES_A_CALL // case.batch_size))
-    with member.awake() as worker:
-        worker.warm_up(steps)
-        worker.begin_metering()
-        worker.run(steps)
-        benchmark(lambda: member.add(worker.run(steps)))
-        member.round.usage = worker.end_metering()
-        worker.count_allocations(member.round.usage)
-        member.close()
+    member.warm_up_to(member.worker.steps_taken + steps)
+    member.begin_timing(refill_steps=steps)
+    if member.ok:
+        with member.awake() as worker:
+            benchmark(lambda: member.add(worker.run(steps)))
 
 
 def _extra_info(record: Any) -> dict[str, Any]:
@@ -82,5 +78,8 @@ def _extra_info(record: Any) -> dict[str, Any]:
 
     measured = ("step_s", "samples_per_s", "allocs_per_step", "alloc_bytes_per_step")
     about = ("technique", "verification", "backend", "device", "weights", "batch_size")
-    columns = record_row(record).to_columns([*measured, "peak_rss_bytes", *about])
+    names = [*measured, "peak_rss_bytes", *about]
+    if record.case.subject:
+        names += ["tokens_per_s", "first_timed_step", "last_timed_step", "timed_passes"]
+    columns = record_row(record).to_columns(names)
     return {"steps_per_call": record.rounds[0].block_steps[0]} | columns

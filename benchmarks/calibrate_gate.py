@@ -1,19 +1,25 @@
 """How often is the gate wrong, and how long does it take?
 
-    python benchmarks/calibrate_gate.py [--runs 30] [--slowdown 0.1]
+    python benchmarks/calibrate_gate.py steady [--runs 20] [--slowdown 0.02]
+    python benchmarks/calibrate_gate.py periodic [--runs 20] [--jobs 10]
 
-Runs the real command on torch workers, in a small repository whose head has a planted slowdown.
+Both run the real command in a small repository whose head has a planted cost. `steady` slows every
+step of the built-in model in torch. `periodic` gives a user's step of 10 ms a cost of 10% that
+comes only now and then. That step sleeps, so several gates can run side by side.
 """
 
 import argparse
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 ADAPTER = """
@@ -37,17 +43,59 @@ class Slowed:
         while time.perf_counter() < until:
             pass
 """
+SUBJECT = """
+import itertools, time
+import numpy as np
+import benchbed
+
+EVERY, RESTART_S, PASS_STEPS = {every}, {restart_s}, 300
+
+
+class Loader:
+    def __iter__(self):
+        time.sleep(RESTART_S)
+        return iter([np.zeros((32, 4))] * PASS_STEPS)
+
+
+@benchbed.subject(backend="numpy", batch_size=32)
+def train(batch_size):
+    weight, numbers = np.ones(8), itertools.count(1)
+
+    def step(batch):
+        is_due = EVERY and next(numbers) % EVERY == 0
+        time.sleep(0.01 + (0.001 * EVERY if is_due else 0))
+        weight[...] -= 1e-6
+        return float(weight @ weight)
+
+    return benchbed.Step(step, [weight], batches=Loader())
+"""
+PERIODIC_COSTS = {
+    "unchanged": (0, 0),
+    "every 10 steps": (10, 0),
+    "every 40 steps": (40, 0),
+    "every 200 steps": (200, 0),
+    "once a pass": (0, 0.3),
+}
 ONE_THREAD = ["--threads", "1"]
 SHARP = [*ONE_THREAD, "--threshold", "1%"]
-ROWS = [(0, SHARP), (0.02, SHARP), (0.05, ONE_THREAD), (0.10, [])]
+STEADY_ROWS = [(0, SHARP), (0.02, SHARP), (0.05, ONE_THREAD), (0.10, [])]
 
 
-def gate(repository: Path, flags: list[str]) -> tuple[str, float, float]:
+def gate(base: str, head: str, flags: list[str], _: int) -> tuple[str, float, float]:
     """The verdict, the estimated change in time, and the seconds that the command took."""
-    command = [sys.executable, "-m", "benchbed", "gate", "--base", "HEAD", "--format", "json"]
-    case = ["--backend", "adapter:Slowed", "--device", "cpu", "--weights", "dense"]
-    began = time.monotonic()
-    done = subprocess.run(command + case + flags, cwd=repository, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as scratch:
+        Path(folder, "bench.py").write_text(base)
+        identity = ["-c", "user.name=benchbed", "-c", "user.email=benchbed@example.invalid"]
+        for step in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Base"]):
+            subprocess.run(["git", *step], cwd=folder, check=True)
+        Path(folder, "bench.py").write_text(head)
+
+        command = [sys.executable, "-m", "benchbed", "gate", "--base=HEAD", "--format=json"]
+        env = os.environ | {"TMPDIR": scratch}  # with its own device lock, it waits for no other
+        began = time.monotonic()
+        done = subprocess.run(
+            [*command, "--device=cpu", *flags], cwd=folder, env=env, capture_output=True, text=True
+        )
     if not done.stdout:
         sys.exit(done.stderr)
     timing, *others = json.loads(done.stdout)["verdicts"]
@@ -55,33 +103,45 @@ def gate(repository: Path, flags: list[str]) -> tuple[str, float, float]:
     return ", ".join([timing["verdict"], *alarms]), timing["change"], time.monotonic() - began
 
 
+def report(title: str, truth: float, one_gate: partial, given: argparse.Namespace) -> None:
+    with ThreadPoolExecutor(given.jobs) as threads:
+        verdicts, changes, seconds = zip(*threads.map(one_gate, range(given.runs)), strict=True)
+    error = math.sqrt(statistics.fmean((change - truth) ** 2 for change in changes))
+    print(
+        f"{title}: {dict(Counter(verdicts))}, RMS error of the estimate {error:.1%}, "
+        f"median {statistics.median(seconds):.0f} s",
+        flush=True,
+    )
+
+
+def steady(given: argparse.Namespace) -> None:
+    base = ADAPTER.format(slowdown=0, backend=given.backend)
+    for slowdown, flags in STEADY_ROWS:
+        if given.slowdown in (None, slowdown):
+            head = ADAPTER.format(slowdown=slowdown, backend=given.backend)
+            case = ["--backend=bench:Slowed", "--weights=dense", *flags]
+            title = f"planted {slowdown:.0%}, {' '.join(flags) or 'all threads'}"
+            report(title, slowdown, partial(gate, base, head, case), given)
+
+
+def periodic(given: argparse.Namespace) -> None:
+    base = SUBJECT.format(every=0, restart_s=0)
+    for title, (every, restart_s) in PERIODIC_COSTS.items():
+        head = SUBJECT.format(every=every, restart_s=restart_s)
+        truth = 0 if head == base else 0.1
+        report(title, truth, partial(gate, base, head, ["bench.py", *ONE_THREAD]), given)
+
+
 def main() -> None:
+    parts = {"steady": steady, "periodic": periodic}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=30)
-    parser.add_argument("--backend", default="torch")
-    parser.add_argument("--slowdown", type=float, help="only the row with this planted slowdown")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="the most for one row")
-    arguments = parser.parse_args()
-    rows = [row for row in ROWS if arguments.slowdown in (None, row[0])]
-    with tempfile.TemporaryDirectory() as folder:
-        adapter = Path(folder, "adapter.py")
-        adapter.write_text(ADAPTER.format(slowdown=0, backend=arguments.backend))
-        identity = ["-c", "user.name=benchbed", "-c", "user.email=benchbed@example.invalid"]
-        for step in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Base"]):
-            subprocess.run(["git", *step], cwd=folder, check=True)
-        for slowdown, flags in rows:
-            adapter.write_text(ADAPTER.format(slowdown=slowdown, backend=arguments.backend))
-            gates, deadline = [], time.monotonic() + arguments.seconds
-            while len(gates) < arguments.runs and time.monotonic() < deadline:
-                gates.append(gate(adapter.parent, flags))
-            verdicts, changes, seconds = zip(*gates, strict=True)
-            error = statistics.fmean((change - slowdown) ** 2 for change in changes) ** 0.5
-            print(
-                f"planted {slowdown:.0%}, {' '.join(flags) or 'all threads'}: "
-                f"{dict(Counter(verdicts))}, RMS error of the estimate {error:.1%}, "
-                f"median {statistics.median(seconds):.0f} s",
-                flush=True,
-            )
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--jobs", type=int, default=1, help="gates that run side by side")
+    parser.add_argument("--backend", default="torch", help="for steady")
+    parser.add_argument("--slowdown", type=float, help="only the steady row with this slowdown")
+    given = parser.parse_args()
+    parts[given.part](given)
 
 
 if __name__ == "__main__":

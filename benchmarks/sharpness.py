@@ -21,6 +21,7 @@ import benchbed
 from benchbed.supervisor import turns
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import Member, new_record
+from benchbed.supervisor.stretches import Length
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 
@@ -69,8 +70,8 @@ def coverage(given, folder):
 def step_times(members, seconds):
     for member in members:
         member.round.block_steps, member.round.block_seconds = [], []
-    turns.time_blocks(members, seconds)
-    return [np.median(np.divide(m.round.block_seconds, m.round.block_steps)) for m in members]
+    turns.time_in_turns(members, Length(seconds))
+    return [member.round.step_s for member in members]
 
 
 def in_turns(given, folder):

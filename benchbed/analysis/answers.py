@@ -7,7 +7,7 @@ from benchbed.analysis import payback
 from benchbed.analysis.labels import alike_but_for, differing, group, identity, label, varying
 from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import beats, ranked, ratio, speed_half_width
-from benchbed.spec.text import format_seconds, plus_minus
+from benchbed.spec.text import format_count, format_seconds, plus_minus
 
 _MOST_CLAUSES = 2
 
@@ -39,10 +39,7 @@ def _verdict(rivals: list[Row]) -> str:
         return f"{first.backend} leads with {_speed(first)}, and one round gives no verdict"
     if close := [row for row in rest if not beats(first, row)]:
         names = ", ".join(str(row.backend) for row in (first, *close))
-        if rest[0] in close and lead.low > 1:  # the table's speed-up looks like a clear win
-            names += f" ({first.backend}'s lead shrinks when every pause counts)"
-        best = max(first, *close, key=lambda row: row.samples_per_s or 0)
-        return f"too close to call between {names}, and {best.backend} reaches {_speed(best)}"
+        return f"too close to call between {names}, and {first.backend} reaches {_speed(first)}"
     return (
         f"{first.backend} is fastest, {lead.value:.2f} times {rest[0].backend} "
         f"({lead.low:.2f} to {lead.high:.2f}), with {_speed(first)}"
@@ -52,7 +49,7 @@ def _verdict(rivals: list[Row]) -> str:
 def _speed(row: Row) -> str:
     width = speed_half_width(row)
     doubt = "no interval" if width is None else plus_minus(width)
-    return f"{row.samples_per_s:,.0f} samples/s ({doubt}) at batch {row.batch_size}"
+    return f"{format_count(row.samples_per_s or 0)} samples/s ({doubt}) at batch {row.batch_size}"
 
 
 def best_batch_size(rows: list[Row]) -> Iterator[str]:
@@ -118,7 +115,7 @@ def comparisons(rows: list[Row], baseline: dict) -> Iterator[str]:
             None,
         ),
     ):
-        if pairs := list(pairs):
+        if pairs := [pair for pair in pairs if ratio(*pair)]:
             yield f"{title}: {_spread(pairs)}{_payback([row for row, _ in pairs], paid)}."
 
 

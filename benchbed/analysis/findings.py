@@ -21,7 +21,7 @@ class Finding(NamedTuple):
     sentence: str
 
 
-class Rule(NamedTuple):
+class Detector(NamedTuple):
     search: Callable[[list[Row]], Found]
     next_step: str
 
@@ -29,8 +29,8 @@ class Rule(NamedTuple):
 def find(rows: list[Row]) -> list[Finding]:
     """The findings, worst first. Also sets each row's `findings` to its codes."""
     axes, findings = naming_axes(rows), []
-    for code, rule in RULES.items():
-        for row, sentence in rule.search(rows):
+    for code, detector in DETECTORS.items():
+        for row, sentence in detector.search(rows):
             row.findings.append(code)
             findings.append(Finding(code, label(row, axes), sentence))
     return findings
@@ -91,14 +91,45 @@ def _unmoved(row: Row) -> str | None:
     return f"these trainable tensors never moved: {', '.join(names[:4])}{more}."
 
 
+def _stopped_updating(row: Row) -> str | None:
+    if row.verified and row.record and any(one.stopped_updating for one in row.record.rounds):
+        return (
+            "the weights stopped changing during the timed steps, which may have made them faster."
+        )
+    return None
+
+
+def _missed_updates(row: Row) -> str | None:
+    if row.verified and row.record and any(one.missed_updates for one in row.record.rounds):
+        return "no timed step updated the weights, although later steps did. It is not ranked."
+    return None
+
+
+def _failed_resume(row: Row) -> str | None:
+    if row.record and (failure := row.record.failed_resume):
+        return f"its verified rounds are kept, but the next one failed: {failure}."
+    return None
+
+
+def _late_variable(row: Row) -> str | None:
+    if row.record and (names := row.record.late_variables):
+        return f"the subject sets {', '.join(names)} after its framework was loaded."
+    return None
+
+
 def _other_batch_size(row: Row) -> str | None:
-    if row.record and row.verified and row.record.case.subject:
-        first = row.record.rounds[0]
+    record = row.record
+    if not (record and row.verified and record.case.subject):
+        return None
+    if record.uncounted:
+        found: float | None = record.first_batch
+    else:
+        first = record.rounds[0]
+        if first.first_step:
+            return None  # the count was checked, or the user stated it
         found = sum(first.samples(row.batch_size)) / first.steps
-        if not 0.5 * row.batch_size < found <= row.batch_size:
-            return (
-                f"its batches hold {found:,.0f} samples on average, and those are what is counted."
-            )
+    if found and not 0.5 * row.batch_size < found <= row.batch_size:
+        return f"its batches seem to hold {found:,.0f} samples, not {row.batch_size:,}."
     return None
 
 
@@ -144,14 +175,28 @@ def _heap_churn(row: Row) -> str | None:
     return None
 
 
+def _speeds_up(row: Row) -> str | None:
+    if row.drift and row.drift < 1:
+        return (
+            f"the last timed steps are {1 / row.drift:.1f} times as fast as the first, so its "
+            "speed depends on which steps are timed. It is not ranked."
+        )
+    return None
+
+
 def _slowdown(row: Row) -> str | None:
+    if row.drift and row.drift > 1:
+        return (
+            f"the last timed steps take {row.drift:.1f} times as long as the first, so its speed "
+            "depends on which steps are timed. It is not ranked."
+        )
     if (row.slowdown or 0) >= 1.5:
         return f"late epochs take at least {row.slowdown:.1f} times as long as early ones."
     return None
 
 
 def _by_batch_size(rows: list[Row]) -> Iterator[list[Row]]:
-    timed = (row for row in rows if row.samples_per_s and row.batch_size)
+    timed = (row for row in rows if row.samples_per_s and row.is_ranked and row.batch_size)
     for series in alike_but_for(timed, "batch_size"):
         yield sorted(series, key=lambda row: row.batch_size)
 
@@ -203,39 +248,60 @@ def _noisy(row: Row) -> str | None:
     return None
 
 
-RULES = {
-    "collapsed": Rule(
+DETECTORS = {
+    "failed-resume": Detector(_each(_failed_resume), "Mend that, and resume again."),
+    "stopped-updating": Detector(
+        _each(_stopped_updating),
+        "Look for a gradient scaler that skips updates, or a learning rate that reaches zero.",
+    ),
+    "missed-updates": Detector(_each(_missed_updates), "Time more steps."),
+    "collapsed": Detector(
         _each(_collapsed), "Run `benchbed verify` on this case to see where it goes wrong."
     ),
-    "memory-growth": Rule(
+    "memory-growth": Detector(
         _each(_memory_growth),
         "Something is kept from step to step: `benchbed profile --memory` names the line.",
     ),
-    "unmoved": Rule(_each(_unmoved), "Check that the optimiser has them, and the loss uses them."),
-    "other-batch-size": Rule(_each(_other_batch_size), "Pass batch_size on to the loader."),
-    "handicapped": Rule(_each(_handicapped), "Unset what steers it; `benchbed doctor` lists that."),
-    "recompiles": Rule(
+    "unmoved": Detector(
+        _each(_unmoved), "Check that the optimiser has them, and the loss uses them."
+    ),
+    "other-batch-size": Detector(
+        _each(_other_batch_size), "Pass batch_size on to the loader, or give the Step samples=."
+    ),
+    "slowdown": Detector(
+        _each(_slowdown),
+        "Look for data that is sorted by length, for something that grows, or for heat.",
+    ),
+    "speeds-up": Detector(
+        _each(_speeds_up), "Look for data that is sorted by length, or for a cache that fills."
+    ),
+    "late-variable": Detector(
+        _each(_late_variable), "It may have no effect there: set it at the top of the file."
+    ),
+    "handicapped": Detector(
+        _each(_handicapped), "Unset what steers it; `benchbed doctor` lists that."
+    ),
+    "recompiles": Detector(
         _each(_recompiles), "Keep shapes fixed: pad them, and drop a short last batch."
     ),
-    "input-bound": Rule(
+    "input-bound": Detector(
         _each(_input_bound), "Give the loader more workers, or prepare the data beforehand."
     ),
-    "host-sync": Rule(
+    "host-sync": Detector(
         _each(_host_sync),
         "Return the loss as a tensor, and read values such as .item() less often.",
     ),
-    "gpu-idle": Rule(_gpu_idle, "Check that both the model and the data are moved to the GPU."),
-    "gc-heavy": Rule(
+    "gpu-idle": Detector(_gpu_idle, "Check that both the model and the data are moved to the GPU."),
+    "gc-heavy": Detector(
         _each(_gc_heavy),
         "Make fewer short-lived objects: `benchbed profile --memory` names the lines.",
     ),
-    "heap-churn": Rule(
+    "heap-churn": Detector(
         _each(_heap_churn), "Reuse buffers. Running with --heap steady,default shows what it costs."
     ),
-    "slowdown": Rule(_each(_slowdown), "Plot the epochs, and check memory, heat and other load."),
-    "launch-bound": Rule(_launch_bound, "Use a larger batch, or launch fewer kernels a step."),
-    "throughput-drop": Rule(
+    "launch-bound": Detector(_launch_bound, "Use a larger batch, or launch fewer kernels a step."),
+    "throughput-drop": Detector(
         _throughput_drop, "Use the smaller batch; `benchbed profile` shows what grew."
     ),
-    "noisy": Rule(_each(_noisy), "Stop other work, or raise --budget."),
+    "noisy": Detector(_each(_noisy), "Stop other work, or raise --budget."),
 }

@@ -45,5 +45,7 @@ def _payback(row: Row, base: Row) -> float | None:
     """None if it never pays."""
     if row.compile_s is None or base.compile_s is None or not (row.step_s and base.step_s):
         return None
+    if row.speed_note or base.speed_note:
+        return None
     saved = base.step_s - row.step_s
     return max(0, math.ceil((row.compile_s - base.compile_s) / saved)) if saved > 0 else None

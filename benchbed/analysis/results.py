@@ -55,7 +55,8 @@ class Results:
         attrs = {"path": str(self.sources[0].path)} if len(self.sources) == 1 else {}
         frame = to_frame(self.columns(), self.column_names, **attrs)
         frame.attrs["paths"] = [str(source.path.absolute()) for source in self.sources]
-        return frame.astype(dict.fromkeys(METRICS, float))
+        numbers = {*METRICS, "timed_passes"} - set(own_axes(self.rows))
+        return frame.astype(dict.fromkeys(numbers, float))
 
     def keep(self, is_wanted: Callable[[Row], bool]) -> None:
         """Leave the other rows out. Speed-ups stay against the baselines that they had."""
@@ -68,24 +69,24 @@ class Results:
     def columns(self) -> list[dict[str, Any]]:
         return [row.to_columns(self.column_names) for row in self.rows]
 
-    def _rounds(self) -> Iterator[tuple[dict[str, Any], Round]]:
+    def _rounds(self) -> Iterator[tuple[Row, dict[str, Any], Round]]:
         for _, record, row in self.recorded:
             for number, one in enumerate(record.rounds):
-                yield row.to_columns(self._keys) | {"round": number}, one
+                yield row, row.to_columns(self._keys) | {"round": number}, one
 
     def samples(self) -> "pd.DataFrame":
         rows = []
-        for keys, one in self._rounds():
+        for row, keys, one in self._rounds():
             for block, samples in enumerate(one.samples(keys["batch_size"])):
                 steps, seconds = one.block_steps[block], one.block_seconds[block]
-                speed = samples / seconds if keys["status"] == "ok" else None
+                speed = samples / seconds if row.samples_per_s else None
                 timing = {"steps": steps, "seconds": seconds, "samples_per_s": speed}
                 rows.append(keys | {"block": block} | timing)
         return to_frame(rows, (*self._keys, "block", "steps", "seconds", "samples_per_s"))
 
     def epoch_columns(self) -> list[dict[str, Any]]:
         rows = []
-        for keys, one in self._rounds():
+        for _, keys, one in self._rounds():
             elapsed = 0.0
             for number, epoch in enumerate(one.epochs, 1):
                 elapsed += epoch.seconds

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from benchbed.spec.case import AXES, Case
-from benchbed.spec.metrics import METRICS, Figures
+from benchbed.spec.metrics import Figures
 from benchbed.spec.record import Record
-from benchbed.stats.speedups import Noise, Series
+from benchbed.stats.speedups import LogSpeeds, Noise
 
 _NO_COLUMN = {"column": False}
+SAMPLES = "samples"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -40,10 +41,15 @@ class Row(Figures):
     verification_note: str | None = None  # why a subject off the CPU has no twin
     own_axes: list[str] = field(default_factory=list)  # the names of a subject's own
     tuning: dict[str, str] | None = None
+    first_timed_step: int | None = None  # of a user's code, which all the rounds cover
+    last_timed_step: int | None = None
+    timed_passes: float | None = None  # over its batches; 0 if the first pass did not end
+    speed_note: str | None = None  # why the case is not ranked
+
     # What findings and comparisons need, and is no column:
-    whole_series: Series = field(default_factory=dict, metadata=_NO_COLUMN)
-    quiet_series: Series = field(default_factory=dict, metadata=_NO_COLUMN)
-    series: Series = field(default_factory=dict, metadata=_NO_COLUMN)  # quiet, with its own pauses
+    log_speeds: LogSpeeds = field(default_factory=dict, metadata=_NO_COLUMN)
+    unit: str = field(default=SAMPLES, metadata=_NO_COLUMN)  # of those speeds
+    drift: float | None = field(default=None, metadata=_NO_COLUMN)  # late ÷ early time
     was_grouped: bool = field(default=False, metadata=_NO_COLUMN)
     noise: Noise = field(default=Noise(), metadata=_NO_COLUMN)
     baseline: "Row | None" = field(default=None, metadata=_NO_COLUMN, repr=False)
@@ -93,6 +99,11 @@ class Row(Figures):
         return str(self.device).startswith("gpu")
 
     @property
+    def is_ranked(self) -> bool:
+        """Whether it has a speed that may be compared with other rows' speeds."""
+        return bool(self.log_speeds or self.samples_per_s) and not self.speed_note
+
+    @property
     def seconds(self) -> float | None:
         """The time by which runs are compared: of a step, or else of whatever was timed."""
         return self.step_s or self.train_s
@@ -100,6 +111,20 @@ class Row(Figures):
 
 _FIELDS = dict.fromkeys(one.name for one in fields(Row) if one.metadata.get("column", True))
 AXIS_COLUMNS = ("subject", "source", *AXES)
-COLUMNS = tuple(
-    dict.fromkeys([*AXIS_COLUMNS, "status", "reason", "technique", "findings", *METRICS, *_FIELDS])
+# Scripts may read a CSV by position, so a new column goes at the end of this list. In a CSV these
+# follow a subject's own axes, which may also keep their names.
+ADDED_COLUMNS = (
+    "tokens_per_s",
+    "first_timed_step",
+    "last_timed_step",
+    "timed_passes",
+    "speed_note",
 )
+FIRST_COLUMNS = tuple(
+    name
+    for name in dict.fromkeys(
+        [*AXIS_COLUMNS, "status", "reason", "technique", "findings", *_FIELDS]
+    )
+    if name not in ADDED_COLUMNS
+)
+COLUMNS = (*FIRST_COLUMNS, *ADDED_COLUMNS)

@@ -1,17 +1,15 @@
 """From a run's records, or another tool's figures, to rows."""
 
 import itertools
-import math
 import statistics
 from typing import Any
 
 from benchbed.analysis.row import Row
+from benchbed.analysis.speeds import add_speed
 from benchbed.spec import BenchbedError, Status
-from benchbed.spec.metrics import LEAST_LEAK_BYTES, METRICS, percentile
+from benchbed.spec.metrics import LEAST_LEAK_BYTES, METRICS
 from benchbed.spec.record import Manifest, Record, Round
 from benchbed.spec.sweep import Sweep
-from benchbed.stats.intervals import geometric_interval
-from benchbed.stats.speedups import quiet_log_speed
 from benchbed.stats.trends import growth_per_step, slowdown
 from benchbed.store.sources import Source
 
@@ -59,7 +57,7 @@ def record_row(record: Record, manifest: Manifest | None = None) -> Row:
     if row.verified:
         _add_measured(row, record.rounds)
         row.verification, row.verification_note = record.verification.value, record.why_no_twin
-        _add_speed(row, record)
+        add_speed(row, record)
         _add_learning(row, record.rounds, sweep)
     if record.rounds and (sweep.epochs or record.case.subject or not row.verified):
         _add_growth(row, record, sweep)
@@ -77,23 +75,6 @@ def _add_measured(row: Row, rounds: list[Round]) -> None:
     row.gpu_throttled = max((c.throttled for c in cards if c.throttled is not None), default=None)
     row.contention = next(filter(None, (one.usage.contention for one in rounds)), None)
     row.unmeasured = rounds[0].usage.unmeasured or None
-
-
-def _add_speed(row: Row, record: Record) -> None:
-    rounds, batch_size = record.rounds, record.case.batch_size
-    speeds = [sum(one.samples(batch_size)) / one.seconds for one in rounds]
-    row.samples_per_s, row.samples_per_s_low, row.samples_per_s_high = geometric_interval(speeds)
-    row.step_s = statistics.geometric_mean([one.step_s for one in rounds])
-    if record.flops_per_step:
-        row.flops_per_s = record.flops_per_step / row.step_s
-        row.peak_share = record.peak_flops_per_s and row.flops_per_s / record.peak_flops_per_s
-    groups = [one.group or f"{record.id} {index}" for index, one in enumerate(rounds)]
-    quiet = [quiet_log_speed(one.samples(batch_size), one.block_seconds) for one in rounds]
-    row.quiet_series = dict(zip(groups, quiet, strict=True))
-    row.whole_series = dict(zip(groups, map(math.log, speeds), strict=True))
-    row.was_grouped = all(one.group for one in rounds)
-    calls = [call for one in rounds for call in one.call_seconds]
-    row.latency_p50_s, row.latency_p99_s = percentile(calls, 50), percentile(calls, 99)
 
 
 def _add_learning(row: Row, rounds: list[Round], sweep: Sweep) -> None:

@@ -1,44 +1,29 @@
 """Each row's speed against its baseline."""
 
 import math
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
 from benchbed.analysis.labels import alike_but_for, group, identity
-from benchbed.analysis.row import Row
+from benchbed.analysis.row import SAMPLES, Row
 from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES
 from benchbed.spec.errors import unknown
-from benchbed.stats.speedups import (
-    Interval,
-    paired_speedup,
-    pooled_noise,
-    speed,
-    unpaired_speedup,
-    with_own_pauses,
-)
-
-_PAUSES_THAT_MATTER = 0.02  # of the time
+from benchbed.stats.speedups import TAIL, Interval, pooled_noise, speed, speedup
 
 
 def share_noise(rows: list[Row]) -> None:
     """Cases of one run, on one device with the same threads, tell each other about the noise."""
-    timed = (row for row in rows if row.whole_series)
+    timed = [row for row in rows if row.log_speeds]
     for alike in group(timed, ("run", "machine", "device", "threads")).values():
-        whole = [row.whole_series for row in alike]
-        known = [_known_pauses(row) >= _PAUSES_THAT_MATTER for row in alike]
-        adjusted = with_own_pauses([row.quiet_series for row in alike], whole, known)
-        noise = pooled_noise(adjusted, whole)
-        for row, series in zip(alike, adjusted, strict=True):
-            row.series, row.noise = series, noise
-            if row.was_grouped:  # earlier runs keep the intervals that they were given
-                _, row.samples_per_s_low, row.samples_per_s_high = speed(
-                    list(row.whole_series.values()), noise.alone
-                )
-
-
-def _known_pauses(row: Row) -> float:
-    return (row.gc_share or 0) + (row.input_wait_share or 0) + (row.recompile_share or 0)
+        noise = pooled_noise([row.log_speeds for row in alike])
+        for row in alike:
+            row.noise = noise
+            # The runs of the first release keep the intervals that they were given.
+            if row.was_grouped and row.samples_per_s:
+                interval = speed(list(row.log_speeds.values()), noise.alone)
+                row.samples_per_s_low, row.samples_per_s_high = interval.low, interval.high
 
 
 def speed_half_width(row: Row) -> float | None:
@@ -46,56 +31,75 @@ def speed_half_width(row: Row) -> float | None:
     return (high - low) / 2 / value if low and value and high else None
 
 
-def ratio(row: Row, other: Row) -> Interval | None:
-    """One row's speed over another's. Rows from a user's frame have only their own intervals."""
-    if row.series and other.series:
-        noise = max(row.noise, other.noise)
-        paired = paired_speedup(row.series, other.series, noise)
-        return paired or unpaired_speedup(row.whole_series, other.whole_series, noise)
-    if not (row.samples_per_s and other.samples_per_s):
+def ratio(row: Row, other: Row, tail: float = TAIL) -> Interval | None:
+    """One row's speed over another's, or None if the two cannot be compared."""
+    if not (row.is_ranked and other.is_ranked) or row.unit != other.unit:
         return None
+    if row.log_speeds and other.log_speeds:
+        return speedup(row.log_speeds, other.log_speeds, max(row.noise, other.noise), tail)
+
+    # Rows from a user's frame have only their own intervals.
+    assert row.samples_per_s and other.samples_per_s
     value = row.samples_per_s / other.samples_per_s
     if not (row.samples_per_s_high and other.samples_per_s_high):
         return Interval(value)
-    own, others = (
-        row.samples_per_s_high / row.samples_per_s,
-        other.samples_per_s_high / other.samples_per_s,
-    )
-    spread = math.exp(math.hypot(math.log(own), math.log(others)))
+    own_margin = math.log(row.samples_per_s_high / row.samples_per_s)
+    other_margin = math.log(other.samples_per_s_high / other.samples_per_s)
+    spread = math.exp(math.hypot(own_margin, other_margin))
     return Interval(value, value / spread, value * spread)
 
 
 def beats(row: Row, other: Row) -> bool:
-    """Whether the interval of their ratio shows one to be the faster, and their throughputs keep
-    half of that lead. Those count every pause, so no case wins by what the ratio took for noise."""
+    """Whether the interval of their ratio shows the first row to be the faster."""
     found = ratio(row, other)
-    if not (found and found.low and row.samples_per_s and other.samples_per_s):
-        return False
-    return found.low > 1 and row.samples_per_s / other.samples_per_s > math.sqrt(found.value)
+    return bool(found and found.low and found.low > 1)
 
 
 def ranked(rows: list[Row]) -> list[Row]:
-    """The rows that have a speed, fastest first."""
-    timed = [row for row in rows if row.samples_per_s]
-    anchor = max(timed, key=lambda row: len(row.series), default=None)
-    values = {row: found.value for row in timed if anchor and (found := ratio(row, anchor))}
-    return sorted(timed, key=lambda row: -values[row])
+    """The rows that can be ranked, fastest first. They must all have the same unit."""
+
+    def log_speed(row: Row) -> float:
+        if row.log_speeds:
+            return statistics.fmean(row.log_speeds.values())
+        return math.log(row.samples_per_s or 1)
+
+    return sorted((row for row in rows if row.is_ranked), key=log_speed, reverse=True)
 
 
 def add_speedups(rows: list[Row], baseline: Mapping[str, Any]) -> None:
-    """Against the row that differs in the baseline's values alone, or the fastest on its device.
-    Rows of other subjects, workloads or tasks do other work, so they are no baseline."""
+    """Set each row against the one that differs from it in the baseline's values alone.
+
+    Without a baseline, a row is set against the fastest one that does the same work on its device.
+    """
+    for row in rows:
+        row.baseline = row.speedup = row.speedup_low = row.speedup_high = None
     if baseline:
         for rivals in alike_but_for(rows, *baseline, *_decided_by(baseline)):
-            bases = [row for row in rivals if row.samples_per_s and is_baseline(row, baseline)]
+            bases = [row for row in rivals if is_baseline(row, baseline) and row.is_ranked]
             for row in rivals:
                 _set(row, next((base for base in bases if _compatible(row, base, baseline)), None))
         return
     same_work = ("run", "machine", "device", "name", "subject", "workload", "task")
-    for rivals in group((row for row in rows if row.samples_per_s), same_work).values():
-        fastest = ranked(rivals)[0]
-        for row in rivals:
-            _set(row, fastest)
+    for alike in group(rows, same_work).values():
+        comparable = [row for row in alike if row.unit == SAMPLES]
+        if len({row.unit for row in alike}) == 1:
+            comparable = alike
+        _set_against_fastest(ranked(comparable))
+
+
+def _set_against_fastest(rows: list[Row]) -> None:
+    """The fastest of several equal cases is the luckiest, so the others would look slower too
+    often. Bonferroni's correction allows for every case that could have come out on top."""
+    if not rows:
+        return
+    fastest, contenders = rows[0], []
+    for row in rows:
+        found = ratio(row, fastest, TAIL / max(1, len(rows) - 1))
+        if row is fastest or (found and (found.high or 1) >= 1):
+            contenders.append(row)
+    for row in rows:
+        others = len(contenders) - (row in contenders)
+        _set(row, fastest, TAIL / max(1, others))
 
 
 def _decided_by(baseline: Mapping[str, Any]) -> list[str]:
@@ -134,8 +138,8 @@ def check_baseline(rows: list[Row], baseline: Mapping[str, Any]) -> None:
             raise BenchbedError(f"no case has the baseline {axis}={value}. They have: {values}.")
 
 
-def _set(row: Row, base: Row | None) -> None:
-    found = base and ratio(row, base)
-    row.baseline = base if found else None
+def _set(row: Row, base: Row | None, tail: float = TAIL) -> None:
+    found = base and ratio(row, base, tail)
     if found:
+        row.baseline = base
         row.speedup, row.speedup_low, row.speedup_high = (1, 1, 1) if row is base else found

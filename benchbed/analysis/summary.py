@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchbed.analysis import answers
-from benchbed.analysis.findings import RULES
-from benchbed.analysis.labels import group, label, naming_axes
+from benchbed.analysis import answers, coverage
+from benchbed.analysis.findings import DETECTORS
+from benchbed.analysis.labels import differing, group, label, naming_axes
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
 from benchbed.spec import Status
@@ -36,9 +36,12 @@ def summarize(results: Results) -> list[str]:
     if not rows:
         return ["No case has been measured yet."]
     timed = [row for row in rows if row.verified]
-    lines = [_scope(rows), *mixture_warnings(rows)]
-    lines += [*answers.fastest(timed), *answers.latency(timed), *answers.best_batch_size(timed)]
-    lines += [*answers.comparisons(timed, results.baseline), *answers.set_up(timed)]
+    rankable = [row for row in timed if row.is_ranked and "stopped-updating" not in row.findings]
+    counted = [row for row in rankable if row.samples_per_s]
+    lines = [_scope(rows), *mixture_warnings(rows), *answers.fastest(counted)]
+    lines += [*_coverage(results), *_uncounted(rows), *answers.latency(timed)]
+    lines += [*answers.best_batch_size(counted), *_unranked_rivals(timed, counted)]
+    lines += [*answers.comparisons(rankable, results.baseline), *answers.set_up(timed)]
     own_modes = {row.get("mode") for row in timed if not row.get("subject")}
     if own_modes == {"tuned"} and any(row.backend != "numpy" for row in timed):
         lines.insert(1, _TUNED)
@@ -49,6 +52,37 @@ def summarize(results: Results) -> list[str]:
         rest = ", ".join(line.partition(":")[0] for line in problems[room - 1 :])
         problems[room - 1 :] = [f"Also: {rest}. The table names the cases."]
     return lines + problems
+
+
+def _coverage(results: Results) -> Iterator[str]:
+    rows = [row for row in results.rows if row.first_timed_step]
+    if not rows:
+        return
+    axes = differing(rows)
+    sentences = [f"The speeds cover {coverage.timed_steps(rows)}."]
+    sentences += coverage.limits_of(rows, [label(row, axes) for row in rows])
+    sweeps = [source.manifest.sweep for source in results.sources if source.manifest]
+    if any(map(coverage.is_cut_short, rows)) and not any(sweep.epochs for sweep in sweeps):
+        sentences.append(coverage.how_to_cover_more(any(sweep.seconds for sweep in sweeps)))
+    yield " ".join(sentences)
+
+
+def _uncounted(rows: list[Row]) -> Iterator[str]:
+    uncounted = [row for row in rows if "samples_per_s" in (row.unmeasured or {})]
+    if not uncounted:
+        return
+    first, axes = uncounted[0], differing(rows)
+    which = f" for {_and_others(label(first, axes), len(uncounted) - 1)}" if axes else ""
+    yield (
+        f"Only the time a step is shown{which}, because the samples could not be counted: "
+        f"{(first.unmeasured or {})['samples_per_s']}."
+    )
+
+
+def _unranked_rivals(timed: list[Row], counted: list[Row]) -> Iterator[str]:
+    """A winner has beaten only the cases that it could be compared with."""
+    if counted and (left_out := len(timed) - len(counted)):
+        yield f"{left_out} of the {len(timed)} cases could not be ranked, and may be faster."
 
 
 def _scope(rows: list[Row]) -> str:
@@ -103,9 +137,9 @@ def _problems(results: Results) -> Iterator[str]:
         yield line(
             "no CPU twin", len(lacking), label(lacking[0], axes), f"{lacking[0].verification_note}."
         )
-    for code, rule in RULES.items():
+    for code, detector in DETECTORS.items():
         if found := [finding for finding in results.findings if finding.code == code]:
-            yield line(code, len(found), found[0].case, f"{found[0].sentence} {rule.next_step}")
+            yield line(code, len(found), found[0].case, f"{found[0].sentence} {detector.next_step}")
 
 
 def _and_others(case: str, others: int) -> str:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +21,16 @@ _OPENBLAS_KERNELS = {
 }
 
 
+class ModelCall(NamedTuple):
+    model: int  # the same for all calls of one model
+    inputs: Any
+
+
 class Toolkit:
     """Only a worker makes one. `use` comes before any call that concerns a device."""
 
     device: Any = "cpu"  # in the framework's own form
+    waits_for_each_tensor = False  # true if `wait` cannot wait for the device as a whole
 
     def use(self, case: Case) -> None:
         """Direct new work to the case's device, as far as the framework has a default one."""
@@ -71,8 +77,28 @@ class Toolkit:
         """The loss without the graph that it would keep alive."""
         return loss
 
-    def wait(self, results: Callable[[], list[Any]]) -> None:
-        """Block until the device is idle, or at least until these tensors are computed."""
+    def keep(self, loss: Any) -> Any:
+        """A copy of the loss, since the next step may reuse its memory. It must not wait."""
+        return float(loss)
+
+    def is_asynchronous(self) -> bool:
+        """Whether a step can return while its work is still going on."""
+        return False
+
+    def wait(self, results: Any = None) -> None:
+        """Block until the device is idle, or at least until these results are computed."""
+
+    def unfinished(self, tensors: list[Any]) -> list[Any]:
+        """Those that are not computed yet. It is asked only with `waits_for_each_tensor`."""
+        return []
+
+    def prefetches(self, batches: Any) -> bool:
+        """Whether the framework prepares these batches on native threads of its own."""
+        return False
+
+    def model_calls(self, trains: bool) -> AbstractContextManager[list[ModelCall]]:
+        """Collects the calls of whole models made inside it, if the framework can tell them."""
+        return nullcontext([])
 
     def numbers(self, losses: list[Any]) -> NDArray:
         return np.array(losses, np.float64)
@@ -94,8 +120,9 @@ class Toolkit:
         """The places where `work` makes the host wait for a result, if the framework tells."""
         return []
 
-    def count_flops(self, work: Callable[[], object]) -> int | None:
-        return None
+    def count_flops(self, work: Callable[[], object]) -> int | str:
+        """The FLOPs of `work`, or why they cannot be counted."""
+        return "only torch steps have their FLOPs counted"
 
     def products(self, size: int, precision: str) -> list[Callable[[], object]]:
         """Each of the framework's ways to multiply two square matrices, and wait."""

@@ -67,7 +67,8 @@ def run(
         warn(f"Saved in {folder.path}, with throughput.png.")
     else:
         warn(f"error: no case gave a timing. The reasons are above, and the logs in {folder.path}.")
-    raise typer.Exit(exit_code(row.status for row in results.rows))
+    has_failed_resume = any("failed-resume" in row.findings for row in results.rows)
+    raise typer.Exit(1 if has_failed_resume else exit_code(row.status for row in results.rows))
 
 
 def show(

@@ -26,7 +26,7 @@ _ENDINGS = {
 }
 
 
-@with_flags("seconds", "target_accuracy", "epochs", *WORKER_SETTINGS)
+@with_flags("seconds", "budget", "target_accuracy", "epochs", *WORKER_SETTINGS)
 def tune(
     sweep: SweepFile = None,
     out: Out = None,
@@ -59,7 +59,7 @@ def _text(found: list[tuple["Case", "Tuning"]]) -> str:
     from benchbed.analysis.labels import label, naming_axes
     from benchbed.analysis.row import Row
     from benchbed.analysis.summary import Section
-    from benchbed.spec.text import format_seconds
+    from benchbed.spec.text import format_count, format_seconds
     from benchbed.views.tables import Column, figures, filled, text_sections, text_table
 
     rows = [Row.of_case(case) for case, _ in found]
@@ -75,13 +75,15 @@ def _text(found: list[tuple["Case", "Tuning"]]) -> str:
         column("learning rate", "recommended_learning_rate", "{:g}".format),
         column("to target", "time_to_target_s", format_seconds),
         column("with compiling", "time_to_target_with_compile_s", format_seconds),
-        column("samples/s", "samples_per_s", "{:,.0f}".format),
+        column("samples/s", "samples_per_s", format_count),
         column("fastest", "fastest_batch_size", str),
         column("largest", "largest_batch_size", str),
         column("tries", "tries"),
         Column("status", [tuning.status for tuning in tunings]),
     ]
-    remarks = [f"{name}: {_remark(tuning)}." for name, tuning in zip(names, tunings, strict=True)]
+    remarks: list[str] = []
+    for name, tuning in zip(names, tunings, strict=True):
+        remarks += filter(None, [f"{name}: {_remark(tuning)}.", tuning.coverage])
     return f"{text_table(filled(columns))}\n\n{text_sections([Section('Details', remarks)])}"
 
 

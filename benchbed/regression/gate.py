@@ -9,7 +9,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from benchbed.backends.choices import CHOICES_VARIABLE
+from benchbed.analysis import coverage
+from benchbed.analysis.rows import record_row
 from benchbed.regression.outcome import Outcome
 from benchbed.regression.pairs import Pairs
 from benchbed.regression.sides import Side
@@ -21,10 +22,11 @@ from benchbed.stats.changes import FIRST_LOOK
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.inputs import split_subject
+from benchbed.supervisor.stretches import Length, round_length
 from benchbed.sweep.own_plan import chosen, expand_subjects
 from benchbed.sweep.plan import plan, require_subject_file
 
-BUDGET_A_CASE_S = 120
+BUDGET_A_CASE_S, _LONG_BUDGET_S = 120, 160
 _DEFAULTS = {"batch_size": [512]}
 _SAME_LOSSES = 1e-3  # relative: beyond rounding, which a faster kernel may change
 _WHY_UNMEASURED = {
@@ -50,16 +52,22 @@ def run_gate(
     if sweep.epochs:
         raise BenchbedError("the gate times short blocks: give seconds, not epochs")
     with Host(sweep) as base_host, Host(sweep, base_host.inputs) as head_host:
-        head_host.env[CHOICES_VARIABLE] = base_host.env[
-            CHOICES_VARIABLE
-        ]  # or chance could part them
+        head_host.choices = base_host.choices  # or chance could give the sides different routes
         sides = Side("base", base, base_host), Side("head", head, head_host)
         cases, judged = _plan(sides)
-        every = [Pairs(sides, case) for case in cases]
+        if budget is None:
+            budget = len(cases) * (_LONG_BUDGET_S if sweep.times_long_stretch else BUDGET_A_CASE_S)
+        length = Length(sweep.round_seconds)
+        if {"time", "gc", "memory"} & set(judged_metrics):
+            length = round_length(sweep, budget, 2 * FIRST_LOOK * max(1, len(cases)))
+        every = [Pairs(sides, case, length) for case in cases]
         rule = Rule(threshold, len(cases) or 1, dict.fromkeys(judged_metrics))
-        deadline = began + (BUDGET_A_CASE_S * len(cases) if budget is None else budget)
-        verdicts = _measure(sides, every, rule, asked, deadline)
-    notes = [*_changed_mathematics(every), *(note for side in sides for note in side.notes())]
+        verdicts = _measure(sides, every, rule, asked, began + budget)
+
+    notes = list(_changed_mathematics(every))
+    if "time" in judged_metrics:
+        notes += [note for pairs in every for note in _limits_of_timing(pairs, sweep)]
+    notes += [note for side in sides for note in side.notes()]
     old, new = (side.about["imported"] for side in sides)
     if old and old == new and not any(side.is_revision for side in sides):
         notes.insert(0, "Both sides ran the same code and libraries, so no change can show.")
@@ -153,7 +161,39 @@ def _judge(pairs: Pairs, rule: Rule, asked: list[str] | None) -> list[Judgement]
         m: _WHY_UNMEASURED.get(m) or unmeasured.get("allocs", "a side gave no figure")
         for m in required
     }
-    return rule.paired(name, pairs.readings, reasons)
+    judgements = rule.paired(name, pairs.readings, reasons)
+    return [_with_timed_steps(one, pairs) if one.metric == "time" else one for one in judgements]
+
+
+def _with_timed_steps(judgement: Judgement, pairs: Pairs) -> Judgement:
+    """A verdict on time holds for the steps that were timed, so it names them."""
+    rows = [record_row(record) for record in pairs.records]
+    if not (steps := coverage.timed_steps(rows[1:])):
+        return judgement
+    note = f"over {steps}"
+    if any(row.timed_passes is not None and row.timed_passes < 1 for row in rows):
+        note += ", which is not a whole pass"
+    return judgement._replace(note=note)
+
+
+def _limits_of_timing(pairs: Pairs, sweep: Sweep) -> Iterator[str]:
+    if any(record.status != Status.OK for record in pairs.records):
+        return
+    rows = [record_row(record) for record in pairs.records]
+    if any(map(coverage.is_cut_short, rows)):
+        advice = coverage.how_to_cover_more(bool(sweep.seconds))
+        yield " ".join([f"{pairs.case}:", *coverage.limits_of(rows), advice])
+    for role, row, record in zip(("base", "head"), rows, pairs.records, strict=True):
+        where = f"{pairs.case}: on the {role}"
+        if row.speed_note:
+            yield f"{where}, {row.speed_note}. Other steps may compare differently."
+        if any(one.stopped_updating for one in record.rounds):
+            yield f"{where}, the weights stopped changing during the timed steps."
+    if not pairs.have_one_unit:
+        yield (
+            f"{pairs.case}: the sides' steps may hold different numbers of samples, and were "
+            "compared step for step. Give benchbed.Step samples= to compare them sample for sample."
+        )
 
 
 def _require_repository_code(sides: Sides) -> None:
@@ -183,7 +223,7 @@ def _restart_servers(sides: Sides, labels: set[str]) -> None:
     It is too small to matter over a few pairs, but a long series must not close in on it."""
 
     def restart(side: Side) -> None:
-        side.host.stop_servers()
+        side.host.pool.stop_all()
         for label in labels:
             with suppress(CaseFailed):  # the case that needs it meets this again
                 side.host.server(label)

@@ -101,6 +101,7 @@ class Figures:
     )
     samples_per_s_low: float | None = _metric("samples/s, low end", "count")
     samples_per_s_high: float | None = _metric("samples/s, high end", "count")
+    tokens_per_s: float | None = _metric("tokens/s", "count", log_scale=True, heading="tokens/s")
     speedup: float | None = _metric("speed-up", "ratio", log_scale=True, heading="speed-up")
     speedup_low: float | None = _metric("speed-up, low end", "ratio")
     speedup_high: float | None = _metric("speed-up, high end", "ratio")
@@ -108,6 +109,7 @@ class Figures:
         "time a step",
         "seconds",
         heading="step",
+        exported=True,
         gate=Gate(
             "time",
             0.8,

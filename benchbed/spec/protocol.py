@@ -7,10 +7,10 @@ import msgspec
 from benchbed.spec import Case, Device, Evidence, Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.record import Check, Churn, Level, Software
+from benchbed.spec.record import Check, Churn, Level, Software, Uncounted
 from benchbed.spec.text import format_bytes
 
-PROTOCOL = 2  # raise it when two releases could misread each other
+PROTOCOL = 3  # raise it when two releases could misread each other
 
 # Taking steps is "running". The others get the longer timeout.
 Phase = Literal["running", "compiling", "checking"]
@@ -22,6 +22,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
     result: Any = None
     failure: tuple[Status, str] | None = None
     phase: Phase | None = None
+    sources: dict[str, str] = {}  # digests of the user's files imported since the last reply
 
 
 class SubjectCode(msgspec.Struct, frozen=True):
@@ -40,6 +41,23 @@ class Declaration(msgspec.Struct):
     required: list[str]  # the parameters without a default
 
 
+Variables = dict[str, str | None]  # changes to the environment, in which None unsets a variable
+
+
+class Preamble(msgspec.Struct):
+    """What a user's file does before it first imports a framework."""
+
+    variables: Variables
+    framework: str | None  # None if the file ends without importing one
+
+
+class SubjectFile(msgspec.Struct):
+    """What importing the whole of a user's file showed."""
+
+    declarations: list[Declaration]
+    variables: Variables
+
+
 class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     adapter: str
     case: Case
@@ -52,6 +70,7 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     stats: bool
     memory_limit: int | None
     pinned_cpu: int | None
+    sets_threads: bool  # false where the user's own variables choose the number of threads
     is_probed: bool = False  # another worker has just passed the opening checks
 
 
@@ -83,12 +102,29 @@ class Opening(msgspec.Struct, kw_only=True):
     first_predict_s: float | None = None
     flops_per_step: int | None = None
     trains: bool = True
-    prefetches: bool = False  # so it gets ahead while paused, and short turns would flatter it
+    prefetches: bool = False  # other threads or processes work for it, so it needs long turns
+    steps_taken: int = 0
+    has_batches: bool = False
+    restarts_batches: bool = False
+    pass_steps: int | None = None
+    late_variables: list[str] = []
+    may_have_periodic_work: bool = False  # so that every step must be timed, without gaps
 
 
 class Closing(msgspec.Struct, kw_only=True):
     checks: list[Check] = []
     unmoved: list[str] = []
+    uncounted: Uncounted | None = None
+    missed_updates: bool = False
+    stopped_updating: bool = False
+
+
+class Observation(msgspec.Struct, kw_only=True):
+    """What watching a few untimed steps showed."""
+
+    flops_per_step: int | None = None
+    why_no_flops: str | None = None
+    host_syncs: list[str] = []
 
 
 class Block(msgspec.Struct, kw_only=True):
@@ -96,6 +132,9 @@ class Block(msgspec.Struct, kw_only=True):
     seconds: float
     loss: float  # the mean
     samples: int = 0
+    tokens: int | None = None
+    first_step: int | None = None
+    pass_steps: int | None = None
     ends_epoch: bool = False
     input_wait_s: float | None = None
     recompile_s: float | None = None

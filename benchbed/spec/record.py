@@ -120,6 +120,11 @@ class Round(msgspec.Struct, kw_only=True):
     block_rss_bytes: list[Count | None] = []
     block_device_bytes: list[Count | None] = []
     block_samples: list[int] = []  # absent from runs in which each step took `batch_size`
+    tokens: Count | None = None  # in all the timed blocks, where the subject counts them
+    first_step: Positive | None = None  # the number of a user's first timed step, counted from 1
+    pass_steps: Positive | None = None  # the steps in one pass over its batches, where known
+    missed_updates: bool = False  # the weights were updated, but by none of the timed steps
+    stopped_updating: bool = False  # they were no longer updated after the timed steps
     group: str | None = None  # shared by the rounds that were timed in turns with this one
     call_seconds: list[float] = []  # of single steps, each synchronised, for latency
     input_wait_s: float | None = None  # of the timed blocks, spent waiting for a subject's batches
@@ -159,6 +164,13 @@ class Level(StrEnum):
     INVARIANTS = "invariants"
 
 
+class Uncounted(msgspec.Struct, frozen=True):
+    """Explains why the samples in a user's step could not be counted."""
+
+    reason: str
+    shapes: str  # of the batch and the model's inputs. Steps with equal shapes can be compared
+
+
 class Record(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     id: str
@@ -171,13 +183,25 @@ class Record(msgspec.Struct, kw_only=True):
     verification: Level = Level.REFERENCE
     why_no_twin: str | None = None
     unmoved: list[str] = []  # a subject's trainable tensors that never changed
-    first_batch: int | None = None  # the samples in a subject's first batch
+    first_batch: int | None = None  # the samples that a subject's first batch seems to hold
+    has_batches: bool = False
+    uncounted: Uncounted | None = None
+    late_variables: list[str] = []  # set inside a subject, after its framework was imported
+    sources: dict[str, str] = {}  # a digest of each of the user's source files that was imported
     observed_axes: dict[str, Scalar] = {}  # those that a subject settles for itself
     flops_per_step: Count | None = None
     peak_flops_per_s: float | None = None  # of the device, in a large matrix product
     rounds: list[Round] = []
     log: str | None = None  # the end of a failed worker's output
     stacks: str | None = None  # where a stalled worker stood
+    failed_resume: str | None = None  # why a resume could not add a round to the verified ones
+
+    @property
+    def planned_case(self) -> Case:
+        """The case as it was asked for, before the default number of threads was filled in."""
+        if self.case.id == self.id:
+            return self.case
+        return msgspec.structs.replace(self.case, threads=None)
 
     def __post_init__(self) -> None:
         for one in self.rounds:

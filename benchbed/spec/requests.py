@@ -1,13 +1,13 @@
 """The requests that a driver can make. Each docstring ends with the type of the answer.
 
 A worker takes them in this order: `Prepare`, `Open`, any of those between, and `Close`.
-`Diagnose`, `RepeatOnCpu` or `MeasurePeak` stands in for all but the first. `SurveyBackend` and
-`FindSubjects` come alone, to a worker that is then thrown away.
+`Diagnose`, `RepeatOnCpu` or `MeasurePeak` stands in for all but the first. `SurveyBackend`,
+`ReadPreamble` and `FindSubjects` come alone, to a worker that is then thrown away.
 """
 
 import msgspec
 
-from benchbed.spec.protocol import Job, SubjectCode
+from benchbed.spec.protocol import Job, SubjectCode, Variables
 
 
 class Request(msgspec.Struct, tag=True, forbid_unknown_fields=True):
@@ -15,15 +15,19 @@ class Request(msgspec.Struct, tag=True, forbid_unknown_fields=True):
 
 
 class Preload(Request):
-    """For a fork server: import these modules. None."""
+    """For a fork server: set these variables, then import these modules. None."""
 
     modules: list[str]
+    variables: dict[str, str]
 
 
 class Fork(Request):
     """For a fork server: start a worker on the descriptors sent along. Its process id."""
 
-    threads: int | None = None  # for libraries that read their count once, as they load
+    folder: str  # the worker's working directory
+    environment: dict[str, str]
+    file_variables: Variables  # those that the user's file will set
+    threads: int | None  # for libraries that read their count once, as they load
 
 
 class Reap(Request):
@@ -39,8 +43,15 @@ class SurveyBackend(Request):
     code: SubjectCode | None
 
 
+class ReadPreamble(Request):
+    """Run the user's file as far as its first import of a framework. Preamble."""
+
+    adapter: str
+    code: SubjectCode
+
+
 class FindSubjects(Request):
-    """A list of Declaration."""
+    """Import the user's file. SubjectFile."""
 
     adapter: str
     code: SubjectCode
@@ -87,6 +98,12 @@ class EndMetering(Request):
     """Usage."""
 
 
+class MeasureEnergy(Request):
+    """Run untimed blocks of this many steps, while the GPU's counters are read. Usage."""
+
+    steps: int
+
+
 class CountAllocations(Request):
     """From a pass of its own. Allocations, or why there are none."""
 
@@ -98,7 +115,7 @@ class MeasureGrowth(Request):
 
 
 class Observe(Request):
-    """Watch a step for its arithmetic and its stalls. FLOPs or None, and the stalls' places."""
+    """Watch a few steps for their arithmetic, and for waits for the GPU. Observation."""
 
 
 class ProfileMemory(Request):

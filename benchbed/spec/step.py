@@ -11,11 +11,27 @@ AXES_ATTRIBUTE = "benchbed_axes"
 class Step:
     """One training step, ready to be taken again and again.
 
-    `run()`, or `run(batch)` if there are `batches`, takes a step and returns its loss as a tensor
-    or a number. With `trains=False` it returns its outputs, and must leave the weights alone.
+    Parameters
+    ----------
+    run : callable
+        Takes one step and returns its loss, as a tensor or a number. It is called as `run(batch)`
+        if there are `batches`, and otherwise as `run()`.
+    weights : module, collection of tensors, or callable
+        What the step trains. If the step replaces its weights, as in JAX, give a function that
+        returns the current ones.
+    batches : iterable, optional
+        The batches. It is started again at the end of each pass.
+    trains : bool, default True
+        With False, `run` returns its outputs and must leave the weights alone.
+    samples : int or callable, optional
+        The samples in one step, or a function that counts them in a batch. Without it, they are
+        counted only where the batch's shapes agree with `batch_size`.
+    tokens : int or callable, optional
+        The same for tokens. It gives the column `tokens_per_s`.
 
-    `weights` is a module or model, a collection of tensors, or a function that returns the
-    current ones, as JAX needs. `batches` is any iterable that can be started again.
+    Examples
+    --------
+    >>> benchbed.Step(step, model, batches=loader, samples=lambda batch: len(batch["labels"]))
     """
 
     run: Callable[..., Any]
@@ -23,6 +39,8 @@ class Step:
     _: KW_ONLY
     batches: Iterable[Any] | None = None
     trains: bool = True
+    samples: int | Callable[[Any], Any] | None = None
+    tokens: int | Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.weights, Iterator):  # as `model.parameters()` is
@@ -30,11 +48,26 @@ class Step:
 
 
 def subject(function: Callable[..., Step] | None = None, /, **axes: Any) -> Any:
-    """Mark a function that builds a model and returns a `Step`. It stays callable.
+    """Mark a function that builds a model and returns a `Step`.
 
-    The keywords are its axes, each with a value or a list of them. `backend`, `device`,
-    `batch_size`, `task`, `seed`, `threads` and `heap` mean what they always do, and any other is
-    the subject's own. The function is given the axes that it names as parameters.
+    Parameters
+    ----------
+    **axes
+        The axes to sweep, each with a value or a list of values. `backend`, `device`,
+        `batch_size`, `task`, `seed`, `threads` and `heap` have their usual meaning. Any other name
+        is the subject's own axis. The function is given the axes that it names as parameters.
+
+    Returns
+    -------
+    callable
+        The same function, which you can still call yourself.
+
+    Examples
+    --------
+    >>> @benchbed.subject(backend="torch", batch_size=[32, 256], width=128)
+    ... def train(device, batch_size, width):
+    ...     ...
+    ...     return benchbed.Step(step, model)
     """
 
     def mark(function: Callable[..., Step]) -> Callable[..., Step]:

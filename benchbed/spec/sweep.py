@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
+LONG_STRETCH_STEPS = 1000
 
 
 class Environment(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,7 +38,7 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
         float, Meta(gt=0, lt=1, description="add rounds until the speed-ups are this sharp")
     ] = 0.03
     budget: Annotated[
-        Seconds | None, Meta(description="add no round that would end after so many seconds")
+        Seconds | None, Meta(description="the seconds that the whole run should take")
     ] = None
     baseline: Annotated[
         dict[str, Any], Meta(description="AXIS=VALUE: what each speed-up is measured against")
@@ -82,6 +83,11 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
     def fixed_rounds(self) -> int | None:
         """None where rounds are added until the answer is sharp."""
         return self.rounds or (1 if self.epochs else None)
+
+    @property
+    def times_long_stretch(self) -> bool:
+        """A user's code may have periodic work, so by default it is timed for many steps."""
+        return bool(self.subject) and not (self.seconds or self.epochs)
 
     @property
     def round_seconds(self) -> float:

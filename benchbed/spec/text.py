@@ -60,6 +60,11 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e9:.3g} ns" if seconds else "0 s"
 
 
+def format_count(count: float) -> str:
+    """A whole number, or three significant figures where that would lose some."""
+    return f"{count:,.0f}" if abs(count) >= 99.95 else f"{count:.3g}"
+
+
 def plus_minus(half_width: float) -> str:
     return "over ±100%" if half_width > 1 else f"±{half_width:.{1 if half_width < 0.0995 else 0}%}"
 

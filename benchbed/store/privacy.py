@@ -18,7 +18,8 @@ Stored = TypeVar("Stored", Record, Sweep)
 
 def scrub(stored: Stored) -> Stored:
     if isinstance(stored, Record):
-        texts = {n: getattr(stored, n) for n in ("reason", "log", "stacks", "why_no_twin")}
+        names = "reason", "log", "stacks", "why_no_twin", "failed_resume"
+        texts = {name: getattr(stored, name) for name in names}
         return replace(stored, **{name: text and scrub_text(text) for name, text in texts.items()})
     return replace(_with_paths(stored, _scrub_path), function=None)
 

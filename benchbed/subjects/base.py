@@ -1,11 +1,11 @@
 """What the worker needs of a subject: check before, run N steps and wait, check after."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from benchbed.probes import heap
 from benchbed.spec import DeviceMemory, Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.protocol import Closing, Diagnosis, Job, Opening, Phase, Score
+from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening, Phase, Score
 from benchbed.spec.record import Check
 
 
@@ -25,20 +25,25 @@ class Done:
     samples: int
     ends_epoch: bool = False
     input_wait_s: float | None = None
+    tokens: int | None = None
+    first_step: int | None = None
+    pass_steps: int | None = None
+    seconds: float | None = None  # where the subject stops the clock for benchbed's own work
 
 
 Work = Callable[[], Done]
 
 
 def timed(work: Work) -> tuple[float, Done]:
-    """The package's one clock. It stops once the block's losses are on the host."""
-    began = time.perf_counter()
+    """Time a block of steps, until the device has finished them."""
+    began = perf_counter()
     done = work()
-    return time.perf_counter() - began, done
+    seconds = perf_counter() - began
+    return done.seconds or seconds, done
 
 
 class Phases:
-    """Tells the driver when a silence is not a stall."""
+    """Reports the current phase to the driver, so that compiling gets a longer timeout."""
 
     def __init__(self, announce: Callable[[Phase], None]) -> None:
         self._announce = announce
@@ -101,15 +106,18 @@ class Subject(ABC):
         """Depends on the case alone, so that two runs count the same work."""
 
     def begin_timing(self) -> None:  # noqa: B027
-        """The next counted block is the first."""
+        """Called before the first timed block."""
+
+    def end_timing(self) -> None:  # noqa: B027
+        """Called after the last timed block."""
 
     def compile_seconds(self) -> float | None:
         """A clock that runs while the framework compiles, if it keeps one."""
         return None
 
-    def observe(self) -> tuple[int | None, list[str]]:
+    def observe(self) -> Observation:
         """From untimed steps: the FLOPs of one, and where it stalls a GPU for the host."""
-        return None, []
+        return Observation()
 
     def repeat_on_cpu(self, case_id: str) -> list[Check] | str:
         """In place of `open`: judge the first steps that another worker saved."""

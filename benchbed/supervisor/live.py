@@ -3,12 +3,23 @@
 import signal
 
 from benchbed.spec import Case, requests
-from benchbed.spec.protocol import Block, Closing, Diagnosis, MemoryLine, Opening, Origin, Score
+from benchbed.spec.protocol import (
+    Block,
+    Closing,
+    Diagnosis,
+    MemoryLine,
+    Observation,
+    Opening,
+    Origin,
+    Score,
+)
 from benchbed.spec.record import Allocations, Check, Usage
 from benchbed.supervisor.processes import Child
 
 BLOCK_SECONDS = 0.05
 _FIRST_STEPS = 2
+_LONGEST_CHECK_S = 0.5
+_LONGEST_BLOCK = 10_000  # of a user's steps, whose losses are kept until the block ends
 
 
 class LiveWorker:
@@ -17,11 +28,14 @@ class LiveWorker:
     def __init__(self, child: Child, case: Case) -> None:
         self.child, self.case = child, case
         self.step_s = 0.0  # lately
+        self.steps_taken = 0
+        self._longest_block = _LONGEST_BLOCK if case.subject else case.longest_block
         self._longest_timed = 1
 
     def open(self) -> Opening:
         """Compile and verify. Comes before any timing."""
         opening: Opening = self.child.call(requests.Open(), Opening)
+        self.steps_taken = opening.steps_taken
         self.warm_up(_FIRST_STEPS)
         steps_s = opening.compiling_steps * self.step_s
         opening.compile_s = max(opening.start_s, opening.compile_s - steps_s)
@@ -29,14 +43,16 @@ class LiveWorker:
 
     def block_steps(self, seconds: float = BLOCK_SECONDS) -> int:
         """The steps that take about this long."""
-        return max(1, min(self.case.longest_block, round(seconds / self.step_s)))
+        return max(1, min(self._longest_block, round(seconds / self.step_s)))
 
     def warm_up(self, steps: int) -> None:
         """An untimed block, which also shows whether the clock covers all the work."""
         self.step_s = self.child.call(requests.WarmUp(steps))
+        self.steps_taken += steps
 
     def run(self, steps: int, lead_in: int = 0) -> Block:
         block: Block = self.child.call(requests.Run(steps, lead_in), Block)
+        self.steps_taken += lead_in + block.steps
         self._longest_timed = max(self._longest_timed, steps)
         # A hiccup should not shorten the next block by much.
         self.step_s = min(block.seconds / block.steps, 1.5 * self.step_s)
@@ -47,7 +63,7 @@ class LiveWorker:
 
     def close(self) -> Closing:
         """Verify again. No timing counts until this has returned."""
-        self.warm_up(self._longest_timed)
+        self.warm_up(min(self._longest_timed, self.block_steps(_LONGEST_CHECK_S)))
         return self.child.call(requests.Close(self._longest_timed), Closing)
 
     def begin_metering(self) -> None:
@@ -67,8 +83,11 @@ class LiveWorker:
         steps = min(32, max(2, self.block_steps(0.03)))
         return self.child.call(requests.MeasureGrowth(steps), float)
 
-    def observe(self) -> tuple[int | None, list[str]]:
-        return self.child.call(requests.Observe(), tuple[int | None, list[str]])
+    def measure_energy(self) -> Usage:
+        return self.child.call(requests.MeasureEnergy(self.block_steps()), Usage)
+
+    def observe(self) -> Observation:
+        return self.child.call(requests.Observe(), Observation)
 
     def freed_by_collection(self) -> int:
         return self.child.call(requests.Collect(), int)

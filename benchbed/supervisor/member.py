@@ -1,13 +1,15 @@
 """One round of one case: a fresh process, verified, timed and verified again."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 from benchbed.probes.machine import allowed_cpus
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.protocol import Block, Opening, Origin
+from benchbed.spec.protocol import Block, Opening, Origin, Score
 from benchbed.spec.record import Level, Record, Round
 from benchbed.supervisor import twins
 from benchbed.supervisor.host import Host
@@ -29,6 +31,19 @@ def core_to_pin(case: Case) -> int | None:
     return allowed_cpus()[-1] if case.threads == 1 else None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What a round measures after its timed blocks, each in a pass of its own."""
+
+    energy: bool = False
+    weights: bool = False
+    score: bool = False
+    collection: bool = False
+    allocations: bool = False
+    growth: bool = False
+    observation: bool = False
+
+
 class Member:
     """A worker that adds a round to a record. It is paused unless it is `awake`.
 
@@ -42,6 +57,8 @@ class Member:
         self.host, self.record = host, record
         self.is_first = not record.rounds
         self.round = Round(compile_s=0)
+        self.weights: bytes | None = None
+        self.score: Score | None = None
         self._stack = ExitStack()
 
     def __enter__(self) -> "Member":
@@ -81,10 +98,11 @@ class Member:
             self._start_afresh()
 
     def _start(self, tries_twin: bool = False, is_probed: bool = False) -> None:
-        case = self.record.case
+        case = self.record.planned_case
+        core = core_to_pin(self.record.case)
         try:
             self.worker = self._stack.enter_context(
-                self.host.start(case, core_to_pin(case), tries_twin, is_probed)
+                self.host.start(case, core, tries_twin, is_probed)
             )
         except CaseFailed as failure:
             self._fail(failure)
@@ -102,6 +120,7 @@ class Member:
         record.evidence, record.flops_per_step = opening.evidence, opening.flops_per_step
         record.verification, record.why_no_twin = opening.verification, opening.why_no_twin
         record.observed_axes, record.first_batch = opening.observed_axes, opening.first_batch
+        record.has_batches, record.late_variables = opening.has_batches, opening.late_variables
         if opening.wants_twin:
             self.worker.pause()
             found = twins.check_twin(self.host, record.case)
@@ -122,8 +141,28 @@ class Member:
             self._post_mortem(failure)
             self._fail(failure)
 
+    def warm_up_to(self, step: int, most_s: float = math.inf) -> None:
+        """Take untimed steps until so many have been taken in all, or the time is up."""
+        spent_s = 0.0
+        with self.awake() as worker:
+            while worker.steps_taken < step and spent_s < most_s:
+                spent_s += worker.run(min(step - worker.steps_taken, worker.block_steps())).seconds
+
+    def begin_timing(self, refill_steps: int = 0) -> None:
+        """Start the statistics. That releases free memory, so some untimed steps take it back."""
+        if not self.ok:
+            return
+        with self.awake() as worker:
+            worker.begin_metering()
+            if refill_steps:
+                worker.run(refill_steps)
+
     def add(self, block: Block) -> None:
         measured = self.round
+        measured.first_step = measured.first_step or block.first_step
+        measured.pass_steps = block.pass_steps
+        if block.tokens is not None:
+            measured.tokens = (measured.tokens or 0) + block.tokens
         measured.block_steps.append(block.steps)
         measured.block_seconds.append(round(block.seconds, 9))
         measured.block_samples.append(block.samples)
@@ -136,12 +175,43 @@ class Member:
         if block.recompile_s is not None:
             measured.recompile_s = (measured.recompile_s or 0) + block.recompile_s
 
-    def close(self) -> None:
-        """Verify again, while awake."""
-        closing, record = self.worker.close(), self.record
-        self.round.checks += closing.checks
+    def finish(self, extras: Extras) -> None:
+        """Read the statistics, take the extra measurements, and verify again."""
+        with self.awake() as worker:
+            usage = self.round.usage = worker.end_metering()
+            if extras.weights:
+                self.weights = worker.snapshot()
+            if extras.score:
+                self.score = worker.evaluate()
+            if extras.collection:
+                usage.freed_by_collection_bytes = worker.freed_by_collection()
+            if extras.energy:
+                alone = worker.measure_energy()
+                usage.gpu, usage.unmeasured = alone.gpu, alone.unmeasured
+            if extras.allocations:
+                worker.count_allocations(usage)
+            if extras.growth:
+                usage.held_bytes_per_step = worker.held_per_step()
+            if extras.observation:
+                self._observe()
+            self._close()
+
+    def _observe(self) -> None:
+        found, usage = self.worker.observe(), self.round.usage
+        self.record.flops_per_step, usage.host_syncs = found.flops_per_step, found.host_syncs
+        if found.why_no_flops:
+            usage.unmeasured["flops_per_s"] = found.why_no_flops
+
+    def _close(self) -> None:
+        closing, record, measured = self.worker.close(), self.record, self.round
+        measured.checks += closing.checks
+        measured.missed_updates = closing.missed_updates
+        measured.stopped_updating = closing.stopped_updating
         earlier = closing.unmoved if self.is_first else record.unmoved
         record.unmoved = [name for name in closing.unmoved if name in earlier]
+        record.uncounted = record.uncounted or closing.uncounted
+        record.sources |= self.worker.child.sources
+        record.failed_resume = record.log = record.stacks = None
 
     def _post_mortem(self, failure: CaseFailed) -> None:
         if self.round.epochs:

@@ -1,6 +1,7 @@
 """The driver's hold on a fork server and on its workers: timeouts, logs and endings."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -8,19 +9,19 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import psutil
 
+from benchbed.probes import environment
 from benchbed.probes.machine import available_memory, oom_kills
-from benchbed.spec import Case, Status
+from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import PROTOCOL, Phase, Reply, over_limit
 from benchbed.spec.requests import Fork, Reap, Request
-from benchbed.spec.sweep import Sweep
 from benchbed.spec.text import format_bytes
 from benchbed.worker.channel import Channel
 
@@ -56,16 +57,32 @@ class _Log:
         return self._tail.decode(errors="replace").strip()
 
 
+@dataclass(frozen=True)
+class Launch:
+    """How a fork server's interpreter is started."""
+
+    python: str
+    folder: str
+    variables: tuple[tuple[str, str], ...]
+    # Those that a user's file sets before it imports its framework.
+    early_variables: tuple[tuple[str, str | None], ...] = ()
+
+
 class Server:
-    def __init__(self, python: str, env: dict[str, str], folder: Path, timeout: float) -> None:
+    """A process that has imported a framework, and forks workers. Threads may share it."""
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        python, folder, env = launch.python, launch.folder, dict(launch.variables)
+        env[environment.CARRIER] = json.dumps(dict(launch.early_variables))
         self._python, self._timeout, self._greeted = python, timeout, False
+        self._asking = threading.Lock()
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._channel, self._log = Channel(ours), _Log()
         descriptors = theirs.fileno(), lifeline
         try:
             self._process = subprocess.Popen(
-                [python, "-P", "-m", "benchbed.worker", str(folder), *map(str, descriptors)],
+                [python, "-P", "-m", "benchbed.worker", folder, *map(str, descriptors)],
                 cwd=folder,
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -89,11 +106,15 @@ class Server:
 
     def ask(self, request: Request, descriptors: Sequence[int] = ()) -> Any:
         try:
-            if not self._greeted:
-                self._greet()
-            self._channel.send(request, descriptors)
-            return self._result()
-        except (EOFError, ConnectionError):
+            with self._asking:
+                if not self._greeted:
+                    self._greet()
+                self._channel.send(request, descriptors)
+                return self._result()
+        except KeyboardInterrupt:
+            self.close()  # its answer would otherwise be taken for that of the next request
+            raise
+        except (EOFError, OSError):
             self.close()
             last_words = self._log.tail().rpartition("\n")[2]
             if self._greeted:
@@ -133,12 +154,31 @@ class Server:
             self._process.wait()
 
 
-class Child:
-    """A forked worker. Whatever goes wrong in it comes out of `call` as CaseFailed."""
+@dataclass(frozen=True)
+class Limits:
+    """When the driver gives a worker up."""
 
-    def __init__(self, server: Server, sweep: Sweep, case: Case | None = None) -> None:
-        self._server, self._sweep = server, sweep
-        self._rss_limit = sweep.memory_limit if case and not case.on_gpu else None
+    timeout: float  # without progress while it takes steps, in seconds
+    start_timeout: float  # the same in its other phases
+    rss_bytes: int | None = None
+
+
+class Child:
+    """A forked worker. Whatever goes wrong in it comes out of `call` as CaseFailed.
+
+    `on_import` is given the digests of the user's files as the worker imports them.
+    """
+
+    def __init__(
+        self,
+        server: Server,
+        fork: Fork,
+        limits: Limits,
+        on_import: Callable[[dict[str, str]], dict[str, str]],
+    ) -> None:
+        self._server, self._limits, self._on_import = server, limits, on_import
+        self._rss_limit = limits.rss_bytes
+        self.sources: dict[str, str] = {}  # what `on_import` gave back
         self._oom_kills, self._exit_code = oom_kills(), None
         self.stacks: str | None = None
         ours, theirs = socket.socketpair()
@@ -148,7 +188,7 @@ class Child:
         self.pid: int | None = None
         try:
             given = theirs.fileno(), lifeline, self._log.writer, self._stack_file.fileno()
-            self.pid = server.ask(Fork(case.threads if case else None), given)
+            self.pid = server.ask(fork, given)
         except BaseException:
             self.end()
             raise
@@ -178,15 +218,17 @@ class Child:
 
     def _await_reply(self, phase: Phase, patience: float | None) -> Reply:
         if phase != "running":
-            patience = self._sweep.start_timeout
-        patience = patience or self._sweep.timeout
+            patience = self._limits.start_timeout
+        patience = patience or self._limits.timeout
         # Counted in slices, so that a suspended laptop or driver is not taken for a stall.
         interval = min(
             patience, _WATCH_LIMIT_EVERY_S if self._rss_limit else _WATCH_MACHINE_EVERY_S
         )
         for _ in range(round(patience / interval)):
             if line := self._channel.receive(interval):
-                return msgspec.json.decode(line, type=Reply)
+                reply = msgspec.json.decode(line, type=Reply)
+                self.sources |= self._on_import(reply.sources)
+                return reply
             rss = self._rss()
             if rss is None:  # dead, though a child of its own still holds the socket
                 raise EOFError

@@ -1,83 +1,156 @@
-"""Live workers timed in alternating short blocks, so that all of them meet the same noise."""
+"""Times live workers in alternating short blocks, so that all of them meet the same noise."""
 
 import random
+import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 from benchbed.probes import machine
+from benchbed.spec.protocol import Block
 from benchbed.supervisor.member import Member
+from benchbed.supervisor.stretches import FixedStretch, Length, LongStretch, Stretch, TimedStretch
 
 TURN_SECONDS = 0.025
-# After a pause the caches are cold. That shows in a step shorter than this, so one goes untimed.
+# A pause leaves the caches cold. The built-in model then takes one untimed step, if a step is
+# shorter than this. A user's steps must all be timed, so they get longer turns instead.
 _SHORT_STEP_S = 0.05
-_PREFETCHING_STEPS, _PREFETCHING_SECONDS = 32, 0.4
+_LONG_TURN_S, _TURNS_A_STRETCH = 0.1, 10
+# A loader's reads and sleeps finish while its worker is paused. Long turns make that negligible.
+_PREFETCHING_STEPS, _PREFETCHING_SECONDS = 64, (0.5, 3.0)
+_FIRST_PASS_SHARE = 1 / 3  # of a round's length, up to which the first pass is left as warm-up
+_PAIRED_TURN_S, _LEAST_PAIRED_BLOCKS = 0.015, 5
 _ENOUGH_CALLS, _CALLS_A_TURN = 1000, 250
 
-Turn = Callable[[], float | None]  # gives the seconds that it timed, or None to drop out
+
+def time_in_turns(members: Sequence[Member], length: Length) -> None:
+    """Time a stretch of each member. All advance at the same pace, and end together."""
+    for member in members:
+        _warm_up([member], length, TURN_SECONDS)
+    stretches = {member: _stretch([member], length) for member in members if member.ok}
+
+    while stretches:
+        wanted = {
+            member: _turn_steps(member, stretch, TURN_SECONDS)
+            for member, stretch in stretches.items()
+        }
+        due = next_turns(stretches, wanted)
+        for member in random.Random().sample(due, len(due)):
+            stretch = stretches[member]
+            is_cold = len(members) > 1 and member.worker.step_s < _SHORT_STEP_S
+            lead_in = int(is_cold and not member.opening.may_have_periodic_work)
+            block = _take_turn(member, stretch.next_block(wanted[member]), lead_in)
+            if block:
+                stretch.add(block.steps, block.seconds, block.pass_steps)
+            if not block or stretch.is_done():
+                del stretches[member]
 
 
-def alternate(turns: Sequence[Turn], seconds: float, in_step: bool = False, least: int = 1) -> None:
-    """Give each about `seconds`, in a new random order every cycle, and `least` turns or more.
+def next_turns(stretches: dict[Member, Stretch], turn_steps: dict[Member, int]) -> list[Member]:
+    """Those whose turn it is. One that is more than a turn ahead of another waits for it."""
+    progress, after_turn = {}, {}
+    for member, stretch in stretches.items():
+        goal = stretch.goal()
+        progress[member] = stretch.steps / goal
+        after_turn[member] = (stretch.steps + turn_steps[member]) / goal
+    earliest_end = min(after_turn.values())
+    return [member for member in stretches if progress[member] < earliest_end]
 
-    One whose turns are long sits out until the others have caught up. With `in_step`, none does.
-    """
-    spent, cycles = dict.fromkeys(range(len(turns)), 0.0), 0
-    while spent and (cycles < least or _progress(spent, in_step) < seconds):
-        cycles += 1
-        limit = min(seconds, min(spent.values()) + TURN_SECONDS)
-        due = [at for at, used in spent.items() if in_step or cycles <= least or used < limit]
-        for at in random.Random().sample(due, len(due)):
-            if (used := turns[at]()) is not None:
-                spent[at] += used
-            elif in_step:
+
+def time_in_step(members: Sequence[Member], length: Length) -> None:
+    """Time the very same steps of each member, in the same blocks. A failure ends it for all."""
+    _warm_up(members, length, _PAIRED_TURN_S)
+    if not all(member.ok for member in members):
+        return
+    stretch = _stretch(members, length, _LEAST_PAIRED_BLOCKS)
+    while not stretch.is_done():
+        wanted = max(_turn_steps(member, stretch, _PAIRED_TURN_S) for member in members)
+        # A side that is much the slower must not be given blocks that outlast its timeout.
+        wanted = min(wanted, *(m.worker.block_steps(_PREFETCHING_SECONDS[1]) for m in members))
+        steps, blocks = stretch.next_block(wanted), []
+        for member in random.Random().sample(list(members), len(members)):
+            if not (block := _take_turn(member, steps)):
                 return
-            else:
-                del spent[at]
+            blocks.append(block)
+        seconds = statistics.fmean(block.seconds for block in blocks)
+        stretch.add(steps, seconds, _longest([block.pass_steps for block in blocks]))
 
 
-def _progress(spent: dict[int, float], in_step: bool) -> float:
-    return sum(spent.values()) / len(spent) if in_step else min(spent.values())
+def _take_turn(member: Member, steps: int, lead_in: int = 0) -> Block | None:
+    """None if the member has failed."""
+    with member.awake() as worker:
+        block = worker.run(steps, lead_in)
+        member.add(block)
+        return block
+    return None
 
 
-def turn_steps(member: Member, seconds: float = TURN_SECONDS) -> int:
-    steps = member.worker.block_steps(seconds)
+def _warm_up(members: Sequence[Member], length: Length, turn_s: float) -> None:
+    """Bring members that are to take the same steps up to their first timed step."""
+    if not members[0].opening.may_have_periodic_work:
+        refill_steps = members[0].worker.block_steps(min(length.seconds, turn_s))
+        for member in members:
+            member.begin_timing(refill_steps=refill_steps)
+        return
+    leader = members[0]
+    untimed = max(member.worker.steps_taken for member in members)
+    if not leader.is_first:
+        untimed = (leader.record.rounds[0].first_step or 0) - 2
+    elif pass_steps := leader.opening.pass_steps:
+        # The first pass fills caches and compiles for new shapes, which a long run does only once.
+        most_s = _FIRST_PASS_SHARE * length.seconds
+        if pass_steps * leader.worker.step_s <= most_s:
+            leader.warm_up_to(pass_steps, most_s)
+            untimed = max(untimed, leader.worker.steps_taken)
+    for member in members:
+        if member.ok:
+            member.warm_up_to(untimed)
+        member.begin_timing(refill_steps=1)
+
+
+def _stretch(members: Sequence[Member], length: Length, least_blocks: int = 1) -> Stretch:
+    step_s = statistics.fmean(member.worker.step_s for member in members)
+    if not length.is_limit:
+        return TimedStretch(step_s, length.seconds, least_blocks)
+    if not members[0].is_first:
+        return FixedStretch(step_s, members[0].record.rounds[0].steps)
+    has_passes = any(member.opening.restarts_batches for member in members)
+    pass_steps = _longest([member.opening.pass_steps for member in members])
+    return LongStretch(step_s, length.seconds, has_passes, pass_steps)
+
+
+def _longest(passes: list[int | None]) -> int | None:
+    """None unless all the lengths are known."""
+    known = [steps for steps in passes if steps]
+    return max(known) if len(known) == len(passes) else None
+
+
+def _turn_steps(member: Member, stretch: Stretch, usual_s: float) -> int:
+    worker, total_s = member.worker, stretch.goal() * stretch.step_s
+    turn_s = usual_s
     if member.opening.prefetches:
-        return max(steps, min(_PREFETCHING_STEPS, member.worker.block_steps(_PREFETCHING_SECONDS)))
-    return steps
-
-
-def time_blocks(
-    members: Sequence[Member], seconds: float, steps: int | None = None, least: int = 1
-) -> None:
-    """Add blocks to each member's round. With `steps`, all take the very same blocks."""
-
-    def turn(member: Member) -> float | None:
-        with member.awake() as worker:
-            is_cold = len(members) > 1 and not steps and worker.step_s < _SHORT_STEP_S
-            block = worker.run(
-                steps or turn_steps(member, min(seconds, TURN_SECONDS)), int(is_cold)
-            )
-            member.add(block)
-            return max(block.seconds, TURN_SECONDS / 20)  # or trivial steps would take for ever
-        return None
-
-    alternate([partial(turn, member) for member in members], seconds, bool(steps), least)
+        shortest, longest = _PREFETCHING_SECONDS
+        turn_s = min(max(shortest, _PREFETCHING_STEPS * stretch.step_s), longest)
+    elif member.opening.may_have_periodic_work:
+        turn_s = min(max(usual_s, total_s / _TURNS_A_STRETCH), _LONG_TURN_S)
+    return worker.block_steps(min(turn_s, total_s))
 
 
 def time_calls(members: Sequence[Member], seconds: float) -> None:
-    """Add single calls, for latency, to the rounds of those that only predict. A high
-    percentile needs many, so they get up to three times `seconds`."""
-
-    def turn(member: Member) -> float | None:
-        with member.awake() as worker:
-            calls = worker.time_calls(min(_CALLS_A_TURN, max(4, 2 * turn_steps(member))))
-            member.round.call_seconds += [round(call, 8) for call in calls]
-            return sum(calls) if len(member.round.call_seconds) < _ENOUGH_CALLS else None
-        return None
-
-    alternate([partial(turn, m) for m in members if m.ok and not m.opening.trains], 3 * seconds)
+    """Time single calls, for latency, in the members that only predict. A high percentile needs
+    many calls, so each gets up to three times `seconds`."""
+    due = [member for member in members if member.ok and not member.opening.trains]
+    while due:
+        least_s = min(sum(member.round.call_seconds) for member in due)
+        for member in random.Random().sample(due, len(due)):
+            calls = member.round.call_seconds
+            if sum(calls) > least_s + TURN_SECONDS:
+                continue
+            with member.awake() as worker:
+                count = min(_CALLS_A_TURN, max(4, 2 * worker.block_steps(TURN_SECONDS)))
+                calls += [round(call, 8) for call in worker.time_calls(count)]
+            if not member.ok or len(calls) >= _ENOUGH_CALLS or sum(calls) >= 3 * seconds:
+                due.remove(member)
 
 
 @contextmanager

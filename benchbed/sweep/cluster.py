@@ -11,8 +11,8 @@ import msgspec
 from benchbed.spec import BenchbedError, Case, Status
 from benchbed.spec.record import Record, Software
 from benchbed.supervisor.console import warn
+from benchbed.supervisor.groups import MOST_MEMBERS, Keep
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.rounds import MOST_MEMBERS, Keep
 from benchbed.sweep import node
 from benchbed.sweep.cluster_nodes import Node, Nodes
 from benchbed.sweep.own_plan import chosen, expand_subjects

@@ -6,6 +6,7 @@ import time
 import uuid
 import warnings
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +86,7 @@ class Nodes:
             else backend_labels(sweep)
         )
         # Not the bare key, which Dask would take for a reference to the task itself.
-        arguments = key.encode(), PROTOCOL, msgspec.json.encode(sweep), self._files(), labels
+        arguments = key.encode(), PROTOCOL, msgspec.json.encode(sweep), self._files, labels
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             return Node(
@@ -96,8 +97,10 @@ class Nodes:
         arguments = one.joined.key.encode(), msgspec.json.encode(cases), budget
         return self._client.submit(node.measure, *arguments, workers=[one.address], pure=False)
 
+    @cached_property
     def _files(self) -> dict[str, bytes]:
-        """What the user brought travels with the task, so no file system need be shared."""
+        """What the user brought travels with the task, so no file system need be shared. It is
+        read once, so that a node that joins late gets the same code."""
         inputs, subject = self._host.inputs, self._host.subject_file
         files = _subject_files(subject) if subject else {}
         if inputs.init:

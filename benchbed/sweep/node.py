@@ -120,7 +120,7 @@ def measure(key: bytes, cases: bytes, budget: float) -> bytes | None:
 
     with busy:
         group = msgspec.json.decode(cases, type=list[Case])
-        Schedule(host, group, load, keep).run(time.monotonic() + budget)
+        Schedule(host, group, load, keep).run(time.monotonic(), budget)
     return msgspec.json.encode([(scrub(record), weights) for record, weights in kept.values()])
 
 

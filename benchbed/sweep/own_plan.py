@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchbed.analysis.row import COLUMNS
+from benchbed.analysis.row import FIRST_COLUMNS
 from benchbed.data.limits import check_case_count
 from benchbed.spec import BenchbedError, Case
 from benchbed.spec.case import AXES, Scalar
@@ -19,7 +19,11 @@ from benchbed.sweep.options import axis_values
 Axes = dict[str, list[Any]]
 
 _GENERAL = [name for name, axis in AXES.items() if axis.general]
-_RESERVED = {*COLUMNS, *SETTINGS, "round", "block", "epoch", "out"} - {*AXES, *MLP_SETTINGS, "name"}
+_RESERVED = {*FIRST_COLUMNS, *SETTINGS, "round", "block", "epoch", "out"} - {
+    *AXES,
+    *MLP_SETTINGS,
+    "name",
+}
 
 
 def chosen(sweep: Sweep, declarations: list[Declaration]) -> list[Declaration]:

@@ -20,6 +20,7 @@ from benchbed.store.folder import RunFolder
 from benchbed.store.privacy import scrub
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
+from benchbed.sweep.keeper import Keeper
 from benchbed.sweep.plan import plan
 from benchbed.sweep.progress import Progress
 from benchbed.sweep.schedule import Schedule, default_budget
@@ -46,11 +47,11 @@ def run_sweep(sweep: Sweep, folder: RunFolder, resume: bool, client: Any = None)
         labels = dict.fromkeys(case.backend for case in cases)
         software = {name: found for name in labels if (found := (cluster or host).software(name))}
         stack.enter_context(folder.lock(resume))
-        begin_run(folder, host, cases, software, on_cluster=bool(cluster))
+        keeper = begin_run(folder, host, cases, software, on_cluster=bool(cluster))
         with Progress(0) as progress:
 
             def keep(record: Record, weights: bytes | None) -> None:
-                folder.write_record(record, weights)
+                keeper.keep(record, weights)
                 progress.finished(record)
 
             if cluster:
@@ -59,7 +60,7 @@ def run_sweep(sweep: Sweep, folder: RunFolder, resume: bool, client: Any = None)
                 cluster.run(owed, keep)
                 return
             schedule = Schedule(host, cases, partial(usable, folder), keep, progress)
-            schedule.run(began + default_budget(sweep, len(cases)))
+            schedule.run(began, default_budget(sweep, len(cases)))
         if outcome := schedule.outcome():
             warn(outcome)
 
@@ -71,7 +72,7 @@ def begin_run(
     software: dict[str, Software],
     on_cluster: bool = False,
     is_search: bool = False,
-) -> None:
+) -> Keeper:
     """Write the manifest. Raises BenchbedError if a stored run cannot go on with these."""
     commit, commit_time, dirty = current_commit()
     manifest = Manifest(
@@ -87,7 +88,11 @@ def begin_run(
         software=software,
         is_search=is_search,
     )
-    folder.write_manifest(_continued(folder, manifest) if folder.is_run else manifest)
+    if folder.is_run:
+        manifest = _continued(folder, manifest)
+    keeper = Keeper(folder, host)
+    folder.write_manifest(manifest)
+    return keeper
 
 
 def _mention_missing_frameworks(sweep: Sweep) -> None:
@@ -108,6 +113,8 @@ def _continued(folder: RunFolder, new: Manifest) -> Manifest:
         for name in _FIXED_SETTINGS
         if getattr(old.sweep, name) != getattr(new.sweep, name)
     ]
+    if not changes and old.sweep.times_long_stretch != new.sweep.times_long_stretch:
+        changes.append(f"seconds {old.sweep.seconds or 'unset'} → {new.sweep.seconds or 'unset'}")
     for key, name in (("data", "the data"), ("init", "the starting weights")):
         if old.inputs.get(key) != new.inputs.get(key):
             changes.append(name)

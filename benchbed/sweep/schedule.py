@@ -13,18 +13,25 @@ from benchbed.spec.record import Record
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.text import format_seconds, plus_minus
 from benchbed.stats.speedups import Interval, rounds_needed
+from benchbed.supervisor.groups import MOST_MEMBERS, Keep, add_rounds
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import new_record
 from benchbed.supervisor.peaks import Peaks
-from benchbed.supervisor.rounds import MOST_MEMBERS, Keep, add_rounds
+from benchbed.supervisor.stretches import round_length
 from benchbed.sweep.progress import Progress
 
 FIRST_STAGE = 3  # rounds
-BUDGET_A_CASE_S = 5.5
+_USUAL_OPENING_S = 0.5
+_BUDGET_A_CASE_S, _LONG_BUDGET_A_CASE_S = 5.5, 15
 
 
 def default_budget(sweep: Sweep, cases: int) -> float:
-    return sweep.budget or BUDGET_A_CASE_S * cases * max(1, sweep.round_seconds / 0.5)
+    """The seconds after which no more rounds are added."""
+    if sweep.budget:
+        return sweep.budget
+    if sweep.times_long_stretch:
+        return _LONG_BUDGET_A_CASE_S * cases
+    return _BUDGET_A_CASE_S * cases * max(1, sweep.round_seconds / 0.5)
 
 
 def rival_sets(cases: Iterable[Case], sweep: Sweep) -> list[list[list[Case]]]:
@@ -49,6 +56,7 @@ class Schedule:
     ) -> None:
         self._host, self._sweep = host, host.sweep
         self._load, self._keep, self._progress = load, keep, progress
+        self._length = round_length(host.sweep)
         self._peaks = Peaks(host, cases)
         self._cases = {case.id: case for case in cases}
         self._rows: dict[Case, Row] = {}  # of the cases that are ok so far
@@ -58,21 +66,29 @@ class Schedule:
             if record := load(case):
                 self._note(record)
 
-    def run(self, deadline: float) -> None:
-        """`deadline` is on the monotonic clock. The first stage may overrun it."""
-        fixed = self._sweep.fixed_rounds
+    def run(self, began: float, budget_s: float) -> None:
+        """`began` is on the monotonic clock. The first stage may overrun the budget."""
+        sweep, fixed = self._sweep, self._sweep.fixed_rounds
+        planned_rounds = (fixed or FIRST_STAGE) * max(1, len(self._cases))
+        self._length = round_length(sweep, budget_s if sweep.budget else None, planned_rounds)
         # A budget that the user gives may cut the first stage to the two rounds of an interval.
-        least = fixed or (2 if self._sweep.budget else FIRST_STAGE)
+        least = fixed or (2 if sweep.budget else FIRST_STAGE)
         was_finished = not self._owed(dict.fromkeys(self._rounds, least))
         self._on_plan(sum(max(0, least - count) for count in self._rounds.values()))
         while due := self._owed(dict.fromkeys(self._rounds, least)):
             self._add_round(due, planned=least)
-        if fixed or (was_finished and not self._sweep.budget):
-            return
+        if not fixed and (sweep.budget or not was_finished):
+            self._sharpen(began + budget_s)
+
+    def _sharpen(self, deadline: float) -> None:
+        """Add the rounds that the intervals so far ask for, then look at the intervals again."""
         targets = dict.fromkeys(self._rounds, FIRST_STAGE)
-        while due := self._affordable(
-            self._owed(targets) or self._owed(targets := self._targets()), deadline
-        ):
+        while True:
+            if not self._owed(targets):
+                targets = self._targets()
+            due = self._affordable(self._owed(targets), deadline)
+            if not due:
+                return
             self._on_plan(len(due))
             self._add_round(due)
 
@@ -101,15 +117,25 @@ class Schedule:
         }
 
     def _affordable(self, due: list[Case], deadline: float) -> list[Case]:
-        """Those with the fewest rounds and the widest intervals, each with its baseline."""
-        widths, left_s, chosen = self._widths(), deadline - time.monotonic(), dict[Case, None]()
-        usual_cost = statistics.fmean(self._cost_s.values() or [1])
-        for case in sorted(due, key=lambda case: (self._rounds[case], -widths.get(case, 0))):
-            baseline = self._rows[case].baseline
-            pair = {case, self._cases[str(baseline.id)] if baseline else case} - chosen.keys()
-            cost = sum(self._cost_s.get(one, usual_cost) for one in pair)
-            if cost <= left_s:
-                chosen, left_s = chosen | dict.fromkeys(pair), left_s - cost
+        """The cases of the next round, as far as the time allows.
+
+        A case is measured again with all that share its baseline. They then meet the same drift,
+        so that their throughputs compare as their speed-ups do.
+        """
+        self._widths()  # it finds the baselines
+        families: dict[str | None, list[Case]] = {}
+        for case, row in self._rows.items():
+            families.setdefault((row.baseline or row).id, []).append(case)
+
+        def rounds_of(family: list[Case]) -> int:
+            return min(self._rounds[case] for case in family)
+
+        left_s, owed, chosen = deadline - time.monotonic(), set(due), set()
+        for family in sorted(families.values(), key=rounds_of):
+            cost = sum(self._cost_s[case] for case in family)
+            if owed.intersection(family) and cost <= left_s:
+                chosen.update(family)
+                left_s -= cost
         return [case for case in self._rounds if case in chosen]
 
     def _add_round(self, due: list[Case], planned: int = 0) -> None:
@@ -129,7 +155,8 @@ class Schedule:
                 self._host,
                 [list(map(self._record, rivals)) for rivals in sets],
                 keep,
-                self._progress.opened if self._progress else None,
+                self._length,
+                self._progress.opened if self._progress else lambda _: None,
             )
             self._cost_s |= dict.fromkeys(cases, (time.monotonic() - began) / len(cases))
         self._host.stop_light_servers()
@@ -154,6 +181,8 @@ class Schedule:
         if record.status == Status.OK:
             self._rounds[case], self._rows[case] = len(record.rounds), record_row(record)
             self._rows[case].record = None  # a long sweep's records stay on disk
+            timed_s = record.rounds[-1].seconds
+            self._cost_s.setdefault(case, timed_s + _USUAL_OPENING_S)
         else:
             self._rounds.pop(case, None)
             self._rows.pop(case, None)
@@ -167,10 +196,11 @@ class Schedule:
             f"The speed-ups' intervals are {plus_minus(statistics.median(widths.values()))} at the "
             f"median, and {plus_minus(max(widths.values()))} at the widest"
         )
-        if max(widths.values()) <= within or not self._cost_s:
+        if max(widths.values()) <= within:
             return f"{reached}."
-        usual_cost = statistics.fmean(self._cost_s.values())
-        more_s = sum((n - self._rounds[case]) * usual_cost for case, n in self._targets().items())
+        targets = self._targets()
+        more_rounds = max(targets[case] - self._rounds[case] for case in targets)
+        more_s = more_rounds * sum(self._cost_s[case] for case in self._rounds)
         return (
             f"{reached}. {plus_minus(within)} for all would take about {format_seconds(more_s)} "
             "more: resume with that --budget."

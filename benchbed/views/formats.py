@@ -6,9 +6,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from benchbed.analysis.labels import group, label, naming_axes, varying
+from benchbed.analysis.labels import group, label, naming_axes, own_axes, varying
 from benchbed.analysis.results import Results
-from benchbed.analysis.row import COLUMNS, Row
+from benchbed.analysis.row import ADDED_COLUMNS, FIRST_COLUMNS, Row
 from benchbed.analysis.summary import details, summarize
 from benchbed.spec import BenchbedError
 from benchbed.spec.metrics import METRICS
@@ -44,7 +44,7 @@ def to_json(value: Any) -> str:
 def as_csv(results: Results) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    names = list(dict.fromkeys([*COLUMNS, *results.column_names]))  # the same for every run
+    names = list(dict.fromkeys([*FIRST_COLUMNS, *own_axes(results.rows), *ADDED_COLUMNS]))
     writer.writerow(map(_csv_cell, names))
     writer.writerows([_csv_cell(row.get(name)) for name in names] for row in results.rows)
     return text.getvalue().removesuffix("\n")
@@ -122,6 +122,8 @@ def as_github(results: Results) -> str:
         named += [(row, name) for _, _, row, name in _exportable(results)]
     for row, name in named:
         entry = {"name": name, "unit": "samples/s", "value": row.samples_per_s}
+        if row.samples_per_s is None and row.step_s:
+            entry |= {"unit": "steps/s", "value": 1 / row.step_s}
         if row.samples_per_s_high and row.samples_per_s_low:
             entry["range"] = f"± {(row.samples_per_s_high - row.samples_per_s_low) / 2:.0f}"
         entries.append(entry | {"extra": "\n".join(filter(None, [row.technique, row.machine]))})

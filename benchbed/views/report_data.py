@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from benchbed.analysis.coverage import limits_of, timed_steps
 from benchbed.analysis.labels import (
     differing,
     group,
@@ -21,7 +22,8 @@ from benchbed.views.colours import OTHER_COLOURS, colour
 from benchbed.views.tables import shown_figure
 
 _PLOTTED = (
-    *("samples_per_s", "speedup", "latency_p50_s", "latency_p99_s", "time_to_target_s", "step_s"),
+    *("samples_per_s", "tokens_per_s", "speedup", "latency_p50_s", "latency_p99_s"),
+    *("time_to_target_s", "step_s"),
     *("train_s", "peak_share", "compile_s", "gpu_payback_steps", "compile_payback_steps"),
     *("alloc_bytes_per_step", "alloc_bytes", "gc_share", "page_faults_per_step"),
     *("peak_rss_bytes", "peak_device_bytes", "input_wait_share"),
@@ -40,7 +42,6 @@ def page_data(results: Results) -> dict[str, Any]:
     runs = [run[0] for run in in_order(rows)]
     repeats = len(rows) / (len(group(rows, identity(rows))) or 1)  # of a case, on average
     naming = differing(rows) or naming_axes(rows)
-    places = {row: index for index, row in enumerate(rows)}
     tabled = [name for name, metric in METRICS.items() if metric.heading]
     shown = [
         name
@@ -71,11 +72,11 @@ def page_data(results: Results) -> dict[str, Any]:
         "ownBaseline": ", ".join(f"{axis} {value}" for axis, value in results.baseline.items()),
         "palette": OTHER_COLOURS,
         "studentT": [round(t_quantile(tenths / 10, 0.025), 4) for tenths in range(10, 601)],
-        "rows": [{"name": label(row, naming)} | _row(row, axes, shown, places) for row in rows],
+        "rows": [{"name": label(row, naming)} | _row(row, axes, shown) for row in rows],
     }
 
 
-def _row(row: Row, axes: list[str], metrics: list[str], places: dict[Row, int]) -> dict[str, Any]:
+def _row(row: Row, axes: list[str], metrics: list[str]) -> dict[str, Any]:
     figures = {name: shown_figure(row, name) for name in (*metrics, *_INTERVAL_ENDS)}
     epochs = row.record.rounds[0].epochs if row.record and row.record.rounds else []
     elapsed, curve = 0.0, []
@@ -91,9 +92,8 @@ def _row(row: Row, axes: list[str], metrics: list[str], places: dict[Row, int]) 
         "figures": {
             name: float(f"{value:.6g}") for name, value in figures.items() if value is not None
         },
-        "baseline": places.get(row.baseline) if row.baseline else None,
-        "series": row.series,
-        "whole": row.whole_series,
+        "logSpeeds": row.log_speeds,
+        "unit": None if row.speed_note else row.unit,
         "noise": row.noise,
         "curve": curve,
         "evidence": _evidence(row),
@@ -106,6 +106,9 @@ def _evidence(row: Row) -> list[str]:
         row.verification and f"Verified by: {row.verification}",
         row.verification_note,
     ]
+    if steps := timed_steps([row]):
+        lines.append(" ".join([f"Timed: {steps}.", *limits_of([row])]))
+    lines.append(row.speed_note and f"Not ranked: {row.speed_note}")
     lines.append(row.technique and f"Technique: {row.technique}")
     if (record := row.record) and (seen := record.evidence):
         lines.append(

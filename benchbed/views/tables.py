@@ -16,12 +16,12 @@ from benchbed.analysis.speedups import speed_half_width
 from benchbed.analysis.summary import Section
 from benchbed.spec import Status
 from benchbed.spec.metrics import METRICS, Unit
-from benchbed.spec.text import format_bytes, format_seconds, plus_minus, printable
+from benchbed.spec.text import format_bytes, format_count, format_seconds, plus_minus, printable
 from benchbed.stats.speedups import Interval
 
 _RULED_HEADINGS = Box("    \n    \n ─  \n    \n    \n    \n    \n    \n")
 FORMATS: dict[Unit, Callable[[float], str]] = {
-    "count": "{:,.0f}".format,
+    "count": format_count,
     "bytes": format_bytes,
     "seconds": format_seconds,
     "share": "{:.1%}".format,
@@ -64,9 +64,15 @@ def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
             columns.append(figures("95%", list(map(_INTERVALS[name], rows)), plus_minus))
     findings = Column("findings", [", ".join(row.findings) for row in rows])
     columns = [*filled(columns), Column("status", [row.status for row in rows])]
+    if len({(row.first_timed_step, row.last_timed_step) for row in rows if row.verified}) > 1:
+        columns[-1:-1] = filled([Column("timed steps", [_timed_steps(row) for row in rows])])
     if any(row.get("subject") for row in rows):
         columns.append(Column("verified by", [row.verification or "" for row in rows]))
     return [*columns, *filled([findings])]
+
+
+def _timed_steps(row: Row) -> str:
+    return f"{row.first_timed_step:,}–{row.last_timed_step:,}" if row.first_timed_step else ""
 
 
 def shown_figure(row: Row, metric: str) -> float | None:

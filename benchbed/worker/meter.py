@@ -69,7 +69,8 @@ class Meter:
         return rises_in_jumps(rss) and climb <= heap.unallocated()
 
     def _check_threads(self) -> None:
-        if self._case.on_gpu or not (asked := self._case.threads):
+        asked = self._case.threads
+        if self._case.on_gpu or not asked or not self._subject.job.sets_threads:
             return
         for toolkit in backends.toolkits():
             if (size := toolkit.threads() or 0) > asked:

@@ -8,6 +8,7 @@ import msgspec
 from benchbed import backends
 from benchbed.probes import software
 from benchbed.probes.cpu import widest_vectors
+from benchbed.probes.environment import THREAD_VARIABLES
 from benchbed.spec.protocol import Origin, SubjectCode
 from benchbed.subjects.own.loading import module_name
 
@@ -26,6 +27,8 @@ def read_origin(adapter: str, code: SubjectCode | None) -> Origin:
     found = software.describe_software(modules, frameworks, (code and code.function) or b"")
     in_use = [one for one in frameworks if not one.module or one in backends.imported()]
     names = [name for one in in_use for name in one.steering]  # a fixed list: no secret is stored
+    if code:
+        names += THREAD_VARIABLES
     tuning = {name: os.environ[name] for name in names if name in os.environ}
     handicaps = _slow_settings(tuning)
     for toolkit in backends.toolkits():

@@ -11,10 +11,10 @@ import threading
 
 from threadpoolctl import threadpool_limits
 
+from benchbed.probes.environment import THREAD_VARIABLES
+
 # Where glibc's fenv_t keeps the control register, in 32-bit words, and its flush-to-zero bits.
 _FLUSH_BITS = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS",
-                     "TF_NUM_INTRAOP_THREADS", "PJRT_NPROC")  # fmt: skip
 
 
 def end_with_driver(lifeline: int) -> None:
@@ -38,19 +38,14 @@ def end_with_driver(lifeline: int) -> None:
         threading.Thread(target=end_on_close, args=(None,), daemon=True).start()
 
 
-def set_threads(threads: int, pinned_cpu: int | None) -> None:
-    if pinned_cpu is not None and hasattr(os, "sched_setaffinity"):
-        allowed = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, {pinned_cpu})
-        # A loader's processes are not held to the one core.
-        os.register_at_fork(after_in_child=lambda: os.sched_setaffinity(0, allowed))
+def set_threads(threads: int) -> None:
     os.environ.update(thread_variables(threads))
     threadpool_limits(threads)
 
 
 def thread_variables(threads: int) -> dict[str, str]:
     """TensorFlow, JAX and Accelerate ignore OpenMP's variable, and read their own."""
-    return dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {"TF_NUM_INTEROP_THREADS": "1"}
+    return dict.fromkeys(THREAD_VARIABLES, str(threads))
 
 
 def flush_denormals() -> bool:

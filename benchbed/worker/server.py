@@ -2,8 +2,8 @@
 
 import contextlib
 import faulthandler
-import gc
 import importlib
+import json
 import os
 import signal
 import socket
@@ -14,6 +14,7 @@ from typing import Any, NoReturn, Union
 
 import msgspec
 
+from benchbed.probes import environment, sources
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed, failure_of
 from benchbed.spec.protocol import PROTOCOL, Reply
@@ -25,15 +26,15 @@ from benchbed.worker.session import Session
 _ANY_REQUEST: Any = Union[*Request.__subclasses__()]
 
 
-def serve_forks(connection: socket.socket) -> None:
+def serve_forks(connection: socket.socket, folder: str) -> None:
     channel = Channel(connection)
     channel.send(Reply(result=PROTOCOL))
-    _serve(channel, _Server(channel).answer)
+    _serve(channel, _Server(channel, folder).answer)
 
 
 class _Server:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, folder: str) -> None:
+        self._channel, self._folder = channel, folder
         channel.connection.set_inheritable(False)
         # On macOS, system libraries abort in the forked child of a process that has threads.
         usual = "fork" if sys.platform == "linux" else "spawn"
@@ -41,49 +42,68 @@ class _Server:
 
     def answer(self, request: Request) -> int | None:
         match request:
-            case Preload(modules):
-                self._preload(modules)
+            case Preload(modules, variables):
+                os.environ.update(variables)
+                if self._forks:
+                    self._preload(modules)
                 return None
-            case Fork(threads):
-                return self._fork(threads)
+            case Fork():
+                return self._start_worker(request)
             case Reap(pid):
                 return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         raise ValueError(f"{request} is not for a fork server")
 
     def _preload(self, modules: list[str]) -> None:
-        for module in modules if self._forks else ():
+        sys.path.append(self._folder)
+        for module in modules:
             with contextlib.suppress(ImportError):  # the worker that needs it says so
                 importlib.import_module(module)
+        sys.path.remove(self._folder)
 
-    def _fork(self, threads: int | None) -> int:
+    def _start_worker(self, request: Fork) -> int:
         descriptors, self._channel.descriptors = self._channel.descriptors, []
-        if self._forks:
-            # Or a child's first full collection would walk, and so copy, every imported module.
-            gc.freeze()
-            if not (pid := os.fork()):
-                self._channel.connection.close()
-                become_worker(*descriptors)
-        else:
-            for descriptor in descriptors:
-                os.set_inheritable(descriptor, True)
-            command = [sys.executable, "-P", "-m", "benchbed.worker", sys.argv[1]]
-            variables = os.environ | (thread_variables(threads) if threads else {})
-            pid = os.posix_spawn(command[0], [*command, *map(str, descriptors)], variables)
+        start = self._fork if self._forks else _spawn
+        pid = start(request, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
         return pid
 
+    def _fork(self, request: Fork, descriptors: list[int]) -> int:
+        pid = os.fork()
+        if pid == 0:
+            self._channel.connection.close()
+            os.environ.update(request.environment)
+            environment.set_ahead(request.file_variables)
+            become_worker(request.folder, *descriptors)
+        return pid
 
-def become_worker(connection: int, lifeline: int, log: int, stacks: int) -> NoReturn:
+
+def _spawn(request: Fork, descriptors: list[int]) -> int:
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    environment.withdraw()
+    variables = os.environ | request.environment
+    variables[environment.CARRIER] = json.dumps(request.file_variables)
+    if request.threads:
+        variables |= thread_variables(request.threads)
+    command = [sys.executable, "-P", "-m", "benchbed.worker", request.folder]
+    return os.posix_spawn(command[0], [*command, *map(str, descriptors)], variables)
+
+
+def become_worker(folder: str, connection: int, lifeline: int, log: int, stacks: int) -> NoReturn:
     try:
         end_with_driver(lifeline)
         os.dup2(log, 1)
         os.dup2(log, 2)
+        os.chdir(folder)
+        # Last, so that a stray jax.py in the working directory cannot shadow a library.
+        sys.path.append(folder)
         sys.argv = [""]  # for a user's file that parses its arguments
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1, stacks)
+        sources.watch_imports()
         channel = Channel(socket.socket(fileno=connection))
-        _serve(channel, Session(lambda phase: channel.send(Reply(phase=phase))).answer)
+        _serve(channel, Session(lambda phase: _send(channel, Reply(phase=phase))).answer)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -94,7 +114,12 @@ def _serve(channel: Channel, answer: Callable[[Request], object]) -> None:
     """Answer requests until the driver hangs up."""
     with contextlib.suppress(EOFError, ConnectionError):
         while line := channel.receive():
-            channel.send(_reply(answer, line))
+            _send(channel, _reply(answer, line))
+
+
+def _send(channel: Channel, reply: Reply) -> None:
+    reply.sources = sources.newly_imported()
+    channel.send(reply)
 
 
 def _reply(answer: Callable[[Request], object], line: bytes) -> Reply:

@@ -1,10 +1,11 @@
 """One case in one process: the answers to a driver's requests."""
 
+import gc
 import os
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from time import perf_counter, process_time
 
 from benchbed import backends, subjects
 from benchbed.probes import heap
@@ -13,37 +14,52 @@ from benchbed.probes.churn import measure_churn
 from benchbed.probes.memory_lines import profile_memory
 from benchbed.spec import requests
 from benchbed.spec.errors import wrong
-from benchbed.spec.protocol import Block, Job, Phase, SubjectCode, Survey, over_limit
+from benchbed.spec.protocol import Block, Job, Opening, Phase, SubjectCode, Survey, over_limit
 from benchbed.spec.record import Allocations, Usage
 from benchbed.subjects.base import Done, Phases, Work
-from benchbed.subjects.own.loading import declare, load_subjects
+from benchbed.subjects.own.loading import load_subjects, read_preamble, read_subject_file
 from benchbed.worker import process
+from benchbed.worker.clocks import StoppableClocks
 from benchbed.worker.meter import Meter, freed_by_collection, held_per_step
 from benchbed.worker.origin import read_origin
 from benchbed.worker.peak import measure_peak
+from benchbed.worker.pinning import Pin
 
 _WAIT_TRIALS = 4
+_ENERGY_WINDOW_S = 0.6
 
 
 class Session:
     def __init__(self, announce: Callable[[Phase], None]) -> None:
         self._phase = Phases(announce)
         self._meter: Meter | None = None
+        self._pin: Pin | None = None
+        self._clocks = StoppableClocks()
         self._unmeasured: dict[str, str] = {}
 
     def answer(self, request: requests.Request) -> object:
+        self._clocks.start()
+        try:
+            return self._answer(request)
+        finally:
+            self._clocks.stop()
+
+    def _answer(self, request: requests.Request) -> object:
         match request:
             case requests.SurveyBackend(adapter, code):
                 return self._survey(adapter, code)
+            case requests.ReadPreamble(adapter, code):
+                with self._phase("compiling"):
+                    return read_preamble(code, adapter)
             case requests.FindSubjects(adapter, code):
                 with self._phase("compiling"):
-                    return [declare(*named) for named in load_subjects(code, adapter).items()]
+                    return read_subject_file(code, adapter)
             case requests.ReadOrigin():
                 return read_origin(self._job.adapter, self._job.code)
             case requests.Prepare(job):
                 self._prepare(job)
             case requests.Open():
-                return self._subject.open()
+                return self._open()
             case requests.WarmUp(steps):
                 return self._warm_up(steps)
             case requests.BeginMetering():
@@ -54,7 +70,11 @@ class Session:
             case requests.TimeCalls(count):
                 return [self._subject.run(1)[0] for _ in range(count + 1)][1:]  # the first is cold
             case requests.EndMetering():
-                return self._end_metering()
+                usage = self._read_meter()
+                self._subject.end_timing()
+                return usage
+            case requests.MeasureEnergy(steps):
+                return self._measure_energy(steps)
             case requests.CountAllocations():
                 return self._count_allocations()
             case requests.MeasureGrowth(steps):
@@ -96,13 +116,20 @@ class Session:
             return Survey(devices=devices, why_no_gpu=why and why(), origin=origin)
 
     def _prepare(self, job: Job) -> None:
+        """Set up the process. docs/method.md lists every setting that is changed here."""
         self._job, case = job, job.case
         self._phase.capped = bool(job.memory_limit)
-        if not process.flush_denormals():
-            self._unmeasured["denormals"] = "not flushed: that needs glibc on x86-64 or Arm"
+        if job.code:
+            self._clocks.install()
+        else:
+            self._put_frameworks_on_equal_terms()
         if case.heap == "steady" and not heap.keep_freed_memory():
             self._unmeasured["heap"] = "left at the system's default: a steady one needs glibc"
-        process.set_threads(case.threads or 1, job.pinned_cpu)
+        if job.pinned_cpu is not None and hasattr(os, "sched_setaffinity"):
+            self._pin = Pin(job.pinned_cpu)
+        if job.sets_threads:
+            process.set_threads(case.threads or 1)
+
         # A case's later rounds reuse what its first compiled, and nothing else is ever reused.
         cache = Path(job.scratch, "compiled", case.id)
         for framework in backends.frameworks_for(job.adapter):
@@ -112,22 +139,42 @@ class Session:
             for toolkit in backends.toolkits():
                 toolkit.use_cache(cache)
             self._subject = subjects.load(job, self._phase)
+        if job.sets_threads:  # again, since the user's file may have set other values
+            os.environ.update(process.thread_variables(case.threads or 1))
+
+    def _put_frameworks_on_equal_terms(self) -> None:
+        """For the built-in model alone, since these settings would change a user's program."""
+        # A full collection would walk every imported module, which is no cost of the model's.
+        gc.freeze()
+        os.environ["TF_NUM_INTEROP_THREADS"] = "1"
+        if not process.flush_denormals():
+            self._unmeasured["denormals"] = "not flushed: that needs glibc on x86-64 or Arm"
+
+    def _open(self) -> Opening:
+        opening = self._subject.open()
+        if self._pin and opening.prefetches:
+            self._pin.release()
+        return opening
 
     def _run(self, steps: int, lead_in: int) -> Block:
         job, subject = self._job, self._subject
         if lead_in:
             subject.run(lead_in)
         compiled_before = subject.compile_seconds()
-        began, cpu_before = time.perf_counter(), time.process_time()
+        began, cpu_before = perf_counter(), process_time()
         with measure_churn() if job.stats else nullcontext() as churn:
             seconds, done = subject.run(steps, counted=True)
         # Both over the same span, which also holds the untimed checks of the block's outputs.
-        busy_cores = (time.process_time() - cpu_before) / (time.perf_counter() - began)
+        busy_cores = (process_time() - cpu_before) / (perf_counter() - began)
+
         block = Block(
             steps=len(done.losses),
             seconds=seconds,
             loss=float(done.losses.mean()),
             samples=done.samples,
+            tokens=done.tokens,
+            first_step=done.first_step,
+            pass_steps=done.pass_steps,
             ends_epoch=done.ends_epoch,
             input_wait_s=done.input_wait_s,
             churn=churn,
@@ -160,7 +207,13 @@ class Session:
                 return seconds / len(done.losses)
         raise wrong(str(suspicion))
 
-    def _end_metering(self) -> Usage:
+    def _measure_energy(self, steps: int) -> Usage:
+        self._meter, spent = Meter(self._subject), 0.0
+        while spent < _ENERGY_WINDOW_S:
+            spent += self._run(steps, lead_in=0).seconds
+        return self._read_meter()
+
+    def _read_meter(self) -> Usage:
         assert self._meter
         usage, self._meter = self._meter.read(), None
         usage.unmeasured |= self._unmeasured

@@ -17,6 +17,7 @@ from benchbed.spec.backend import device_name
 
 
 class JaxToolkit(Toolkit):
+    waits_for_each_tensor = True
     _compile_s: float | None = None
 
     def use(self, case: Case) -> None:
@@ -50,8 +51,17 @@ class JaxToolkit(Toolkit):
     def assign(self, tensor: Any, values: NDArray) -> bool:
         return False
 
-    def wait(self, results: Callable[[], list[Any]]) -> None:
-        jax.block_until_ready(results())
+    def keep(self, loss: Any) -> Any:
+        return loss if isinstance(loss, jax.Array) else float(loss)  # its arrays never change
+
+    def is_asynchronous(self) -> bool:
+        return True
+
+    def wait(self, results: Any = None) -> None:
+        jax.block_until_ready(results)
+
+    def unfinished(self, tensors: list[Any]) -> list[Any]:
+        return [tensor for tensor in tensors if not tensor.is_ready()]
 
     def numbers(self, losses: list[Any]) -> NDArray:
         return super().numbers(jax.device_get(losses))

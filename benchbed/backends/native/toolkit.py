@@ -28,7 +28,13 @@ class CupyToolkit(Toolkit):
     def to_host(self, tensor: Any) -> NDArray:
         return tensor.get()
 
-    def wait(self, results: Callable[[], list[Any]]) -> None:
+    def keep(self, loss: Any) -> Any:
+        return loss.copy() if isinstance(loss, cupy.ndarray) else float(loss)
+
+    def is_asynchronous(self) -> bool:
+        return True
+
+    def wait(self, results: Any = None) -> None:
         self.device.synchronize()
 
     def numbers(self, losses: list[Any]) -> NDArray:

@@ -56,7 +56,18 @@ class TensorFlowToolkit(Toolkit):
             tensor.assign(tf.cast(values, tensor.dtype))
         return isinstance(tensor, tf.Variable)
 
-    def wait(self, results: Callable[[], list[Any]] = list) -> None:
+    def keep(self, loss: Any) -> Any:
+        if isinstance(loss, tf.Variable):
+            return loss.read_value()
+        return loss if isinstance(loss, tf.Tensor) else float(loss)  # a tensor never changes
+
+    def is_asynchronous(self) -> bool:
+        return bool(self._card)
+
+    def prefetches(self, batches: Any) -> bool:
+        return isinstance(batches, tf.data.Dataset | tf.data.Iterator)
+
+    def wait(self, results: Any = None) -> None:
         if self._card:
             tf.test.experimental.sync_devices()
 

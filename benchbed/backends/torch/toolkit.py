@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from benchbed.backends.toolkit import Toolkit
-from benchbed.backends.torch import private
+from benchbed.backends.toolkit import ModelCall, Toolkit
+from benchbed.backends.torch import private, watching
 from benchbed.probes.cpu import widest_vectors
 from benchbed.probes.software import users_line
 from benchbed.spec import Case, DeviceMemory
@@ -67,7 +67,18 @@ class TorchToolkit(Toolkit):
     def detach(self, loss: Any) -> Any:
         return loss.detach() if isinstance(loss, Tensor) else loss
 
-    def wait(self, results: Callable[[], list[Any]] = list) -> None:
+    def keep(self, loss: Any) -> Any:
+        if not isinstance(loss, Tensor):
+            return float(loss)
+        return loss.item() if loss.is_cpu else loss.detach().clone()
+
+    def is_asynchronous(self) -> bool:
+        return self._on_gpu
+
+    def model_calls(self, trains: bool) -> AbstractContextManager[list[ModelCall]]:
+        return watching.model_calls(trains, is_compiled=bool(self.compile_seconds()))
+
+    def wait(self, results: Any = None) -> None:
         if self._on_gpu:
             torch.cuda.synchronize(self.device)
 
@@ -124,14 +135,10 @@ class TorchToolkit(Toolkit):
                 torch.cuda.set_sync_debug_mode("default")
         return list(filter(None, places))
 
-    def count_flops(self, work: Callable[[], object]) -> int | None:
-        from torch.utils.flop_counter import FlopCounterMode
-
-        if self.compile_seconds():  # the counter cannot see into compiled code
-            return None
-        with FlopCounterMode(display=False) as counter:
-            work()
-        return counter.get_total_flops() or None
+    def count_flops(self, work: Callable[[], object]) -> int | str:
+        if self.compile_seconds():
+            return "torch's counter cannot see into compiled code"
+        return watching.count_flops(work)
 
     def products(self, size: int, precision: str) -> list[Callable[[], object]]:
         torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")

@@ -1,62 +1,73 @@
-"""A user's batches, pass after pass, with the samples in each and the time spent waiting."""
+"""A user's batches, pass after pass."""
 
-import time
 from collections.abc import Iterable, Iterator
+from time import perf_counter
 from typing import Any
 
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.subjects.own.tensors import arrays_in
 
 _NOTHING = object()
 
 
 class Feed:
-    def __init__(self, batches: Iterable[Any], batch_size: int) -> None:
-        self._batches, self._batch_size = batches, batch_size
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
         self.can_restart = not isinstance(batches, Iterator)
         self.waited_s = 0.0
+        self._stated_length = _length_of(batches)
+        self._seen_length: int | None = None
         self.restart()
 
     def restart(self) -> None:
-        """The next batch is the first of a new pass."""
+        """Make the next batch the first of a new pass."""
         self._pass: Iterator[Any] | None = None
         self._next: Any = _NOTHING
+        self.position = 0  # the batches taken so far in this pass
+
+    @property
+    def pass_steps(self) -> int | None:
+        """The batches in one pass. Until a pass has ended, `len` is believed while it holds."""
+        if self._seen_length:
+            return self._seen_length
+        if self._stated_length and self.position <= self._stated_length:
+            return self._stated_length
+        return None
 
     def take(self) -> Any:
         if self.at_end():
-            self.restart()
-            if self.at_end():
-                if self.can_restart:
-                    reason = "batches is empty: is the batch size larger than the data?"
-                    raise CaseFailed(Status.UNSUPPORTED, reason)
-                reason = "batches has run out, and an iterator cannot be started again"
-                raise CaseFailed(Status.CRASHED, reason)
+            self._begin_next_pass()
         batch, self._next = self._next, _NOTHING
+        self.position += 1
         return batch
 
     def at_end(self) -> bool:
-        """Fetches the next batch to find out."""
-        if self._next is _NOTHING:
-            began = time.perf_counter()
-            if self._pass is None:
-                self._pass = iter(self._batches)
-            self._next = next(self._pass, _NOTHING)
-            self.waited_s += time.perf_counter() - began
-        return self._next is _NOTHING
+        """Whether the pass is over. It fetches the next batch to find out."""
+        if self._next is not _NOTHING:
+            return False
+        began = perf_counter()
+        if self._pass is None:
+            self._pass = iter(self._batches)
+        self._next = next(self._pass, _NOTHING)
+        self.waited_s += perf_counter() - began
+        if self._next is not _NOTHING:
+            return False
+        self._seen_length = self.position or self._seen_length
+        return True
 
-    def samples_in(self, batch: Any) -> int:
-        """The leading length of its arrays. Where these differ, as with time-major inputs or a
-        list of images, the length that they share, or that of the list."""
-        shapes = [tuple(array.shape) for array in arrays_in(batch) if len(array.shape)]
-        if not shapes:
-            return self._batch_size
-        if isinstance(batch, list) and len(batch) == self._batch_size > 4:
-            return len(batch)
-        leading = {shape[0] for shape in shapes}
-        if len(leading) == 1:
-            return int(shapes[0][0])
-        if self._batch_size in leading:
-            return self._batch_size
-        shared = set.intersection(*(set(shape[:2]) for shape in shapes))
-        return int(min(shared or leading))
+    def _begin_next_pass(self) -> None:
+        self.restart()
+        if not self.at_end():
+            return
+        if self.can_restart:
+            reason = "batches is empty: is the batch size larger than the data?"
+            raise CaseFailed(Status.UNSUPPORTED, reason)
+        reason = "batches has run out, and an iterator cannot be started again"
+        raise CaseFailed(Status.CRASHED, reason)
+
+
+def _length_of(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,28 +1,80 @@
 """Finds a user's subjects, in a worker, and reads what they declare."""
 
+import contextlib
 import importlib.util
 import inspect
 import os
 import pickle
 import random
 import sys
+import traceback
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchbed import backends
+from benchbed.probes import environment, sources
 from benchbed.spec.case import Scalar
-from benchbed.spec.protocol import Declaration, SubjectCode
+from benchbed.spec.protocol import Declaration, Preamble, SubjectCode, SubjectFile
 from benchbed.spec.step import AXES_ATTRIBUTE
 from benchbed.subjects.own.blame import blamed
 
 
-def load_subjects(code: SubjectCode, adapter: str) -> dict[str, Callable]:
-    """By name. Runs the user's file, so only a worker may call it."""
+def read_preamble(code: SubjectCode, adapter: str) -> Preamble:
+    """Run the user's file until it first imports a framework, and note the variables it has set."""
+    _choose_keras_backend(adapter)
+    stopper = _FrameworkStopper()
+    sys.meta_path.insert(0, stopper)
+    # A mistake in the file is reported when the whole file is loaded.
+    with contextlib.suppress(BaseException):
+        load_subjects(code, adapter)
+    return stopper.preamble or stopper.preamble_so_far(None)
+
+
+class _FrameworkStopper:
+    """An import hook that stops the file at its first import of a framework."""
+
+    class Stop(BaseException):
+        pass
+
+    def __init__(self) -> None:
+        self._before = dict(os.environ)
+        self.preamble: Preamble | None = None
+
+    def preamble_so_far(self, framework: str | None) -> Preamble:
+        return Preamble(environment.changes_since(self._before), framework)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        if name not in backends.FRAMEWORKS:
+            return
+        # A library that only asks whether a framework is installed does not import it.
+        stack = traceback.walk_stack(inspect.currentframe())
+        if any(frame.f_code.co_name == "_find_and_load_unlocked" for frame, _ in islice(stack, 3)):
+            self.preamble = self.preamble or self.preamble_so_far(name)
+            raise self.Stop
+
+
+def read_subject_file(code: SubjectCode, adapter: str) -> SubjectFile:
+    environment.withdraw()
+    _choose_keras_backend(adapter)
+    before = dict(os.environ)
+    functions = load_subjects(code, adapter)
+    declarations = [declare(name, function) for name, function in functions.items()]
+    return SubjectFile(declarations, environment.changes_since(before))
+
+
+def _choose_keras_backend(adapter: str) -> None:
     if adapter in backends.FRAMEWORKS:
         os.environ["KERAS_BACKEND"] = adapter
+
+
+def load_subjects(code: SubjectCode, adapter: str) -> dict[str, Callable]:
+    """The subjects by name. It runs the user's file, so only a worker may call it."""
+    environment.withdraw()
+    _choose_keras_backend(adapter)
     with blamed():
         if code.function:
             function = pickle.loads(code.function)
@@ -55,6 +107,7 @@ def _import(file: Path) -> Any:
     assert specification and specification.loader
     module = importlib.util.module_from_spec(specification)
     sys.modules.setdefault(name, module)
+    sources.note(str(file))
     specification.loader.exec_module(module)
     return module
 

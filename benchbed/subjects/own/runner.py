@@ -1,8 +1,10 @@
 """A user's step, built for one case and taken in blocks."""
 
+import copy
 import sys
 from collections.abc import Callable, Mapping
 from numbers import Real
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from benchbed.spec.errors import CaseFailed
 from benchbed.spec.step import Step
 from benchbed.subjects.base import Done
 from benchbed.subjects.own.blame import blamed
+from benchbed.subjects.own.counting import InferredSamples, StatedCount
 from benchbed.subjects.own.feed import Feed
 from benchbed.subjects.own.loading import declare, declared_values, seed_host
 from benchbed.subjects.own.tensors import Weight, arrays_in, find_weights
@@ -35,56 +38,139 @@ class Runner:
             kind = type(step).__name__
             raise CaseFailed(Status.CRASHED, f"{case.subject} returns {kind}, not a benchbed.Step")
         self.step, self.trains = step, step.trains
-        self.feed = None if step.batches is None else Feed(step.batches, case.batch_size)
         self.result: Any = None  # of the last step
+        self._loss_type: type | None = None
+        has_batches = step.batches is not None
+        with blamed():
+            self.feed = None if step.batches is None else Feed(step.batches)
+
+        declared = declare("", function)
+        self.has_batch_size = "batch_size" in [*declared.axes, *declared.parameters]
+        self.inferred: InferredSamples | None = None
+        self._stated: dict[str, StatedCount] = {}
+        for name, given in (("samples", step.samples), ("tokens", step.tokens)):
+            if given is not None:
+                self._stated[name] = StatedCount(name, given, has_batches)
+        if step.samples is None:
+            batch_size = case.batch_size if self.has_batch_size else None
+            self.inferred = InferredSamples(batch_size, has_batches)
+        self._counts_batches = any(count.function for count in self._stated.values())
+        # If work goes on in the background, stopping the clock between steps would hide it.
+        self.works_in_background = toolkit.is_asynchronous()
 
     def weights(self) -> dict[str, Weight]:
         with blamed():
             return find_weights(self.toolkit, self.step.weights)
 
     def take(self, steps: int, to_end_of_pass: bool = False) -> Done:
-        """Take steps and wait for them. Without training, each loss is 0."""
-        feed, run, toolkit = self.feed, self.step.run, self.toolkit
-        losses, samples, ends_pass = [], 0, False
+        """Take steps and wait for them. Without training, each loss is 0.
+
+        The clock covers fetching the batches, the steps, and the wait for the device.
+        """
+        feed, run = self.feed, self.step.run
+        tally = _Tally(self._stated)
+        losses: list[Any] = []
+        ends_pass = False
         waited_before = feed.waited_s if feed else 0
         with blamed():
+            began = perf_counter()
             for _ in range(steps):
                 if feed:
                     batch = feed.take()
-                    samples += feed.samples_in(batch)
+                    self._count(batch, feed.position == 1, tally)
                     result = run(batch)
                 else:
-                    samples += self.case.batch_size
                     result = run()
-                losses.append(self._loss(result) if self.trains else 0.0)
-                if feed and to_end_of_pass and (ends_pass := feed.at_end()):
+                losses.append(self._keep_loss(result) if self.trains else 0.0)
+                if to_end_of_pass and feed and feed.at_end():
+                    ends_pass = True
                     break
             self.result = losses[-1] if self.trains else result
-            toolkit.wait(lambda: [self.result, *(w.tensor for w in self.weights().values())])
-            numbers = toolkit.numbers(losses)
-        return Done(numbers, samples, ends_pass, feed.waited_s - waited_before if feed else None)
+            ended = self._wait()
+            if self.trains:
+                self.result = self.toolkit.detach(_loss_in(result))
+            done = Done(self.toolkit.numbers(losses), samples=0, ends_epoch=ends_pass)
+            tally.add_stated(len(losses), tally.uncounted_batches)
 
-    def _loss(self, result: Any) -> Any:
-        """Keras gives its metrics too, after the loss or beside it."""
-        if isinstance(result, Mapping):
-            result = result.get("loss")
-        elif isinstance(result, list | tuple) and result:
-            result = result[0]
-        shape = getattr(result, "shape", () if isinstance(result, Real) else None)
-        if shape is None or (len(shape) and tuple(shape) != (1,)):
-            what = type(result).__name__ if shape is None else f"shape {tuple(shape)}"
-            raise CaseFailed(
-                Status.CRASHED,
-                f"the step returns {what}, not its loss as one number. If it only predicts, "
-                "give the Step trains=False",
-            )
-        return self.toolkit.detach(result[0] if len(shape) else result)
+        done.seconds = ended - began - tally.counting_s
+        done.samples, done.tokens = tally.totals["samples"], tally.totals.get("tokens")
+        if feed:
+            done.input_wait_s, done.pass_steps = feed.waited_s - waited_before, feed.pass_steps
+        elif self.inferred:
+            done.samples = len(losses) * self.case.batch_size
+        return done
+
+    def _count(self, batch: Any, starts_pass: bool, tally: "_Tally") -> None:
+        if self.inferred:
+            tally.totals["samples"] += self.inferred.count(batch, starts_pass)
+        if not self._counts_batches:
+            return
+        if self.works_in_background:
+            # It is counted after the block. A step may take items out of its batch, hence the copy.
+            is_container = isinstance(batch, Mapping | list)
+            tally.uncounted_batches.append(copy.copy(batch) if is_container else batch)
+            return
+        began = perf_counter()
+        tally.add_stated(0, [batch])
+        tally.counting_s += perf_counter() - began
+
+    def _keep_loss(self, result: Any) -> Any:
+        if type(result) is not self._loss_type or getattr(result, "ndim", None):
+            loss = _loss_in(result)
+            if loss is result:
+                self._loss_type = type(result)
+            result = loss
+        return self.toolkit.keep(result)
+
+    def _wait(self) -> float:
+        """Wait for the device, and give the clock's reading at the moment when it had finished."""
+        self.toolkit.wait(self.result)
+        ended = perf_counter()
+        if self.trains and self.toolkit.waits_for_each_tensor:
+            # Finding the weights takes time, which counts only if the device is still busy then.
+            tensors = [weight.tensor for weight in self.weights().values()]
+            if pending := self.toolkit.unfinished(tensors):
+                self.toolkit.wait(pending)
+                ended = perf_counter()
+        return ended
 
     def outputs(self) -> list[np.ndarray]:
         """The last step's result, on the host."""
         toolkit = self.toolkit
         arrays = [self.result] if isinstance(self.result, Real) else arrays_in(self.result)
         return [toolkit.to_host(a) if toolkit.is_tensor(a) else np.asarray(a) for a in arrays]
+
+
+class _Tally:
+    """The counts of one block."""
+
+    def __init__(self, stated: dict[str, StatedCount]) -> None:
+        self._stated = stated
+        self.totals = dict.fromkeys(["samples", *stated], 0)
+        self.uncounted_batches: list[Any] = []
+        self.counting_s = 0.0
+
+    def add_stated(self, steps: int, batches: list[Any]) -> None:
+        """A count that is a number is added for `steps`, and a function for `batches`."""
+        for name, count in self._stated.items():
+            self.totals[name] += count.total(steps, batches)
+
+
+def _loss_in(result: Any) -> Any:
+    """The loss in what a step returned. Keras returns its metrics too, in a list or a dict."""
+    if isinstance(result, Mapping):
+        result = result.get("loss")
+    elif isinstance(result, list | tuple) and result:
+        result = result[0]
+    shape = getattr(result, "shape", () if isinstance(result, Real) else None)
+    if shape is None or (len(shape) and tuple(shape) != (1,)):
+        what = type(result).__name__ if shape is None else f"shape {tuple(shape)}"
+        raise CaseFailed(
+            Status.CRASHED,
+            f"the step returns {what}, not its loss as one number. If it only predicts, "
+            "give the Step trains=False",
+        )
+    return result[0] if len(shape) else result
 
 
 def _arguments(function: Callable, case: Case, toolkit: Toolkit) -> dict[str, Any]:

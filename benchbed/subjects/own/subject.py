@@ -1,29 +1,40 @@
 """A user's step as a subject."""
 
+import gc
+import inspect
+import os
+import re
 import threading
 import time
 from contextlib import AbstractContextManager
 from numbers import Real
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
 from benchbed import backends
+from benchbed.probes import environment
 from benchbed.spec import DeviceMemory, Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, wrong
-from benchbed.spec.protocol import Closing, Diagnosis, Job, Opening
-from benchbed.spec.record import Check, Level
+from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening
+from benchbed.spec.record import Check, Level, Uncounted
 from benchbed.subjects.base import Done, Phases, Subject, Work
 from benchbed.subjects.own import invariants, twin
 from benchbed.subjects.own.blame import blamed
-from benchbed.subjects.own.loading import declare, load_subjects
+from benchbed.subjects.own.loading import load_subjects
 from benchbed.subjects.own.runner import Runner, seed_everything
 
 _STEPS_TO_MOVE = 128  # gradients may accumulate, and a rate may warm up from zero
 _STEPS_TO_VERIFY = 100  # an epoch, where there are no batches to make one
+_CONVERGED = 1e-6  # of the first loss. Below it, updates may be too small to change a weight
+_STEPS_FOR_FLOPS = 3
+_READ_AT_START_UP = re.compile(
+    r"(JAX|XLA|TF|TORCH\w*|PYTORCH|CUDA|NVIDIA|OMP|MKL|KMP|OPENBLAS|ONEDNN|DNNL|ATEN)_"
+)
 
 
 class OwnSubject(Subject):
@@ -33,13 +44,18 @@ class OwnSubject(Subject):
         self._toolkit = backends.toolkit_of(job.adapter)
         if job.memory_limit and self.case.on_gpu:
             self._toolkit.limit_memory(self.case, job.memory_limit)
-        self._toolkit.use(self.case)
+        if job.sets_threads:
+            self._toolkit.use(self.case)
+        else:
+            self._toolkit.use(msgspec.structs.replace(self.case, threads=None))
         seed_everything(self._toolkit, self.case.seed)  # for data that the file makes on import
         self._random_state = self._toolkit.device_random_state()
         self._function = load_subjects(job.code, job.adapter)[self.case.subject]
+        self._before_timing: invariants.Digests | None = None
+        self._after_timing: invariants.Digests | None = None
 
     def open(self) -> Opening:
-        threads_before = threading.active_count()
+        threads_before, variables_before = threading.active_count(), dict(os.environ)
         with self.phase("compiling"):
             began = time.perf_counter()
             runner = self._runner = Runner(self._function, self.case, self._toolkit)
@@ -58,20 +74,43 @@ class OwnSubject(Subject):
         elif trace:
             why_no_twin = "its weights are made in the first step, so they cannot be copied"
         self._check_first_movement()
-        helpers = psutil.Process().children() or threading.active_count() > threads_before
+        self._first_loss = float(losses[0])
+        feed = runner.feed
+        has_helpers = bool(psutil.Process().children()) or threading.active_count() > threads_before
+        prefetches = has_helpers or self._toolkit.prefetches(runner.step.batches)
+        runner.works_in_background |= prefetches
+        if gc.isenabled():
+            # The first full collection after a fork copies every page that it visits.
+            with self.phase("compiling"):
+                gc.collect()
         return Opening(
             verification=Level.INVARIANTS,
             wants_twin=bool(trace and trace.results),
             why_no_twin=why_no_twin,
             first_losses=losses.tolist() if runner.trains else [],
-            first_batch=first.samples,
+            first_batch=runner.inferred.first_batch if runner.inferred else first.samples,
             observed_axes=self._observed_axes(first),
             start_s=start_s,
             compile_s=start_s + first_s,
             compiling_steps=1,
             trains=runner.trains,
-            prefetches=bool(runner.feed and helpers),
+            prefetches=prefetches,
+            may_have_periodic_work=True,
+            steps_taken=self.steps,
+            has_batches=feed is not None,
+            restarts_batches=bool(feed and feed.can_restart),
+            pass_steps=feed.pass_steps if feed else None,
+            late_variables=self._late_variables(variables_before),
         )
+
+    def _late_variables(self, before: dict[str, str]) -> list[str]:
+        """The framework's variables that the subject's function set, too late to be read."""
+        try:
+            source = inspect.getsource(self._function)
+        except (OSError, TypeError):
+            source = str(getattr(getattr(self._function, "__code__", None), "co_consts", ""))
+        changed = sorted(environment.changes_since(before))
+        return [name for name in changed if _READ_AT_START_UP.match(name) and name in source]
 
     def _first_steps(self) -> NDArray:
         """One at a time, since each may compile, and the timeout is for one wait."""
@@ -92,8 +131,7 @@ class OwnSubject(Subject):
 
     def _observed_axes(self, first: Done) -> dict[str, Scalar]:
         axes: dict[str, Scalar] = {} if self._runner.trains else {"task": "infer"}
-        declared = declare("", self._function)
-        if "batch_size" not in [*declared.axes, *declared.parameters]:
+        if not self._runner.has_batch_size:
             axes["batch_size"] = first.samples
         return axes
 
@@ -115,13 +153,23 @@ class OwnSubject(Subject):
             return
         if not self._start:
             raise wrong(f"the Step's weights hold no trainable {self.job.adapter} tensor")
-        while not invariants.moved(self._start, invariants.digests(runner)):
-            if self.steps >= _STEPS_TO_MOVE:
-                raise wrong(
-                    f"no weight moved in {self.steps} steps. Is the optimiser's step taken? "
-                    "Weights that are replaced, as in JAX, must be given as a function"
-                )
-            self.run(2)
+        if not self._moves_from(self._start):
+            raise wrong(
+                f"no weight moved in {self.steps} steps. Is the optimiser's step taken? "
+                "Weights that are replaced, as in JAX, must be given as a function"
+            )
+
+    def _moves_from(self, earlier: invariants.Digests) -> bool:
+        """Whether a weight has moved since then, or does so in some more steps."""
+        taken = 0
+        while not invariants.moved(earlier, invariants.digests(self._runner)):
+            if taken >= _STEPS_TO_MOVE:
+                return False
+            # Few steps at a time while that is likely to do, since each wait has its timeout.
+            steps = 2 if taken < 16 else 8
+            self.run(steps)
+            taken += steps
+        return True
 
     def _check_still(self) -> None:
         invariants.check_outputs(self._runner)
@@ -131,7 +179,9 @@ class OwnSubject(Subject):
     def block(self, steps: int, counted: bool) -> Work:
         def work() -> Done:
             done = self._runner.take(steps, to_end_of_pass=counted and self.job.by_epochs)
+            done.first_step = self.steps + 1
             self.steps += len(done.losses)
+            self._last_loss = float(done.losses[-1])
             return done
 
         return work
@@ -139,6 +189,14 @@ class OwnSubject(Subject):
     def begin_timing(self) -> None:
         if self.job.by_epochs and self._runner.feed:
             self._runner.feed.restart()
+        if self._runner.trains:
+            with self.phase("compiling"):
+                self._before_timing = invariants.digests(self._runner)
+
+    def end_timing(self) -> None:
+        if self._runner.trains:
+            with self.phase("compiling"):
+                self._after_timing = invariants.digests(self._runner)
 
     def unfinished_work(self, block_seconds: float) -> str | None:
         at_once = invariants.digests(self._runner)
@@ -149,19 +207,55 @@ class OwnSubject(Subject):
 
     def close(self, steps: int) -> Closing:
         invariants.check_devices(self._runner)
-        if not self._runner.trains:
+        closing = Closing()
+        if self._runner.trains:
+            self._check_timed_updates(closing)
+            moved = invariants.moved(self._start, invariants.digests(self._runner))
+            closing.unmoved = [name for name in self._start if name not in moved]
+        else:
             self._check_still()
-            return Closing()
-        moved = invariants.moved(self._start, invariants.digests(self._runner))
-        return Closing(unmoved=[name for name in self._start if name not in moved])
+        closing.uncounted = self._check_count()
+        return closing
+
+    def _check_timed_updates(self, closing: Closing) -> None:
+        if self._before_timing is None or self._after_timing is None:
+            return
+        moved_while_timed = bool(invariants.moved(self._before_timing, self._after_timing))
+        still_moves = self._moves_from(self._after_timing)
+        has_converged = abs(self._last_loss) < _CONVERGED * abs(self._first_loss)
+        if still_moves:
+            closing.missed_updates = not moved_while_timed
+        elif has_converged:
+            return
+        elif moved_while_timed:
+            closing.stopped_updating = True
+        else:
+            raise wrong(
+                "the weights moved in the first steps, but no timed step updated any. Does a "
+                "gradient scaler skip the updates, or has the learning rate reached zero?"
+            )
+
+    def _check_count(self) -> Uncounted | None:
+        """Compare the inferred count with what the model receives in one more step."""
+        inferred = self._runner.inferred
+        if inferred is None:
+            return None
+        with self.phase("compiling"), self._toolkit.model_calls(self._runner.trains) as calls:
+            samples = self.run(1)[1].samples
+        return inferred.judge(calls, samples)
 
     def diagnose(self, epochs: int) -> Diagnosis:
         opening = self.open()
+        self.begin_timing()
         for _ in range(epochs):
             self._take_epoch()
+        self.end_timing()
         notes = [f"no CPU twin: {opening.why_no_twin}"] if opening.why_no_twin else []
-        if unmoved := self.close(1).unmoved:
-            notes.append(f"these trainable tensors never moved: {', '.join(unmoved)}")
+        closing = self.close(1)
+        if closing.unmoved:
+            notes.append(f"these trainable tensors never moved: {', '.join(closing.unmoved)}")
+        if closing.stopped_updating:
+            notes.append("the weights were no longer updated at the end")
         return Diagnosis(
             steps=self.steps,
             verification=Level.INVARIANTS,
@@ -186,17 +280,33 @@ class OwnSubject(Subject):
         self._trace_file(case_id).unlink()
         return twin.judge(self._function, self.case, self._toolkit, trace)
 
-    def observe(self) -> tuple[int | None, list[str]]:
-        step, syncs = self.block(1, counted=False), []
+    def observe(self) -> Observation:
+        step, found = self.block(1, counted=False), Observation()
         with self.phase("compiling"):
             if self.case.on_gpu:
-                syncs = self._toolkit.host_syncs(step)
-                if not syncs and isinstance(self._runner.result, Real | np.ndarray):
-                    syncs = ["the step's return of its result on the host"]
+                found.host_syncs = self._toolkit.host_syncs(step)
+                if not found.host_syncs and isinstance(self._runner.result, Real | np.ndarray):
+                    found.host_syncs = ["the step's return of its result on the host"]
+            flops = self._count_flops(step)
+        if isinstance(flops, str):
+            found.why_no_flops = flops
+        else:
+            found.flops_per_step = flops
+        return found
+
+    def _count_flops(self, step: Work) -> int | str:
+        """The FLOPs that two steps agree on, or why there is no count. A single step could be
+        an unusual one, such as a short last batch."""
+        counts: list[int] = []
+        for _ in range(_STEPS_FOR_FLOPS):
             try:
-                return self._toolkit.count_flops(step), syncs
+                count = self._toolkit.count_flops(step)
             except CaseFailed:  # the step is known to work, so the counter is at fault
-                return None, syncs
+                return "the framework's counter fails on this step"
+            if isinstance(count, str) or count in counts:
+                return count
+            counts.append(count)
+        return "they differ from step to step"
 
     def compile_seconds(self) -> float | None:
         return self._toolkit.compile_seconds()

@@ -2,6 +2,7 @@
 large batches, so the two are searched together."""
 
 import math
+from functools import partial
 from statistics import fmean
 
 from msgspec.structs import replace
@@ -9,7 +10,8 @@ from msgspec.structs import replace
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Record
-from benchbed.supervisor.member import Member
+from benchbed.supervisor.member import Extras, Member
+from benchbed.supervisor.rounds import lone_round
 from benchbed.sweep.tune.tries import Tries, Tuning
 
 Point = tuple[int, int]  # places among the batch sizes and the rates
@@ -68,37 +70,31 @@ class AccuracySearch:
             self._case, batch_size=size, learning_rate=rate, seed=(self._case.seed + seed) % 2**32
         )
         answers = {Status.DIVERGED, Status.OUT_OF_MEMORY}
-        record = self._tries.record(case, lambda new: self._train(new, limit_s), answers)
+        train = partial(self._train, limit_s=limit_s)
+        measure = partial(lone_round, self._tries.host, timing=train, extras=Extras())
+        record = self._tries.record(case, measure, answers)
         self._records.setdefault(point, []).append(record)
         if record.status == Status.OK:
             self._step_s[size] = min(self._step_s.get(size, math.inf), record.rounds[0].step_s)
 
-    def _train(self, record: Record, limit_s: float) -> None:
-        """Until the target, the last epoch, or the time past which it cannot win."""
-        steps_an_epoch = self._rows // record.case.batch_size
-        with Member(self._tries.host, record) as member:
-            member.open()
-            if not member.ok:
+    def _train(self, member: Member, limit_s: float) -> None:
+        """Train until the target, the last epoch, or the time past which the try cannot win."""
+        steps_an_epoch = self._rows // member.record.case.batch_size
+        most_steps = (self._sweep.epochs or 1) * steps_an_epoch
+        measured, accuracy = member.round, 0.0
+        member.begin_timing()
+        while member.ok and accuracy < self._sweep.target_accuracy:
+            if measured.seconds >= limit_s or measured.steps >= most_steps:
                 return
+            # Scoring takes time too, so a long try is scored less often.
+            interval = max(steps_an_epoch // _CHECKS_AN_EPOCH, measured.steps // 20)
+            goal = measured.steps + max(1, min(interval, steps_an_epoch // 2))
             with member.awake() as worker:
-                measured, accuracy = member.round, 0.0
-                worker.begin_metering()
-                while accuracy < self._sweep.target_accuracy and measured.seconds < limit_s:
-                    if measured.steps >= (self._sweep.epochs or 1) * steps_an_epoch:
-                        break
-                    # Scoring takes time too, so a long try is scored less often.
-                    interval = min(
-                        steps_an_epoch // 2,
-                        max(steps_an_epoch // _CHECKS_AN_EPOCH, measured.steps // 20),
-                    )
-                    goal = measured.steps + max(1, interval)
-                    while measured.steps < goal:
-                        member.add(worker.run(min(goal - measured.steps, worker.block_steps(0.25))))
-                    score = worker.evaluate()
-                    accuracy = score.accuracy if score else 0
-                    measured.curve.append((measured.steps, round(measured.seconds, 6), accuracy))
-                measured.usage = worker.end_metering()
-                member.close()
+                while measured.steps < goal:
+                    member.add(worker.run(min(goal - measured.steps, worker.block_steps(0.25))))
+                score = worker.evaluate()
+                accuracy = score.accuracy if score else 0
+                measured.curve.append((measured.steps, round(measured.seconds, 6), accuracy))
 
     def _reached(self, record: Record) -> tuple[int, float, float] | None:
         curve = record.rounds[0].curve if record.status == Status.OK else []

@@ -5,14 +5,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from benchbed.analysis import coverage
 from benchbed.analysis.row import Row
 from benchbed.analysis.rows import record_row
+from benchbed.analysis.speeds import how_to_count
 from benchbed.analysis.speedups import ranked, ratio, share_noise
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Record
-from benchbed.stats.speedups import quiet_log_speed
-from benchbed.supervisor.rounds import add_round, add_rounds
+from benchbed.supervisor.groups import add_round, add_rounds
 from benchbed.sweep.tune.tries import Tries, Tuning
 
 MARGIN = 0.05  # below the largest that fitted: a long run needs more memory than a short one
@@ -45,8 +46,15 @@ class BatchSizeSearch:
             largest = max(self._fits)
             if tuning.ended_by == "memory":
                 largest = max(1, math.floor(largest * (1 - MARGIN)))
-            tuning.largest_batch_size = largest
-            self._choose(tuning, largest)
+            if tuning.ended_by != "uncounted samples":
+                tuning.largest_batch_size = largest
+            if uncounted := self._uncounted():
+                tuning.reason = (
+                    "no batch size is recommended, because the samples could not be counted: "
+                    f"{how_to_count(uncounted)}"
+                )
+            else:
+                self._choose(tuning, largest)
         except CaseFailed as failure:
             tuning.status, tuning.reason, tuning.ended_by = (
                 failure.status.value,
@@ -62,15 +70,25 @@ class BatchSizeSearch:
         if self._fits:  # a loader with no whole batch; a first try that is declined is a failure
             answers.add(Status.UNSUPPORTED)
         case = replace(self._case, batch_size=size)
-        record = self._tries.record(case, partial(add_round, self._tries.host), answers)
+        measure = partial(add_round, self._tries.host, length=self._tries.length)
+        record = self._tries.record(case, measure, answers)
         if record.status == Status.OUT_OF_MEMORY:
             self._too_large.append(size)
         elif record.status == Status.UNSUPPORTED:
             self._most, self._bound_name = max(self._fits), "data"
-        elif record.first_batch and record.first_batch < size:
+        elif record.first_batch and record.first_batch < size and self._holds_all_data(record):
             self._most, self._bound_name = record.first_batch, "data"
         else:
             self._fits[size] = record
+
+    def _holds_all_data(self, record: Record) -> bool:
+        """Whether a first batch that is too small means that the data has no more rows."""
+        if record.rounds[0].pass_steps == 1:
+            return True
+        return any(earlier.first_batch == size for size, earlier in self._fits.items())
+
+    def _uncounted(self) -> Record | None:
+        return next((record for record in self._fits.values() if record.uncounted), None)
 
     def _next_size(self) -> int:
         """0 ends the search."""
@@ -84,7 +102,7 @@ class BatchSizeSearch:
             return max(low + 1, round(0.92 * high if only_just_missed else math.sqrt(low * high)))
         # Without a limit, the host's memory is everyone's, and is not filled just to find its end.
         has_bound = self._case.on_gpu or self._sweep.memory_limit
-        if low >= self._most or (self._is_level() and not has_bound):
+        if low >= self._most or (not has_bound and (self._is_level() or self._uncounted())):
             return 0
         size = low * (8 if self._is_level() else 2)
         if guess < size:
@@ -95,15 +113,17 @@ class BatchSizeSearch:
     def _ending(self) -> str:
         if self._too_large:
             return "memory"
+        if self._uncounted() and max(self._fits) < self._most:
+            return "uncounted samples"
         return self._bound_name if max(self._fits, default=0) >= self._most else "plateau"
 
     def _speeds(self) -> dict[int, float]:
-        """Of the tries, which ran alone: by their quietest blocks."""
-        firsts = {size: self._fits[size].rounds[0] for size in sorted(self._fits)}
-        return {
-            size: math.exp(quiet_log_speed(one.samples(size), one.block_seconds))
-            for size, one in firsts.items()
-        }
+        """The samples a second of each try."""
+        speeds = {}
+        for size in sorted(self._fits):
+            first = self._fits[size].rounds[0]
+            speeds[size] = sum(first.samples(size)) / first.seconds
+        return speeds
 
     def _is_level(self) -> bool:
         speeds = list(self._speeds().values())
@@ -135,29 +155,34 @@ class BatchSizeSearch:
         fastest = max(speeds, key=speeds.__getitem__)
         near = [size for size, speed in speeds.items() if speed >= 0.85 * speeds[fastest]]
         rows = self._measure_again(sorted({*near[: _MOST_FINALISTS - 1], fastest}))
+        if steps := coverage.timed_steps(rows):
+            sentences = [f"The speeds cover {steps}.", *coverage.limits_of(rows)]
+            tuning.coverage = " ".join(sentences)
+        for row in rows:
+            if not (row.is_ranked and row.samples_per_s):
+                why = row.speed_note or "its samples could not be counted"
+                tuning.reason = f"no batch size is recommended: at batch {row.batch_size}, {why}"
+                return
+
         best = ranked(rows)[0]
         shares = {row: share for row in rows if (share := ratio(row, best))}
         chosen = next(row for row in rows if shares[row].value >= NEARLY)
-        tuning.fastest_batch_size, tuning.recommended_batch_size = (
-            best.batch_size,
-            chosen.batch_size,
-        )
+        tuning.fastest_batch_size = best.batch_size
+        tuning.recommended_batch_size = chosen.batch_size
         tuning.samples_per_s = chosen.samples_per_s
-        tuning.share_of_fastest, tuning.share_of_fastest_low, tuning.share_of_fastest_high = shares[
-            chosen
-        ]
+        tuning.share_of_fastest = shares[chosen].value
+        tuning.share_of_fastest_low = shares[chosen].low
+        tuning.share_of_fastest_high = shares[chosen].high
 
     def _measure_again(self, sizes: list[int]) -> list[Row]:
         """In turns, and without the tries' own rounds, whose luck chose these sizes."""
-        host, records = self._tries.host, [self._fits[size] for size in sizes]
-        host.sweep = replace(self._sweep, memory_limit=None)  # each is known to fit it
-        try:
-            while due := [
-                r for r in records if r.status == Status.OK and len(r.rounds) <= _FINAL_ROUNDS
-            ]:
-                add_rounds(host, [due], self._tries.keep)
-        finally:
-            host.sweep = self._sweep
+        # Each is known to fit the limit, and without one they can share a group.
+        host = self._tries.host.with_sweep(replace(self._sweep, memory_limit=None))
+        records = [self._fits[size] for size in sizes]
+        while due := [
+            r for r in records if r.status == Status.OK and len(r.rounds) <= _FINAL_ROUNDS
+        ]:
+            add_rounds(host, [due], self._tries.keep, self._tries.length)
         for record in records:
             if record.status != Status.OK:
                 raise CaseFailed(

@@ -7,6 +7,7 @@ from benchbed.spec import BenchbedError, Case
 from benchbed.spec.sweep import Sweep
 from benchbed.store.folder import RunFolder
 from benchbed.supervisor.host import Host
+from benchbed.supervisor.stretches import round_length
 from benchbed.sweep.own_plan import chosen
 from benchbed.sweep.plan import plan
 from benchbed.sweep.runner import begin_run
@@ -16,6 +17,7 @@ from benchbed.sweep.tune.tries import Tries, Tuning
 
 MOST_EPOCHS = 20
 _FIRST_SIZE, _LARGEST_SIZE, _TRY_SECONDS = 64, 2**24, 0.25
+_BUDGET_A_SEARCH_S, _USUAL_ROUNDS = 300, 20  # of a user's code: eight tries, then four finalists
 _SIZES = [16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
 _RATES = {
     "adam": [0.004 * 2**power for power in range(-5, 5)],
@@ -33,17 +35,19 @@ def tune(sweep: Sweep, folder: RunFolder, resume: bool) -> list[tuple[Case, Tuni
         raise BenchbedError(
             "a target accuracy needs a built-in workload with test rows, in training"
         )
-    sweep = sweep if sweep.epochs else replace(sweep, seconds=sweep.seconds or _TRY_SECONDS)
+    if not (sweep.epochs or sweep.times_long_stretch):
+        sweep = replace(sweep, seconds=sweep.seconds or _TRY_SECONDS)
     folder.check_usable(resume)
-    with Host(sweep) as host:
-        cases = _starting_points(host)
+    with Host(sweep) as planning_host:
+        cases = _starting_points(planning_host)
         # Memory is measured only where it can end the search, since that costs time.
         needs_memory = bool(sweep.memory_limit) or any(case.on_gpu for case in cases)
-        host.sweep = replace(sweep, stats=needs_memory and not sweep.epochs)
+        host = planning_host.with_sweep(replace(sweep, stats=needs_memory and not sweep.epochs))
+        budget_s = sweep.budget / len(cases) if sweep.budget else _BUDGET_A_SEARCH_S
         with folder.lock(resume):
             software = {c.backend: found for c in cases if (found := host.software(c.backend))}
-            begin_run(folder, host, [], software, is_search=True)
-            tries = Tries(host, folder)
+            keeper = begin_run(folder, host, [], software, is_search=True)
+            tries = Tries(host, folder, keeper, round_length(sweep, budget_s, _USUAL_ROUNDS))
             return [(host.resolve(case), _search(tries, case)) for case in cases]
 
 

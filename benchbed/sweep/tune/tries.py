@@ -11,6 +11,8 @@ from benchbed.store.folder import RunFolder
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import new_record
+from benchbed.supervisor.stretches import Length
+from benchbed.sweep.keeper import Keeper
 
 
 class Tuning(msgspec.Struct, kw_only=True):
@@ -30,11 +32,12 @@ class Tuning(msgspec.Struct, kw_only=True):
     tries: int = 0
     status: str = Status.OK.value
     reason: str | None = None
+    coverage: str | None = None  # which steps of a user's code the speeds rest on
 
 
 class Tries:
-    def __init__(self, host: Host, folder: RunFolder) -> None:
-        self.host, self._folder = host, folder
+    def __init__(self, host: Host, folder: RunFolder, keeper: Keeper, length: Length) -> None:
+        self.host, self.length, self._folder, self._keeper = host, length, folder, keeper
 
     def record(
         self, case: Case, measure: Callable[[Record], object], answers: set[Status]
@@ -51,7 +54,7 @@ class Tries:
         return record
 
     def keep(self, record: Record, weights: bytes | None = None) -> None:
-        self._folder.write_record(record, weights)
+        self._keeper.keep(record, weights)
         manifest = self._folder.read_manifest()
         if record.id not in manifest.cases:
             manifest.cases.append(record.id)

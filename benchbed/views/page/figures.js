@@ -61,30 +61,33 @@ function moderated(values, [priorVariance, priorDegrees]) {
 }
 
 function speedup(row, base) {
+  if (!row.unit || row.unit !== base.unit) return [];
   if (row === base) return [1, 1, 1];
-  if (!Object.keys(row.series).length || !Object.keys(base.series).length) {
+  const [own, theirs] = [row.logSpeeds, base.logSpeeds], sides = [own, theirs].map(Object.values);
+  if (!sides[0].length || !sides[1].length) {
     const times = [row, base].map(one => 1 / one.figures.samples_per_s || one.figures.step_s || one.figures.train_s);
     return times[0] && times[1] ? [times[1] / times[0]] : [];
   }
   const [alone, paired] = row.noise[0][0] >= base.noise[0][0] ? row.noise : base.noise;
-  const differences = Object.keys(row.series).filter(g => g in base.series).map(g => row.series[g] - base.series[g]);
-  const sides = [row, base].map(one => Object.values(one.whole));
+  const differences = Object.keys(own).filter(group => group in theirs).map(group => own[group] - theirs[group]);
   const isPaired = differences.length > Math.min(sides[0].length, sides[1].length) / 2;
-  const centre = isPaired ? mean(differences) : mean(sides[0]) - mean(sides[1]);
+  const centre = mean(sides[0]) - mean(sides[1]), middle = isPaired ? mean(differences) : centre;
   const parts = isPaired ? [moderated(differences, paired)] : sides.map(side => moderated(side, alone));
   if (parts.some(part => !part.degrees)) return [Math.exp(centre)];
   const total = parts.reduce((sum, part) => sum + part.variance, 0);
   const degrees = total ** 2 / parts.reduce((sum, part) => sum + part.variance ** 2 / part.degrees, 0) || 1;
   const half = (data.studentT[Math.round(10 * degrees) - 10] ?? data.studentT.at(-1)) * Math.sqrt(total);
-  return [centre, centre - half, centre + half].map(Math.exp);
+  return [centre, Math.min(centre, middle - half), Math.max(centre, middle + half)].map(Math.exp);
 }
 
-// Without an axis, each row goes back to the baseline that it came with.
+const givenSpeedups = new Map(data.rows.map(
+  row => [row, [row.figures.speedup, row.figures.speedup_low, row.figures.speedup_high]]));
+
+// Without an axis, each row goes back to the speed-up that it came with.
 function setBaseline(axis, value) {
-  const set = (row, base) => {
-    [row.figures.speedup, row.figures.speedup_low, row.figures.speedup_high] = base ? speedup(row, base) : [];
-  };
-  if (!axis) return data.rows.forEach(row => set(row, data.rows[row.baseline]));
+  const show = (row, values) => { [row.figures.speedup, row.figures.speedup_low, row.figures.speedup_high] = values; };
+  const set = (row, base) => show(row, base ? speedup(row, base) : []);
+  if (!axis) return data.rows.forEach(row => show(row, givenSpeedups.get(row)));
   const others = Object.keys(data.axes).filter(
     name => name !== axis && name !== "run" && !(axis === "run" && name === "machine") && !data.axes[name].follows.includes(axis));
   for (const rivals of groupBy(data.rows, others)) {

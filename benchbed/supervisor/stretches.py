@@ -1,0 +1,125 @@
+"""How many steps a round times, and in blocks of what size."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from benchbed.spec.sweep import LONG_STRETCH_STEPS, Sweep
+
+LONGEST_STRETCH_S = 15  # unless a budget is given
+_SHARE_OF_BUDGET = 0.75  # the rest is for building and checking
+_SHORTEST_STRETCH_S = 1.0
+# A stretch that has to be cut short is cut at a multiple of this, which most periods divide.
+_ROUND_NUMBER = 200
+_LEAST_TURN_S = 0.00125  # a turn counts as at least this long, or trivial steps would take for ever
+
+
+class Length(NamedTuple):
+    """How long each round is timed."""
+
+    seconds: float
+    is_limit: bool = False  # true for a long stretch, which is counted in steps and may end sooner
+
+
+def round_length(sweep: Sweep, budget_s: float | None = None, rounds: int = 1) -> Length:
+    """The length of each round, if so many rounds of all the cases share the budget."""
+    if not sweep.times_long_stretch:
+        return Length(sweep.round_seconds)
+    if budget_s is None:
+        return Length(LONGEST_STRETCH_S, is_limit=True)
+    return Length(max(sweep.round_seconds, _SHARE_OF_BUDGET * budget_s / rounds), is_limit=True)
+
+
+class Stretch(ABC):
+    """The timed part of one round. `step_s` is a first guess at the time of a step."""
+
+    def __init__(self, step_s: float) -> None:
+        self.steps, self.seconds, self.blocks = 0, 0.0, 0
+        self.pass_steps: int | None = None
+        self._first_guess_s = step_s
+
+    def add(self, steps: int, seconds: float, pass_steps: int | None) -> None:
+        self.steps += steps
+        self.seconds += seconds
+        self.blocks += 1
+        self.pass_steps = pass_steps
+
+    @property
+    def step_s(self) -> float:
+        return self.seconds / self.steps if self.steps else self._first_guess_s
+
+    @abstractmethod
+    def goal(self) -> int:
+        """The steps at which it will end, as far as can be told now."""
+
+    def is_done(self) -> bool:
+        return self.steps >= self.goal()
+
+    def next_block(self, wanted_steps: int) -> int:
+        """The steps of the next block, if a turn has room for so many."""
+        return min(wanted_steps, self.goal() - self.steps)
+
+
+class TimedStretch(Stretch):
+    """Lasts so many seconds, and has at least so many blocks."""
+
+    def __init__(self, step_s: float, seconds: float, least_blocks: int = 1) -> None:
+        super().__init__(step_s)
+        self._wanted_s, self._least_blocks = seconds, least_blocks
+
+    def add(self, steps: int, seconds: float, pass_steps: int | None) -> None:
+        super().add(steps, max(seconds, _LEAST_TURN_S), pass_steps)
+
+    def goal(self) -> int:
+        by_time = math.ceil((self._wanted_s - self.seconds) / self.step_s)
+        return self.steps + max(0, by_time, self._least_blocks - self.blocks)
+
+    def next_block(self, wanted_steps: int) -> int:
+        # A very short last block would weigh the fixed cost of a block too heavily.
+        return max(super().next_block(wanted_steps), math.ceil(wanted_steps / 4))
+
+
+class FixedStretch(Stretch):
+    """Repeats the steps of an earlier round, so that the two measure the same work."""
+
+    def __init__(self, step_s: float, steps: int) -> None:
+        super().__init__(step_s)
+        self._goal = steps
+
+    def goal(self) -> int:
+        return self._goal
+
+
+class LongStretch(Stretch):
+    """Lasts at least 1,000 steps and a second, rounded up to whole passes over the batches.
+
+    Any run of consecutive steps that is as long as a pass holds each batch once, and one restart.
+    If the time limit does not allow all of that, it ends at the last round number that it does.
+    """
+
+    def __init__(
+        self, step_s: float, limit_s: float, has_passes: bool, pass_steps: int | None
+    ) -> None:
+        super().__init__(step_s)
+        self._limit_s, self._has_passes, self.pass_steps = limit_s, has_passes, pass_steps
+
+    def goal(self) -> int:
+        affordable = self.steps + max(0, int((self._limit_s - self.seconds) / self.step_s))
+        if self._has_passes and not self.pass_steps:
+            return max(1, affordable)  # the first pass has not ended yet
+        pass_steps = self.pass_steps or 1
+        least_by_time = min(_SHORTEST_STRETCH_S, self._limit_s) / self.step_s
+        wanted = _round_up(_round_up(least_by_time, LONG_STRETCH_STEPS), pass_steps)
+        if self.steps <= wanted <= affordable:
+            return wanted
+
+        for unit in (_round_up(_ROUND_NUMBER, pass_steps), pass_steps, _ROUND_NUMBER):
+            first_end = _round_up(max(self.steps, 1), unit)
+            last_end = affordable // unit * unit
+            if first_end <= last_end:
+                return first_end if self.steps > wanted else last_end
+        return max(1, affordable)
+
+
+def _round_up(number: float, unit: int) -> int:
+    return math.ceil(number / unit) * unit
