@@ -17,6 +17,7 @@ import numpy as np
 import benchbed
 from benchbed.store.folder import RunFolder
 from benchbed.supervisor.host import Host
+from benchbed.supervisor.stretches import round_length
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 from benchbed.sweep.runner import begin_run
@@ -85,8 +86,9 @@ def accuracy(folder):
     print(f"tune: {choice} after {row.tries} tries and {search_s:.0f} s", flush=True)
     sizes, rates = sorted({*SIZES, int(choice[0])}), sorted({*RATES, float(choice[1])})
     with Host(read_sweep(None, options | {"stats": False, "batch_size": 100})) as host:
-        begin_run(run := RunFolder(folder / "grid"), host, [], {}, is_search=True)
-        grid = AccuracySearch(Tries(host, run), plan(host)[0], sizes, rates, 60_000)
+        keeper = begin_run(run := RunFolder(folder / "grid"), host, [], {}, is_search=True)
+        tries = Tries(host, run, keeper, round_length(host.sweep))
+        grid = AccuracySearch(tries, plan(host)[0], sizes, rates, 60_000)
         points = list(itertools.product(range(len(sizes)), range(len(rates))))
         for point, seed in itertools.product(points, range(SEEDS)):
             grid.try_point(point, seed, math.inf)

@@ -15,9 +15,9 @@ import numpy as np
 import psutil
 
 from benchbed.store.folder import RunFolder
+from benchbed.supervisor.groups import add_round
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import new_record
-from benchbed.supervisor.groups import add_round
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 

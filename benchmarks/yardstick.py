@@ -10,6 +10,8 @@ in alternating blocks on one pinned thread. `subject` sets a user's step against
 import argparse
 import importlib
 import math
+import os
+import random
 import signal
 import subprocess
 import sys
@@ -21,12 +23,10 @@ from pathlib import Path
 from benchbed.data.batches import BatchOrder, Stream
 from benchbed.data.prepared import map_arrays, prepare_mnist
 from benchbed.probes.heap import keep_freed_memory
-from benchbed.regression.pairs import time_ratio
 from benchbed.spec.record import Round
 from benchbed.stats.intervals import geometric_interval
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.member import Member, core_to_pin, new_record
-from benchbed.supervisor.turns import alternate
+from benchbed.supervisor.member import Extras, Member, core_to_pin, new_record
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 from benchbed.worker import process
@@ -45,9 +45,12 @@ def plain_loop(batch_size: int):
 
 def serve_script(name: str, batch_size: int, core: int) -> None:
     """Time a block of the standalone script for each line read, under a worker's settings."""
-    process.flush_denormals()
+    if name != "subject":
+        process.flush_denormals()
+        os.environ["TF_NUM_INTEROP_THREADS"] = "1"
     keep_freed_memory()
-    process.set_threads(1, core)
+    os.sched_setaffinity(0, {core})
+    process.set_threads(1)
     arrays = map_arrays(prepare_mnist())
     if name == "subject":
         train = plain_loop(batch_size)
@@ -96,18 +99,19 @@ def speed_ratios(name: str, hosts: list[Host], seconds: float) -> tuple[float, f
         members = [stack.enter_context(Member(host, new_record(host, case))) for host in hosts]
         for member in members:
             member.open()
-            with member.awake() as worker:
-                worker.begin_metering()
+            member.begin_timing(refill_steps=1)
         turns = [
             *(partial(member_turn, m) for m in members),
             partial(script_turn, script, standalone),
         ]
-        alternate(turns, seconds, in_step=True)
+        while standalone.seconds < seconds:
+            for turn in random.sample(turns, len(turns)):
+                turn()
         for member in members:
-            with member.awake():
-                member.close()
+            member.finish(Extras())
             assert member.ok, member.record.reason
-    return time_ratio(members[0].round, standalone), time_ratio(members[0].round, members[1].round)
+    with_stats, without = (member.round.seconds for member in members)
+    return standalone.seconds / with_stats, without / with_stats
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,52 +15,79 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import benchbed
+from benchbed.analysis.rows import record_row
+from benchbed.analysis.speedups import add_speedups, share_noise
 from benchbed.backends import toolkit
 from benchbed.probes import machine
-from benchbed.stats.speedups import (
-    paired_speedup,
-    pooled_noise,
-    quiet_log_speed,
-    rounds_needed,
-    with_own_pauses,
-)
-from benchbed.supervisor.turns import alternate
-from benchbed.sweep.schedule import FIRST_STAGE
+from benchbed.spec import Case
+from benchbed.spec.sweep import Sweep
+from benchbed.stats.speedups import pooled_noise, rounds_needed, speedup
+from benchbed.supervisor.stretches import FixedStretch
+from benchbed.supervisor.turns import next_turns
+from benchbed.sweep import schedule
 
 
-def simulate(random, cases, within, most_rounds=14):
-    """Equally fast cases with unequal, heavy-tailed noise, and a drift that they share."""
-    scales, series = 0.02 * np.exp(random.normal(0, 0.5, cases)), [{} for _ in range(cases)]
-    targets = [FIRST_STAGE] * cases
-    for group in range(most_rounds):
+def simulated_sweep(monkeypatch, random, cases, baseline):
+    """The rows that the real scheduler ends with, when its rounds are made up. The cases are
+    equally fast, with unequal, heavy-tailed noise and a drift that they share."""
+    scales, records, clock = 0.02 * np.exp(random.normal(0, 0.5, cases)), {}, [0]
+
+    def add_rounds(host, rivals, keep, *_):
+        clock[0] += 1
         drift = random.normal(0, 0.2)
-        for case in range(cases):
-            if len(series[case]) < (targets[case] if case else max(targets)):
-                series[case][group] = drift + scales[case] * random.standard_t(3)
-        if all(len(one) >= target for one, target in zip(series, targets, strict=True)):
-            noise = pooled_noise(series, series)
-            widths = [paired_speedup(one, series[0], noise).half_width for one in series[1:]]
-            needed = [
-                rounds_needed(len(s), w, within) for s, w in zip(series[1:], widths, strict=True)
-            ]
-            targets = [0, *needed]
-    noise = pooled_noise(series, series)
-    return [paired_speedup(one, series[0], noise) for one in series[1:]]
+        for record in (record for together in rivals for record in together):
+            noise = scales[record.case.seed] * random.standard_t(3)
+            [one] = made_up([0.001 * np.exp(drift + noise)]).rounds
+            one.group = str(clock[0])
+            record.rounds.append(one)
+            keep(record, None)
+
+    monkeypatch.setattr(schedule, "add_rounds", add_rounds)
+    monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(schedule, "new_record", lambda _, case: made_up([], seed=case.seed))
+    host = SimpleNamespace(sweep=Sweep(baseline=baseline, stats=False), stop_light_servers=list)
+    planned = [Case(backend="numpy", threads=2, seed=seed) for seed in range(cases)]
+    schedule.Schedule(
+        host, planned, lambda case: records.get(case.id), lambda r, _: records.update({r.id: r})
+    ).run(0, budget_s=14)
+
+    rows = [record_row(record) for record in records.values()]
+    share_noise(rows)
+    add_speedups(rows, baseline)
+    return rows
 
 
-@pytest.mark.parametrize(("cases", "sweeps"), [(2, 1200), (4, 500), (16, 150)])
-def test_the_stopping_rule_covers_near_95_percent(cases, sweeps):
-    random = np.random.default_rng(0)
-    found = [interval for _ in range(sweeps) for interval in simulate(random, cases, 0.03)]
-    assert 0.925 < np.mean([interval.low < 1 < interval.high for interval in found]) < 0.985
+@pytest.mark.parametrize(("cases", "sweeps"), [(2, 500), (4, 200), (16, 50)])
+def test_the_stopping_rule_covers_near_95_percent(cases, sweeps, monkeypatch):
+    random, rows = np.random.default_rng(0), []
+    for _ in range(sweeps):
+        rows += simulated_sweep(monkeypatch, random, cases, {"seed": 0})[1:]
+    assert 0.925 < np.mean([row.speedup_low < 1 < row.speedup_high for row in rows]) < 0.985
+    assert len({row.rounds for row in rows}) > 1
+
+
+def test_equal_cases_are_seldom_shown_as_slower_than_the_luckiest(monkeypatch):
+    random, rows = np.random.default_rng(0), []
+    for _ in range(50):
+        rows += simulated_sweep(monkeypatch, random, 16, {})
+    assert np.mean([row.speedup_high < 1 for row in rows]) < 0.04
+    for row in rows:
+        assert row.speedup == pytest.approx(row.samples_per_s / row.baseline.samples_per_s)
+
+
+def test_a_speed_up_is_the_ratio_of_the_speeds_even_if_one_case_has_more_rounds():
+    case, baseline = {"a": 0.0, "b": 0.01, "c": 0.0, "d": 2.0}, {"a": 0.0, "b": 0.0, "c": 0.01}
+    found = speedup(case, baseline, pooled_noise([case, baseline]))
+    assert found.value == pytest.approx(np.exp(2.01 / 4 - 0.01 / 3))
+    assert found.low < 1 < found.value <= found.high
 
 
 def test_one_wild_case_widens_its_own_interval_and_barely_the_others():
     def widths(wild_noise):
         random, scales = np.random.default_rng(0), [0.01] * 31 + [wild_noise]
         cases = [{group: random.normal(0, scale) for group in "abc"} for scale in scales]
-        noise = pooled_noise(cases, cases)
-        return [paired_speedup(case, cases[0], noise).half_width for case in cases[1:]]
+        noise = pooled_noise(cases)
+        return [speedup(case, cases[0], noise).half_width for case in cases[1:]]
 
     calm, wild = widths(0.01), widths(0.5)
     assert np.median(wild) < 1.5 * np.median(calm)
@@ -71,38 +99,14 @@ def test_the_second_stage_never_takes_rounds_back(width, rounds):
     assert (rounds_needed(rounds, width, 0.03) > rounds) == (width > 0.03)
 
 
-def test_noise_is_left_out_of_a_speed_up_and_the_codes_own_pauses_are_not():
-    random, quiet, whole = np.random.default_rng(0), [{} for _ in range(6)], [{} for _ in range(6)]
-    for group in "abc":
-        for case in range(6):
-            seconds = 1 + 0.5 * (random.random(40) < 0.2)
-            seconds[::20] += 5 * (case == 0)  # a quarter of its time
-            quiet[case][group] = quiet_log_speed([1] * 40, seconds)
-            whole[case][group] = np.log(40 / seconds.sum())
-    series = with_own_pauses(quiet, whole, [False] * 6)
-    noise = pooled_noise(series, whole)
-    assert paired_speedup(series[1], series[2], noise).value == pytest.approx(1, abs=0.001)
-    assert paired_speedup(series[0], series[2], noise).value == pytest.approx(1.1 / 1.35, abs=0.04)
-
-
-def test_a_long_sweep_seldom_charges_any_case_for_the_machines_stalls():
-    random, sweeps_with_a_charge = np.random.default_rng(0), 0
-    quiet = [dict.fromkeys("abc", 0.0) for _ in range(32)]
-    for _ in range(100):
-        whole = [{group: -random.normal(0.3, 0.08) for group in "abc"} for _ in quiet]
-        sweeps_with_a_charge += with_own_pauses(quiet, whole, [False] * 32) != quiet
-    assert sweeps_with_a_charge <= 5
-
-
-def test_a_slow_member_sits_out_and_a_failed_one_drops_out():
-    taken = []
-
-    def turn(name, seconds):
-        return lambda: taken.append(name) or seconds
-
-    alternate([turn("quick", 0.025), turn("slow", 0.25), turn("failed", None)], 0.99)
-    assert [taken.count(name) for name in ("quick", "slow", "failed")] == [40, 4, 1]
-    assert "slow" in taken[20:]
+def test_members_advance_at_the_same_pace_whatever_the_length_of_their_turns():
+    stretches, taken = {name: FixedStretch(0.01, 40) for name in ("quick", "slow")}, []
+    turn_steps = {"quick": 1, "slow": 10}
+    while not stretches["quick"].is_done():
+        for name in next_turns(stretches, turn_steps):
+            stretches[name].add(turn_steps[name], 0.01, None)
+            taken.append(name)
+    assert [at for at, name in enumerate(taken) if name == "slow"] == [1, 12, 23, 34]
 
 
 def groups(path):
@@ -214,9 +218,9 @@ def test_noise_is_shared_when_a_sweep_is_split_into_several_groups():
         for side in range(2)
         for pair in range(4)
     ]
-    noise = pooled_noise(cases, cases)
+    noise = pooled_noise(cases)
     assert noise.paired.value == pytest.approx(0.01**2 / 2)
-    assert paired_speedup(cases[0], cases[4], noise).half_width < 0.03
+    assert speedup(cases[0], cases[4], noise).half_width < 0.03
 
 
 @pytest.mark.parametrize(

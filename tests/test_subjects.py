@@ -59,11 +59,17 @@ def test_own_axes_become_columns_and_can_be_set():
     ],
 )
 def test_a_planted_fault_is_refused(name, status, words):
-    frame = run(name, out="run")
+    frame = run(name)
     assert (frame.status[0], frame.verification.isna()[0]) == (status, True)
     assert words in frame.reason[0]
+
+
+def test_the_log_of_a_mistake_has_the_users_frames_and_none_of_ours():
+    run("mistaken", out="run")
     [record] = Path("run/cases").iterdir()
-    assert "benchbed/subjects" not in (json.loads(record.read_text())["log"] or "")
+    log = json.loads(record.read_text())["log"]
+    assert f'planted_subjects.py", line {line_of("the line to blame")}' in log
+    assert "benchbed/subjects" not in log
 
 
 @pytest.mark.parametrize(
