@@ -118,7 +118,8 @@ def history(
     from benchbed.store.folder import write_file
     from benchbed.views.formats import to_json
 
-    series = trace_history(Results(paths, warn).rows, parse_threshold(threshold))
+    least_change = parse_threshold(threshold)
+    series = trace_history(Results(paths, warn).rows, least_change)
     if style == "json":
         emit(to_json([change._asdict() for one in series for change in one.changes]))
         if doubt := too_few_runs(series):
@@ -129,4 +130,5 @@ def history(
     if plot:
         write_file(plot, history_png(series))
         warn(f"Wrote {plot}.")
-    raise typer.Exit(1 if strict and any(one.has_slowed_lately for one in series) else 0)
+    has_slowed = any(one.has_slowed_lately(least_change) for one in series)
+    raise typer.Exit(1 if strict and has_slowed else 0)
