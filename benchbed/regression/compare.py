@@ -1,4 +1,4 @@
-"""Two stored runs, by the gate's verdicts and with the wider doubt of unpaired runs."""
+"""Compares two stored runs. The verdicts are the gate's, with wider intervals."""
 
 import os
 from collections.abc import Iterator
@@ -15,10 +15,13 @@ from benchbed.store.sources import Warn
 
 _FEWEST_FOR_A_SET = 3
 
+# Each of these metrics is comparable only if both sides have the same value in this column.
+_MUST_MATCH = {"bytes": "alloc_pass_steps", "accuracy": "epochs"}
+
 
 class _Entry(NamedTuple):
     row: Row
-    processes: list[Readings]  # empty if it has no timing that counts
+    processes: list[Readings]  # This is empty if the case failed or was not verified.
 
 
 Pair = tuple[_Entry, _Entry]
@@ -28,32 +31,81 @@ def compare_runs(
     base_path: str | os.PathLike, head_path: str | os.PathLike, threshold: float | str, warn: Warn
 ) -> Outcome:
     sides = [warm_rows(Results([path], warn).rows) for path in (base_path, head_path)]
-    # The default number of threads is the machine's, and should not keep cases from matching.
-    axes = identity(sides[0] + sides[1])
-    axes = [axis for axis in axes if axis != "threads" or any(varying(s, [axis]) for s in sides)]
+    axes = _matching_axes(sides)
     base, head = (_entries(side, axes) for side in sides)
-    shared = [(entry, head[key]) for key, entry in base.items() if key in head and entry.processes]
+    shared: dict[tuple, Pair] = {}
+    for key, entry in base.items():
+        if key in head and entry.processes:
+            shared[key] = entry, head[key]
     if not shared:
         raise BenchbedError(
             f"nothing to compare: no case that is ok in {base_path} is also in {head_path}"
             + "".join(_unshared_axes(sides, axes))
         )
-    lone = [pair for pair in shared if _is_lone(pair) and not _on_unlike_machines(pair)]
-    is_set = len(lone) >= _FEWEST_FOR_A_SET
-    # The set as a whole gets one half of the false alarms, and its cases the other.
-    rule, judgements = Rule(threshold, 2 * len(shared) if is_set else len(shared)), []
-    names = naming_axes([entry.row for entry in (head | base).values()])
-    for key, entry in (base | head).items():
-        judgements += _judge(
-            rule, label(entry.row, names) or "timing", base.get(key), head.get(key)
-        )
-    if is_set:
-        readings = [(old.processes[0], new.processes[0]) for old, new in lone]
-        judgements.insert(0, Rule(threshold, 2).whole_set(f"all {len(lone)} benchmarks", readings))
-    notes = [note for pair in shared for note in _notes(*pair)]
-    if not any(map(_on_unlike_machines, shared)):
+
+    judgements = _judge_all(base, head, shared, threshold)
+    notes: list[str] = []
+    for pair in shared.values():
+        notes += _notes(*pair)
+    if not any(map(_on_unlike_machines, shared.values())):
         notes += _what_could_be_seen(judgements)
     return Outcome(judgements, list(dict.fromkeys(notes)))
+
+
+def _matching_axes(sides: list[list[Row]]) -> list[str]:
+    """Returns the axes on which two cases must agree to be compared."""
+    axes = list(identity(sides[0] + sides[1]))
+    # The default number of threads is the machine's, and should not keep cases from matching.
+    if "threads" in axes and not any(varying(side, ["threads"]) for side in sides):
+        axes.remove("threads")
+    return axes
+
+
+def _judge_all(
+    base: dict[tuple, _Entry],
+    head: dict[tuple, _Entry],
+    shared: dict[tuple, Pair],
+    threshold: float | str,
+) -> list[Judgement]:
+    lone: dict[tuple, tuple[Readings, Readings]] = {}
+    for key, (old, new) in shared.items():
+        if _is_lone((old, new)) and not _on_unlike_machines((old, new)):
+            lone[key] = old.processes[0], new.processes[0]
+
+    judgements = []
+    if len(lone) >= _FEWEST_FOR_A_SET:
+        # The set as a whole gets one half of the false alarms, and its cases the other.
+        name = f"all {len(lone)} benchmarks"
+        judgements.append(Rule(threshold, 2).whole_set(name, list(lone.values())))
+        rule = Rule(threshold, 2 * len(shared))
+    else:
+        rule = Rule(threshold, len(shared))
+
+    axes = naming_axes([entry.row for entry in (head | base).values()])
+    names = {key: label(entry.row, axes) or "timing" for key, entry in (base | head).items()}
+    in_suite = _judge_as_suite(rule, lone, names)
+    for key, name in names.items():
+        for judgement in _judge(rule, name, base.get(key), head.get(key)):
+            judgements.append(in_suite.get((key, judgement.metric), judgement))
+    return judgements
+
+
+def _judge_as_suite(
+    rule: Rule, lone: dict[tuple, tuple[Readings, Readings]], names: dict[tuple, str]
+) -> dict[tuple[tuple, str], Judgement]:
+    """Judges together the timings that have one process a side, and keys them by case and metric.
+
+    A timing that only one such case has is left out, and is judged alone.
+    """
+    judgements = {}
+    for metric, gate in GATES.items():
+        keys = [key for key, (old, new) in lone.items() if metric in old and metric in new]
+        if not gate.is_timing or len(keys) < 2:
+            continue
+        judged = rule.suite(metric, [names[key] for key in keys], [lone[key] for key in keys])
+        for key, judgement in zip(keys, judged, strict=True):
+            judgements[key, metric] = judgement
+    return judgements
 
 
 def _entries(rows: list[Row], axes: list[str]) -> dict[tuple, _Entry]:
@@ -64,21 +116,25 @@ def _entries(rows: list[Row], axes: list[str]) -> dict[tuple, _Entry]:
                 f"{label(row, naming_axes([row])) or 'a timing'} is in both {row.run} and "
                 f"{others[0].run}: give one run for each side"
             )
-        processes = list(map(readings_of, row.record.rounds)) if row.record and row.verified else []
+        processes = []
         if row.status == Status.IMPORTED and row.seconds:
             processes = [{"time": row.seconds}]
+        elif row.record and row.verified:
+            processes = [readings_of(one) for one in row.record.rounds]
         entries[key] = _Entry(row, processes)
     return entries
 
 
 def _unshared_axes(sides: list[list[Row]], axes: list[str]) -> Iterator[str]:
     for axis in axes:
-        old, new = (list(dict.fromkeys(str(row.get(axis)) for row in rows)) for rows in sides)
-        if not {*old} & {*new}:
+        old = list(dict.fromkeys(str(row.get(axis)) for row in sides[0]))
+        new = list(dict.fromkeys(str(row.get(axis)) for row in sides[1]))
+        if set(old).isdisjoint(new):
             yield f"; {axis} differs ({', '.join(old[:3])} against {', '.join(new[:3])})"
 
 
 def _is_lone(pair: Pair) -> bool:
+    """Whether each side has only one process, so that the noise cannot be measured."""
     return len(pair[0].processes) == len(pair[1].processes) == 1
 
 
@@ -95,9 +151,10 @@ def _judge(rule: Rule, name: str, base: _Entry | None, head: _Entry | None) -> l
         return [Judgement(name, "status", Verdict.MISSING, note="it was not run on the head")]
     if not head.processes:
         return [Judgement(name, "status", Verdict.BROKEN, note=f"{_state(head)} on the head")]
-    unlike, judgements = {"bytes": "alloc_pass_steps", "accuracy": "epochs"}, []
+    judgements = []
     for one in rule.unpaired(name, base.processes, head.processes):
-        if (column := unlike.get(one.metric)) and base.row.get(column) != head.row.get(column):
+        column = _MUST_MATCH.get(one.metric)
+        if column and base.row.get(column) != head.row.get(column):
             continue
         if GATES[one.metric].is_timing and _on_unlike_machines((base, head)):
             one = one._replace(verdict=Verdict.INCONCLUSIVE, note="the machines differ")
@@ -110,8 +167,11 @@ def _state(entry: _Entry) -> str:
 
 
 def _what_could_be_seen(judgements: list[Judgement]) -> Iterator[str]:
-    doubtful = [j for j in judgements if j.metric == "time" and j.verdict == Verdict.INCONCLUSIVE]
-    sizes = [(1 + j.high) / (1 + j.change) - 1 for j in doubtful if j.high and j.change is not None]
+    sizes = []
+    for one in judgements:
+        is_doubtful = one.metric == "time" and one.verdict == Verdict.INCONCLUSIVE
+        if is_doubtful and one.high is not None and one.change is not None:
+            sizes.append((1 + one.high) / (1 + one.change) - 1)
     if sizes:
         span = dict.fromkeys(f"{size:+.0%}" for size in (min(sizes), max(sizes)))
         yield f"Where time is inconclusive, it takes a change of {' to '.join(span)} to be seen."
@@ -134,5 +194,7 @@ def _notes(base: _Entry, head: _Entry) -> Iterator[str]:
     if _is_lone((base, head)):
         yield (
             "One process a side proves little: the interval assumes that processes differ by "
-            f"{GATES['time'].lone_noise:.0%} on their own. `benchbed gate` measures in pairs."
+            f"{GATES['time'].lone_noise:.0%} on their own, and now and then by far more. In a "
+            "suite, one outlying benchmark is not enough for a verdict. `benchbed gate` measures "
+            "in pairs."
         )
