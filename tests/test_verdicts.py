@@ -1,17 +1,19 @@
-"""The sequential rule, compare and history."""
+"""The sequential rule, and compare."""
 
 import json
+import runpy
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
-from helpers import MACHINE, cli, made_up, needs, store
+from helpers import MACHINE, ROOT, cli, made_up, store
 
 import benchbed
 from benchbed.regression.outcome import Outcome
 from benchbed.regression.verdicts import Judgement, Rule, is_settled, parse_threshold
-from benchbed.stats.steps import find_steps
+
+SIMULATION = runpy.run_path(str(ROOT / "benchmarks/calibrate_statistics.py"))
 
 
 def simulate(rule, random, change, noise, most=20):
@@ -51,6 +53,33 @@ def test_the_other_metrics_have_floors(metric, base, within, past):
     for head, verdict in ((within, "same"), (past, "worse")):
         pairs = [({"time": 1, metric: base}, {"time": 1, metric: head})] * 4
         assert [j.verdict for j in Rule(0.03, 1).paired("", pairs)] == ["same", verdict]
+
+
+@pytest.mark.parametrize(
+    ("metric", "heads", "verdict"),
+    [
+        ("memory", [0.9, 1.1, 0.92, 1.08], "inconclusive"),
+        ("memory", [0.92, 1.0, 0.93, 0.99], "not worse"),
+        ("accuracy", [0.98, 1.02, 0.99, 1.01], "inconclusive"),
+        ("accuracy", [1.0, 1.03, 1.01, 1.02], "not worse"),
+        ("growth", [-2e4, 2e4, -1e4, 1e4], "inconclusive"),
+    ],
+)
+def test_not_worse_needs_the_harmful_end_of_the_interval_within_the_floor(metric, heads, verdict):
+    pairs = [({"time": 1, metric: 1}, {"time": 1, metric: head}) for head in heads]
+    [judgement] = Rule(0.03, 1, [metric]).paired("", pairs)
+    assert judgement.verdict == verdict
+    assert is_settled([judgement]) == (verdict == "not worse")
+    if (metric, verdict) == ("memory", "not worse"):
+        assert judgement.high <= 0.05
+
+
+def test_a_rise_in_memory_does_not_pass_the_gate_and_unchanged_code_does():
+    random = np.random.default_rng(0)
+    risen = [SIMULATION["gate_memory"](random, 0.1, 0.1)[0] for _ in range(200)]
+    assert risen.count("worse") + risen.count("inconclusive") >= 196
+    unchanged = [SIMULATION["gate_memory"](random, 0, 0.05)[0] for _ in range(200)]
+    assert unchanged.count("same") + unchanged.count("not worse") >= 196
 
 
 @pytest.mark.parametrize(
@@ -94,9 +123,9 @@ def test_compare_judges_stored_runs_and_says_what_differs():
     assert cli("compare", "base", "base").returncode == 0
 
 
-def pytest_file(path, seconds, name="t", commit=None):
+def pytest_file(path, seconds, name="t"):
     benchmarks = [{"name": name, "stats": {"median": seconds}}]
-    Path(path).write_text(json.dumps({"benchmarks": benchmarks, "commit_info": {"id": commit}}))
+    Path(path).write_text(json.dumps({"benchmarks": benchmarks}))
     return path
 
 
@@ -108,103 +137,6 @@ def test_compare_admits_that_one_process_proves_little():
     assert "proves little" in done.stdout
     assert cli("compare", base, pytest_file("head.json", 2)).returncode == 1
     assert cli("compare", base, pytest_file("head.json", 1, "renamed")).returncode == 2
-
-
-@needs("ruptures")
-@pytest.mark.parametrize("seed", range(20))
-def test_steps_are_found_and_spikes_and_noise_are_not(seed):
-    series = np.exp(np.random.default_rng(seed).normal(0, 0.01, 120))
-    series[[0, 20, 119]] *= 1.8
-    assert find_steps(series, 0.03) == []
-    series[50:] *= 1.1
-    series[90:] *= 0.8
-    assert [(step.index, step.change) for step in find_steps(series, 0.03)] == [
-        (50, pytest.approx(0.1, abs=0.025)),
-        (90, pytest.approx(-0.2, abs=0.025)),
-    ]
-
-
-@needs("ruptures")
-@pytest.mark.parametrize("seed", range(5))
-def test_a_slow_drift_is_no_step_and_hides_none(seed):
-    series = np.exp(np.random.default_rng(seed).normal(0, 0.02, 200) + np.linspace(0, 0.3, 200))
-    assert find_steps(series, 0.03) == []
-    series[120:] *= 1.2
-    assert [step.index for step in find_steps(series, 0.03)] == [120]
-
-
-@needs("ruptures")
-def test_history_names_the_commit_and_the_version():
-    Path("files").mkdir()
-    for index in range(12):
-        seconds = 0.001 if index < 7 else 0.0012
-        pytest_file(f"files/{index}.json", seconds, commit=f"c{index}")
-        record = made_up([seconds])
-        record.software.versions["numpy"] = "2.0" if index < 7 else "2.1"
-        store(f"runs/{99 - index}", [record], commit=f"c{index}", started=f"2026-01-{index + 1:02}")
-    for folder in ("files", "runs"):
-        [change] = json.loads(cli("history", folder, format="json").stdout)
-        assert (change["index"], change["commit"]) == (7, "c7")
-        assert change["change"] == pytest.approx(0.2)
-    assert "numpy 2.0 → 2.1" in cli("history", "runs").stdout
-    assert Path("results/history.png").exists()
-
-
-def history_of(seconds, *arguments, machines=("A",), pythons=("3.12.1",)):
-    Path("files").mkdir()
-    for index, value in enumerate(seconds):
-        for python in pythons:
-            cpu = machines[index % len(machines)]
-            factor = (1 + machines.index(cpu) / 3) * (1 + pythons.index(python))
-            content = {
-                "machine_info": {"cpu": {"brand_raw": cpu}, "python_version": python},
-                "commit_info": {"id": f"c{index}", "time": f"2026-01-{index + 1:02}"},
-                "benchmarks": [{"name": "t", "stats": {"median": value * factor}}],
-            }
-            Path(f"files/{python}-{index}.json").write_text(json.dumps(content))
-    changes = json.loads(cli("history", "files", format="json").stdout)
-    return cli("history", "files", *arguments), [
-        (c["commit"], round(c["change"], 2), c["lasting"]) for c in changes
-    ]
-
-
-@needs("ruptures")
-@pytest.mark.parametrize(
-    ("seconds", "changes", "words", "code"),
-    [
-        ([1, 1], [], "too few runs", 0),
-        ([1, 1, 10, 10, 10], [("c2", 9, False)], "too few runs", 1),
-        ([1, 1.01] * 5 + [4.02, 4.02], [("c10", 3, False)], "possible", 1),
-        ([1] * 6 + [2] * 3, [("c6", 1, True)], "lasting", 1),
-        ([1] * 6 + [2] * 9, [("c6", 1, True)], "lasting", 0),
-        ([1] * 8 + [0.5], [("c8", -0.5, False)], "possible", 0),
-        ([1] * 8, [], "No lasting step", 0),
-    ],
-)
-def test_history_reassures_only_where_it_can_know(seconds, changes, words, code):
-    done, found = history_of(seconds, "--strict")
-    assert (found, done.returncode, words in done.stdout) == (changes, code, True)
-    assert ("No lasting step" in done.stdout) == (words == "No lasting step")
-
-
-@needs("ruptures")
-def test_each_python_has_its_series():
-    assert (
-        history_of([1] * 6 + [1.25] * 6, pythons=("3.11.9", "3.12.1"))[1]
-        == [("c6", 0.25, True)] * 2
-    )
-
-
-@needs("ruptures")
-def test_a_pool_of_machines_hides_no_step_that_all_of_them_show():
-    assert history_of([1] * 8 + [2] * 7, machines=("A", "B", "C"))[1] == [("c8", 1, True)]
-
-
-@needs("ruptures")
-def test_a_steps_size_is_that_of_its_drawn_levels():
-    [step] = find_steps(np.concatenate([np.linspace(1, 1.3, 60), np.linspace(4, 5, 60)]), 0.03)
-    assert (step.index, step.before, step.after) == pytest.approx((60, 1.26, 4.12), abs=0.01)
-    assert step.change == step.after / step.before - 1
 
 
 def many(path, seconds, cpu="A"):
@@ -241,3 +173,59 @@ def test_across_unlike_machines_the_change_is_shown_and_is_inconclusive():
 def test_when_nothing_matches_the_axis_is_named():
     done = cli("compare", store("a", [made_up()]), store("b", [made_up(batch_size=7)]))
     assert "batch_size differs (100 against 7)" in done.stderr
+
+
+@pytest.mark.parametrize("step_times", [[0.001], [0.001, 0.0012], [0.001, 0.00101, 0.00099]])
+def test_a_run_compared_with_itself_has_no_regression(step_times):
+    run = store("run", [made_up(step_times, seed=seed) for seed in range(3)])
+    frame = benchbed.compare(run, run)
+    assert set(frame.change) == {0}
+    assert set(frame.query("metric == 'time'").verdict) <= {"same", "inconclusive"}
+    assert set(frame.query("metric != 'time'").verdict) == {"same"}
+
+
+def compare_suite(factors, **options):
+    base, head = many("base.json", [1] * len(factors)), many("head.json", factors)
+    return benchbed.compare(base, head, **options)
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 26])
+@pytest.mark.parametrize("factor", [2, 1000, 0.001])
+def test_one_outlier_in_a_suite_is_inconclusive_and_says_what_to_do(count, factor):
+    frame = compare_suite([factor] + [1] * (count - 1))
+    assert set(frame.verdict) == {"inconclusive"}
+    [note] = frame.note.dropna()
+    assert "measure it again" in note
+    if count >= 3:
+        assert (frame.case[0], frame.change[0]) == (f"all {count} benchmarks", 0)
+
+
+@pytest.mark.parametrize(
+    ("factor", "changed", "count", "verdict"),
+    [
+        (2, 2, 2, "slower"),
+        (2, 2, 26, "slower"),
+        (2, 13, 26, "slower"),
+        (3, 3, 100, "slower"),
+        (0.5, 3, 26, "faster"),
+    ],
+)
+def test_several_benchmarks_that_change_by_far_get_their_verdict(factor, changed, count, verdict):
+    cases = compare_suite([factor] * changed + [1] * (count - changed)).tail(count)
+    assert list(cases.verdict) == [verdict] * changed + ["inconclusive"] * (count - changed)
+
+
+def test_one_wild_benchmark_does_not_hide_a_slower_suite():
+    assert compare_suite([0.001] + [1.5] * 9).verdict[0] == "slower"
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_one_process_a_side_never_shows_that_the_time_is_the_same(count):
+    assert set(compare_suite([1] * count, threshold="90%").verdict) == {"inconclusive"}
+
+
+@pytest.mark.parametrize("count", [5, 60])
+def test_unchanged_suites_with_heavy_tails_rarely_fail(count):
+    random = np.random.default_rng(0)
+    failures = sum(SIMULATION["suite_fails"](random, [1] * count, 0.05, 0.1) for _ in range(300))
+    assert failures <= 3
