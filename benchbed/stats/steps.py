@@ -189,7 +189,8 @@ def _evidence_of_step(signal: NDArray, at: int) -> float:
         whitened[:, at] *= _LARGEST_JUMP / jump
 
     # The last column of R has the signal's parts along the level, along the step, and left over.
-    parts = np.linalg.qr(whitened, mode="r")[:, :, 2] ** 2
+    triangles = np.asarray(np.linalg.qr(whitened, mode="r"))
+    parts = triangles[:, :, 2] ** 2
     left_by_two_levels = parts[:, 2] + _LEAST_NOISE
     left_by_one_level = left_by_two_levels + parts[:, 1]
 
