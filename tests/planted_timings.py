@@ -42,10 +42,10 @@ class Loader:
         return iter(self.batches)
 
 
-@benchbed.subject(backend="numpy", batch_size=32, every=0, step_s=0.01)
-def pauses(batch_size, every, step_s):
+@benchbed.subject(backend="numpy", batch_size=32, every=0)
+def pauses(batch_size, every):
     """The pauses add a quarter to its time."""
-    return clocked(lambda n, _: step_s * (1 + (every / 4 if every and n % every == 0 else 0)))
+    return clocked(lambda n, _: 0.01 * (1 + (every / 4 if every and n % every == 0 else 0)))
 
 
 @benchbed.subject(backend="numpy", batch_size=32, restart_s=0.0, length=400)

@@ -119,7 +119,7 @@ def test_tune_counts_periodic_work_and_says_what_it_timed():
 @pytest.mark.parametrize(
     ("base", "head", "verdict", "change", "note"),
     [
-        ("pauses(32, 0, 0.01)", "pauses(32, 200, 0.01)", "slower", 0.25, "over steps 12 to 1,011"),
+        ("pauses(32, 0)", "pauses(32, 200)", "slower", 0.25, "over steps 12 to 1,011"),
         ("restarts(32, 0, 400)", "restarts(32, 0.2, 400)", "slower", 0.1, "steps 12 to 1,211"),
         ("restarts(32, 0, 9999)", "restarts(32, 9, 9999)", "same", 0, "not a whole pass"),
         ("micro_batches(8, 1, 1, 1)", "micro_batches(8, 4, 1, 2)", "faster", -0.5, "over steps"),
