@@ -1,13 +1,20 @@
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+import warnings
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from benchbed.analysis.results import Results
+from benchbed.cli import main
 from benchbed.spec import Case, Evidence, Status
 from benchbed.spec.record import (
     Allocations,
@@ -29,6 +36,7 @@ from benchbed.sweep.plan import plan
 
 ROOT = Path(__file__).parents[1]
 BENCHBED = [sys.executable, "-m", "benchbed"]
+CLI_TIMEOUT_S = 600
 MACHINE = Machine(system="Linux x86_64", cpu="Test CPU", cpus=2, memory_bytes=2**33)
 
 
@@ -77,10 +85,78 @@ def flags(options):
 
 
 def cli(*arguments, env=None, **options):
-    command = [*BENCHBED, *map(str, arguments), *flags(options)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
+    """Runs the command line in this process, which saves a second or two of imports."""
+    words = [*map(str, arguments), *flags(options)]
+    code = 0
+    with (
+        _as_a_new_process(words, env),
+        _captured("stdout", 1) as stdout,
+        _captured("stderr", 2) as stderr,
+    ):
+        try:
+            main()
+        except SystemExit as ending:
+            code = ending.code or 0
+        done = subprocess.CompletedProcess(words, code, _text_of(stdout), _text_of(stderr))
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def cli_process(*arguments, env=None, **options):
+    """Like `cli`, for tests of what only a new interpreter does, such as its imports."""
+    command = [*BENCHBED, *map(str, arguments), *flags(options)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=CLI_TIMEOUT_S, env=env)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+@contextmanager
+def _as_a_new_process(words, env):
+    """Sets up what `python -m benchbed` would find, and undoes what the command line sets."""
+    variables = dict(os.environ if env is None else env)
+    extra = [entry for entry in variables.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    path = [str(Path(entry).absolute()) for entry in [".", *extra]] + sys.path
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, variables, clear=True))
+        stack.enter_context(mock.patch.object(sys, "argv", ["benchbed", *words]))
+        stack.enter_context(mock.patch.object(sys, "path", path))
+        stack.enter_context(mock.patch.object(tempfile, "tempdir", None))  # so TMPDIR is read
+
+        # pytest would keep warnings to itself, and a user sees them on stderr.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("ignore", PendingDeprecationWarning)
+        warnings.showwarning = _print_warning
+
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"timed out: benchbed {words}"))
+        signal.alarm(CLI_TIMEOUT_S)
+        stack.callback(signal.alarm, 0)
+        yield
+
+
+def _print_warning(message, category, filename, lineno, file=None, line=None):
+    sys.stderr.write(warnings.formatwarning(message, category, filename, lineno, line))
+
+
+@contextmanager
+def _captured(name, descriptor):
+    """Redirects the descriptor as well as the stream, to catch what child processes print."""
+    saved = os.dup(descriptor)
+    with tempfile.TemporaryFile("w+", 1, encoding="utf-8", errors="backslashreplace") as file:
+        os.dup2(file.fileno(), descriptor)
+        try:
+            with mock.patch.object(sys, name, file):
+                yield file
+        finally:
+            os.dup2(saved, descriptor)
+            os.close(saved)
+
+
+def _text_of(file):
+    file.seek(0)
+    return file.read()
 
 
 def eventually(condition, seconds=60):

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import BENCHBED, cli, eventually, flags, made_up, measure, store
+from helpers import BENCHBED, cli, cli_process, eventually, flags, made_up, measure, store
 
 import benchbed
 from benchbed import BenchbedError, subjects
@@ -132,7 +132,7 @@ def test_ctrl_c_during_the_imports_is_quiet():
     Path("slow").mkdir()
     Path("slow/typer.py").write_text("raise KeyboardInterrupt")
     env = os.environ | {"PYTHONPATH": f"slow{os.pathsep}{os.environ['PYTHONPATH']}"}
-    assert cli("run", env=env).returncode == 130
+    assert cli_process("run", env=env).returncode == 130
 
 
 def leaves(value, path=()):
