@@ -63,6 +63,46 @@ def test_doctor_names_the_card_that_is_really_busy(two_cards, monkeypatch):
     assert "1 process(es) already hold T4" in list(doctor._noise())
 
 
+def not_supported(card):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+
+@pytest.mark.parametrize("other", ["DEFAULT", "PROHIBITED"])
+def test_only_a_card_in_exclusive_process_mode_is_exclusive(other, two_cards, monkeypatch):
+    modes = {
+        "H100": pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        "T4": getattr(pynvml, f"NVML_COMPUTEMODE_{other}"),
+    }
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeMode", lambda card: modes[card[0]])
+    assert [gpu.is_exclusive(card) for card in gpu.visible_cards({})] == [True, False]
+
+
+def test_a_card_that_does_not_tell_its_mode_is_not_exclusive(two_cards, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeMode", not_supported)
+    assert gpu.is_exclusive(gpu.find_card(0, {})) is False
+
+
+@pytest.mark.parametrize(
+    ("answer", "throttled"),
+    [
+        (lambda card: pynvml.nvmlClocksEventReasonSwPowerCap, True),
+        (lambda card: pynvml.nvmlClocksEventReasonHwThermalSlowdown, True),
+        (lambda card: pynvml.nvmlClocksEventReasonGpuIdle, False),
+        (not_supported, None),
+    ],
+    ids=["power", "heat", "idle", "refused"],
+)
+def test_throttling_is_read_without_the_deprecated_query(answer, throttled, two_cards, monkeypatch):
+    monkeypatch.delattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", raising=False)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", answer)
+    for query in ("TotalEnergyConsumption", "UtilizationRates", "MemoryInfo"):
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{query}", not_supported)
+    monkeypatch.setattr(gpu, "_SAMPLE_EVERY_S", 0)
+    meter = gpu.GpuMeter(gpu.find_card(0, {}))
+    meter.sample()
+    assert meter.read(samples=1, training_s=1, unmeasured={}).throttled is throttled
+
+
 def test_a_processor_without_a_model_name_is_asked_of_the_library(monkeypatch):
     write({"arm": "processor\t: 0\nCPU part\t: 0xd0c\n", "x86": "model name\t: Some CPU\n"})
     library = SimpleNamespace(get_cpu_info=lambda: {"brand_raw": "Neoverse-N1"})

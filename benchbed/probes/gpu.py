@@ -89,6 +89,12 @@ def process_count(card: Any) -> int:
     return len(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, card) or ())
 
 
+def is_exclusive(card: Any) -> bool:
+    """Whether the card's compute mode lets only one process at a time hold a context on it."""
+    mode = _ask(pynvml.nvmlDeviceGetComputeMode, card)
+    return mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+
+
 class GpuMeter:
     """Watches a card from its creation, at the edges of blocks."""
 
@@ -105,7 +111,7 @@ class GpuMeter:
         self._sampled = time.monotonic()
         if rates := _ask(pynvml.nvmlDeviceGetUtilizationRates, self._card):
             self._utilization.append(rates.gpu / 100)
-        reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, self._card)
+        reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, self._card)
         if reasons is not None:
             self._throttled.append(bool(reasons & _THROTTLES))
 
