@@ -34,6 +34,9 @@ def own_devices(tmp_path_factory):
         filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
     )
     os.environ.pop("GITHUB_STEP_SUMMARY", None)
+    # Each case compiles into an empty cache. Without this, torch.compile would first try every
+    # vector instruction set of the CPU, each with a C++ build and a new import of torch.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
     if (name := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, count = allowed_cpus(), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         os.sched_setaffinity(0, cores[int(name[2:]) % count :: count] or cores)

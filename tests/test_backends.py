@@ -25,7 +25,8 @@ def test_conformance_fails_a_faulty_adapter():
 
 @needs("torch", "tensorflow", "jax")
 def test_three_epochs_pass_95_percent_and_the_backends_agree():
-    accuracies = [r.rounds[0].epochs[-1].accuracy for r in measure(hidden="300x100", epochs=3)]
+    records = measure(hidden="300x100", epochs=3, stats=False)
+    accuracies = [record.rounds[0].epochs[-1].accuracy for record in records]
     assert len(accuracies) == 4
     assert min(accuracies) > 0.95
     assert max(accuracies) - min(accuracies) < 0.005
@@ -62,7 +63,7 @@ def test_compiled_sparse_weights_train():
 
 def test_flat_and_separate_parameters_give_the_same_result():
     options = {"chains": 3, "precision": "float64", "params": "flat,separate", "batch_size": 1000}
-    flat, separate = measure(backend="numpy", epochs=1, **options)
+    flat, separate = measure(backend="numpy", epochs=1, stats=False, **options)
     assert (flat.evidence.tensors, separate.evidence.tensors) == (1, 18)
     assert flat.rounds[0].epochs[0].loss == pytest.approx(
         separate.rounds[0].epochs[0].loss, rel=1e-9
@@ -71,7 +72,7 @@ def test_flat_and_separate_parameters_give_the_same_result():
 
 def test_prune_and_retrain():
     shared = {"backend": "numpy", "hidden": "64", "batch_size": 250, "epochs": 1}
-    shared["save_weights"] = True
+    shared |= {"save_weights": True, "stats": False}
     dense = benchbed.run(**shared, weights="dense", learning_rate=3e-3, out="dense")
     pruned = benchbed.run(**shared, weights="sparse", pattern="magnitude,random", init="dense")
     assert min(dense.accuracy[0], pruned.accuracy[0]) > 0.9 > pruned.accuracy[1]

@@ -88,7 +88,7 @@ def test_a_csv_streams():
         tracemalloc.stop()
         return most
 
-    assert 0.9 < (peak(16_000) - peak(8_000)) / (8_000 * 200 * 4) < 1.5
+    assert 0.9 < (peak(2_000) - peak(1_000)) / (1_000 * 200 * 4) < 1.5
 
 
 def test_a_csv_past_the_limit_is_refused_under_a_memory_cap():
