@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, needs
 
-from benchbed.analysis.findings import RULES
+from benchbed.analysis.findings import DETECTORS
 from benchbed.spec.case import AXES
 from benchbed.spec.sweep import SETTINGS
 from benchbed.sweep.options import read_sweep
@@ -67,7 +67,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_axis_setting_and_finding_is_documented():
     manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in (*AXES, *SETTINGS, *RULES) if f"`{name}`" not in manual] == []
+    assert [name for name in (*AXES, *SETTINGS, *DETECTORS) if f"`{name}`" not in manual] == []
 
 
 @needs("nbclient", "ipykernel")

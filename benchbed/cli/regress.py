@@ -54,7 +54,9 @@ def gate(
     bisect: Annotated[
         bool, typer.Option("--bisect", help="Exit 125 where it cannot tell.")
     ] = False,
-    budget: Annotated[float | None, typer.Option(min=0, help="Seconds in all; 120 a case.")] = None,
+    budget: Annotated[
+        float | None, typer.Option(min=0, help="Seconds in all. [default: 160 a case]")
+    ] = None,
     metrics: Annotated[str | None, typer.Option(metavar="A,B", help=_METRICS_HELP)] = None,
     style: Style = "table",
     **options: Any,

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from benchbed.analysis.coverage import timed_steps
 from benchbed.analysis.labels import group, identity, label, naming_axes, varying, warm_rows
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
@@ -152,14 +153,43 @@ def _judge(rule: Rule, name: str, base: _Entry | None, head: _Entry | None) -> l
     if not head.processes:
         return [Judgement(name, "status", Verdict.BROKEN, note=f"{_state(head)} on the head")]
     judgements = []
-    for one in rule.unpaired(name, base.processes, head.processes):
+    for one in rule.unpaired(name, base.processes, _for_same_samples(head, base)):
         column = _MUST_MATCH.get(one.metric)
         if column and base.row.get(column) != head.row.get(column):
             continue
         if GATES[one.metric].is_timing and _on_unlike_machines((base, head)):
             one = one._replace(verdict=Verdict.INCONCLUSIVE, note="the machines differ")
+        elif one.metric == "time":
+            one = _with_timed_steps(one, base.row, head.row)
         judgements.append(one)
     return judgements
+
+
+def _for_same_samples(entry: _Entry, other: _Entry) -> list[Readings]:
+    """The entry's readings, with its time scaled to the samples in a step of the other's."""
+    counts = []
+    for row in (entry.row, other.row):
+        if not (row.first_timed_step and row.samples_per_s and row.step_s):
+            return entry.processes  # the count is unknown, or an earlier release guessed it
+        counts.append(row.samples_per_s * row.step_s)
+    scale = counts[1] / counts[0]
+    return [readings | {"time": readings["time"] * scale} for readings in entry.processes]
+
+
+def _with_timed_steps(judgement: Judgement, base: Row, head: Row) -> Judgement:
+    """A verdict on a user's code holds for the steps that were timed."""
+    old, new = timed_steps([base]), timed_steps([head])
+    if not (old or new):
+        return judgement
+    if old == new:
+        return judgement._replace(note=f"over {new}")
+    note = (
+        f"over {old or 'its first steps'} on the base, and {new or 'its first steps'} on the head"
+    )
+    if base.speed_note or head.speed_note:
+        note = f"{base.speed_note or head.speed_note}, and it was timed {note}"
+        return judgement._replace(verdict=Verdict.INCONCLUSIVE, note=note)
+    return judgement._replace(note=note)
 
 
 def _state(entry: _Entry) -> str:

@@ -26,7 +26,7 @@ from benchbed.supervisor.stretches import Length, round_length
 from benchbed.sweep.own_plan import chosen, expand_subjects
 from benchbed.sweep.plan import plan, require_subject_file
 
-BUDGET_A_CASE_S, _LONG_BUDGET_S = 120, 160
+BUDGET_A_CASE_S = 160
 _DEFAULTS = {"batch_size": [512]}
 _SAME_LOSSES = 1e-3  # relative: beyond rounding, which a faster kernel may change
 _WHY_UNMEASURED = {
@@ -56,7 +56,7 @@ def run_gate(
         sides = Side("base", base, base_host), Side("head", head, head_host)
         cases, judged = _plan(sides)
         if budget is None:
-            budget = len(cases) * (_LONG_BUDGET_S if sweep.times_long_stretch else BUDGET_A_CASE_S)
+            budget = len(cases) * BUDGET_A_CASE_S
         length = Length(sweep.round_seconds)
         if {"time", "gc", "memory"} & set(judged_metrics):
             length = round_length(sweep, budget, 2 * FIRST_LOOK * max(1, len(cases)))

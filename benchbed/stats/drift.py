@@ -35,6 +35,8 @@ def late_over_early(
     if len(steps) < _FEWEST_BLOCKS or sum(seconds) < _SHORTEST_S:
         return 1.0
     # Whole passes are compared where there are several, since each holds the same batches.
+    if pass_steps and total_steps > pass_steps:
+        total_steps -= total_steps % pass_steps
     width = total_steps / 4
     if pass_steps and total_steps >= 2 * pass_steps:
         width = max(1, total_steps // pass_steps // 4) * pass_steps

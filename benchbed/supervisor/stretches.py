@@ -36,12 +36,14 @@ class Stretch(ABC):
     def __init__(self, step_s: float) -> None:
         self.steps, self.seconds, self.blocks = 0, 0.0, 0
         self.pass_steps: int | None = None
+        self._last_block = 0
         self._first_guess_s = step_s
 
     def add(self, steps: int, seconds: float, pass_steps: int | None) -> None:
         self.steps += steps
         self.seconds += seconds
         self.blocks += 1
+        self._last_block = steps
         self.pass_steps = pass_steps
 
     @property
@@ -112,13 +114,19 @@ class LongStretch(Stretch):
         wanted = _round_up(_round_up(least_by_time, LONG_STRETCH_STEPS), pass_steps)
         if self.steps <= wanted <= affordable:
             return wanted
+        if self.steps > wanted:
+            # The length of a pass came out only in a block that ran past its end.
+            next_end = _round_up(self.steps, pass_steps)
+            is_in_next_pass = self.steps - self._last_block > wanted
+            return next_end if next_end <= affordable or is_in_next_pass else self.steps
 
-        for unit in (_round_up(_ROUND_NUMBER, pass_steps), pass_steps, _ROUND_NUMBER):
-            first_end = _round_up(max(self.steps, 1), unit)
-            last_end = affordable // unit * unit
-            if first_end <= last_end:
-                return first_end if self.steps > wanted else last_end
-        return max(1, affordable)
+        for unit in (_round_up(_ROUND_NUMBER, pass_steps), pass_steps):
+            if (last_end := affordable // unit * unit) >= max(self.steps, 1):
+                return last_end
+        if self.steps > pass_steps > 1:
+            return _round_up(self.steps, pass_steps)  # a part of a pass would weigh too much
+        round_end = affordable // _ROUND_NUMBER * _ROUND_NUMBER
+        return round_end if round_end >= max(self.steps, 1) else max(1, affordable)
 
 
 def _round_up(number: float, unit: int) -> int:
