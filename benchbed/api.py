@@ -1,9 +1,11 @@
 """The Python API. Keyword arguments are the axes and settings of docs/sweeps.md."""
 
+import importlib
 import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,11 @@ from benchbed.analysis.results import Results, to_frame
 from benchbed.analysis.row import Row
 from benchbed.analysis.summary import mixture_warnings, summarize
 from benchbed.analysis.traces import Operator, summarize_trace
+from benchbed.diagnose.profile import profile_case, profile_memory
+from benchbed.diagnose.verify import verify_sweep
 from benchbed.regression.compare import compare_runs
+from benchbed.search import runner as search
+from benchbed.search.tries import Tuning
 from benchbed.spec import BenchbedError, Case
 from benchbed.spec.case import AXES
 from benchbed.spec.errors import CaseFailed
@@ -24,12 +30,9 @@ from benchbed.spec.text import printable
 from benchbed.store.folder import RunFolder, output_path
 from benchbed.store.privacy import restore
 from benchbed.supervisor.console import warn
-from benchbed.sweep.investigate import profile_case, profile_memory, verify_sweep
 from benchbed.sweep.options import describe_option, parse_baseline, read_sweep
 from benchbed.sweep.progress import in_notebook
 from benchbed.sweep.runner import run_sweep
-from benchbed.sweep.tune import runner as search
-from benchbed.sweep.tune.tries import Tuning
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -75,7 +78,9 @@ def run_into(
     folder: RunFolder, file: Source, options: dict[str, Any], resume: bool, client: Any
 ) -> Results:
     """What `benchbed run` and `run` share."""
-    run_sweep(read_sweep(file, options, _stored(folder, file, resume)), folder, resume, client)
+    sweep = read_sweep(file, options, _stored(folder, file, resume))
+    import_plotting = partial(importlib.import_module, "benchbed.views.canvas")
+    run_sweep(sweep, folder, resume, client, while_starting=import_plotting)
     return _with_plot(folder)
 
 

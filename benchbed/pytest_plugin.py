@@ -6,9 +6,6 @@ from typing import Any
 
 import pytest
 
-_CPU_SAMPLES_A_CALL = 4096  # fixed, so that a group's rows and saved runs time the same work
-_SUBJECT_STEPS_A_CALL = 16
-
 
 @pytest.fixture(scope="session")
 def _benchbed_hosts() -> Iterator[dict]:
@@ -60,12 +57,7 @@ def benchbed_case(benchmark: Any, _benchbed_hosts: dict) -> Callable[..., dict[s
 
 
 def _time(benchmark: Any, member: Any) -> None:
-    case = member.record.case
-    steps = case.longest_block
-    if case.subject:
-        steps = _SUBJECT_STEPS_A_CALL
-    elif not case.on_gpu:
-        steps = max(1, min(steps, _CPU_SAMPLES_A_CALL // case.batch_size))
+    steps = member.host.kind.steps_a_call(member.record.case)
     member.warm_up_to(member.worker.steps_taken + steps)
     member.begin_timing(refill_steps=steps)
     if member.ok:
@@ -79,7 +71,7 @@ def _extra_info(record: Any) -> dict[str, Any]:
     measured = ("step_s", "samples_per_s", "allocs_per_step", "alloc_bytes_per_step")
     about = ("technique", "verification", "backend", "device", "weights", "batch_size")
     names = [*measured, "peak_rss_bytes", *about]
-    if record.case.subject:
+    if record.rounds[0].first_step:
         names += ["tokens_per_s", "first_timed_step", "last_timed_step", "timed_passes"]
     columns = record_row(record).to_columns(names)
     return {"steps_per_call": record.rounds[0].block_steps[0]} | columns

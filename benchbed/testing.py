@@ -4,12 +4,12 @@ from typing import Any
 
 import msgspec
 
+from benchbed.diagnose.verify import verify_case
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import FAILURES
 from benchbed.supervisor.groups import add_round
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import new_record
-from benchbed.sweep.investigate import verify_case
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 

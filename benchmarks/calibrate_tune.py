@@ -15,14 +15,14 @@ from pathlib import Path
 import numpy as np
 
 import benchbed
+from benchbed.search.accuracy import SEEDS, AccuracySearch
+from benchbed.search.tries import Tries
 from benchbed.store.folder import RunFolder
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.stretches import round_length
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 from benchbed.sweep.runner import begin_run
-from benchbed.sweep.tune.accuracy import SEEDS, AccuracySearch
-from benchbed.sweep.tune.tries import Tries
 
 SIZES, RATES = [64, 128, 256, 512, 1024], [0.001, 0.002, 0.004, 0.008, 0.016]
 

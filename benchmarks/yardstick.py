@@ -108,7 +108,8 @@ def speed_ratios(name: str, hosts: list[Host], seconds: float) -> tuple[float, f
             for turn in random.sample(turns, len(turns)):
                 turn()
         for member in members:
-            member.finish(Extras())
+            member.read(Extras())
+            member.close(Extras())
             assert member.ok, member.record.reason
     with_stats, without = (member.round.seconds for member in members)
     return standalone.seconds / with_stats, without / with_stats

@@ -6,14 +6,17 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import pytest
+import shared_servers
 from hypothesis import settings
 
 from benchbed.backends import FRAMEWORKS
 from benchbed.data.prepared import map_arrays, prepare_mnist
 from benchbed.probes.gpu import cards
 from benchbed.probes.machine import allowed_cpus
+from benchbed.supervisor import host
 
 pytest_plugins = ["pytester"]
+ALL_CORES = allowed_cpus()
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -40,13 +43,37 @@ def own_devices(tmp_path_factory):
     if (name := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, count = allowed_cpus(), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         os.sched_setaffinity(0, cores[int(name[2:]) % count :: count] or cores)
+    shared_servers.usual_environment.update(shared_servers.lasting(os.environ))
     yield
+    shared_servers.SHARED.stop_all()
     assert not set(FRAMEWORKS) & set(sys.modules), "only a worker may import a framework"
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def fork_servers(request, monkeypatch):
+    if not {"own_servers", "all_cores"} & set(request.fixturenames):
+        monkeypatch.setattr(host, "ServerPool", shared_servers.SharingPool)
+
+
+@pytest.fixture
+def own_servers():
+    """For a test of how fork servers start and end."""
+
+
+@pytest.fixture
+def all_cores():
+    """For a test that needs more than the one core of a parallel test process."""
+    if len(ALL_CORES) < 2 or not hasattr(os, "sched_setaffinity"):
+        pytest.skip("needs two cores")
+    own = allowed_cpus()
+    os.sched_setaffinity(0, ALL_CORES)
+    yield
+    os.sched_setaffinity(0, own)
 
 
 @pytest.fixture(scope="session")

@@ -60,3 +60,24 @@ def jax_model(device, batch_size, fault):
         return loss
 
     return benchbed.Step(step, lambda: state)
+
+
+@benchbed.subject(backend="torch", batch_size=128, fault="none")
+def graphed(device, batch_size, fault):
+    """A CUDA graph writes every step's loss to the same memory."""
+    import torch
+
+    weight, count = torch.ones(8, device=device), torch.zeros((), device=device)
+    bad_step = 20 if fault == "one bad loss" else -1
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        count += 1
+        weight -= 1e-5
+        loss = weight.sum() / (count - bad_step).abs().clamp(max=1)
+
+    def step(batch):
+        graph.replay()
+        return loss
+
+    masks = [torch.ones(batch_size, 5, device=device)] * 3
+    return benchbed.Step(step, [weight], batches=masks, tokens=lambda mask: mask.sum())

@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 import benchbed
-from benchbed.subjects.own import feed, runner
+from benchbed.subjects.step import feed, runner
 
 now = 0.0
 

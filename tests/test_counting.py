@@ -11,7 +11,7 @@ from helpers import ROOT, cli, needs
 
 import benchbed
 from benchbed.spec.errors import CaseFailed
-from benchbed.subjects.own.counting import InferredSamples, StatedCount
+from benchbed.subjects.step.counting import InferredSamples, StatedCount
 
 FILE = ROOT / "tests/planted_timings.py"
 QUICK = {"device": "cpu", "seconds": 0.05, "rounds": 1, "stats": False}

@@ -81,8 +81,8 @@ def test_a_slow_compile_is_no_stall_until_the_start_timeout():
     assert record.rounds[0].compile_s > 2.9
     with Host(read_sweep(None, {"backend": "planted:SlowCompile", "device": "cpu"})) as host:
         case = plan(host)[0]
-        host.sweep = read_sweep(None, {"start_timeout": 1}, host.sweep)
-        with pytest.raises(Exception, match=r"stalled.*compiling"), host.start(case) as worker:
+        impatient = host.with_sweep(read_sweep(None, {"start_timeout": 1}, host.sweep))
+        with pytest.raises(Exception, match=r"stalled.*compiling"), impatient.start(case) as worker:
             worker.open()
 
 

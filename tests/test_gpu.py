@@ -129,3 +129,10 @@ def test_doctor_says_why_a_gpu_goes_unused(tmp_path):
     output = cli("doctor", "sweep.toml").stdout
     assert output.count("computes there") == 3
     assert output.count("the GPU goes unused") == 1
+
+
+@needs("torch")
+def test_a_graphs_losses_are_copied_and_tokens_are_counted_after_the_block():
+    frame = run_faulty("graphed", ["none", "one bad loss"])
+    assert frame.tokens_per_s[0] == pytest.approx(5 * frame.samples_per_s[0]), frame.reason[0]
+    assert frame.reason[1] == "the loss is inf at step 20"

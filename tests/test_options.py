@@ -15,8 +15,8 @@ from benchbed.spec import Case
 from benchbed.spec.case import AXES
 from benchbed.spec.sweep import SETTINGS
 from benchbed.spec.text import parse_bytes
+from benchbed.subjects.kind import Inputs
 from benchbed.supervisor import host
-from benchbed.supervisor.inputs import Inputs
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import expand
 

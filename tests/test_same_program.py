@@ -1,6 +1,5 @@
 """A worker runs the program that plain Python would, and only one version of it."""
 
-import os
 import textwrap
 from pathlib import Path
 
@@ -97,23 +96,29 @@ def test_finding_the_weights_is_not_timed():
     assert benchbed.load_samples("run").seconds.min() < 0.02
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_only_the_step_is_pinned(all_cores):
-    write("""
-        import concurrent.futures, multiprocessing, os, subprocess, sys
-        cores = {"step": os.sched_getaffinity(0)}
-        for method in ("fork", "spawn", "forkserver"):
-            with multiprocessing.get_context(method).Pool(1) as pool:
-                cores[method] = pool.apply(os.sched_getaffinity, [0])
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            cores["thread"] = threads.submit(os.sched_getaffinity, 0).result()
-        code = "import os; print(os.sched_getaffinity(0))"
-        cores["program"] = eval(subprocess.check_output([sys.executable, "-c", code]))
-        cores["step again"] = os.sched_getaffinity(0)
-        pinned = [name for name, allowed in cores.items() if len(allowed) == 1]
-        assert pinned == ["step", "step again"], pinned
-    """)
+    top = """
+        import concurrent.futures, itertools, multiprocessing, os, subprocess, sys
+        numbers = itertools.count(1)
+
+        def each_step():
+            if next(numbers) != 12:
+                return
+            cores = {"step": os.sched_getaffinity(0)}
+            for method in ("fork", "spawn", "forkserver"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    cores[method] = pool.apply(os.sched_getaffinity, [0])
+            with concurrent.futures.ThreadPoolExecutor() as threads:
+                cores["thread"] = threads.submit(os.sched_getaffinity, 0).result()
+            code = "import os; print(os.sched_getaffinity(0))"
+            cores["program"] = eval(subprocess.check_output([sys.executable, "-c", code]))
+            cores["step again"] = os.sched_getaffinity(0)
+            pinned = [name for name, allowed in cores.items() if len(allowed) == 1]
+            open("pinned", "w").write(", ".join(pinned))
+    """
+    write(top=top, result="planted_subjects.regression(32, each_step)")
     run_ok(threads=1)
+    assert Path("pinned").read_text() == "step, step again"
 
 
 def test_the_other_cases_turns_do_not_show_on_a_subjects_clock():

@@ -170,7 +170,9 @@ def set_up(rows: list[Row]) -> Iterator[str]:
     slowest = max(rows, key=lambda row: row.compile_s or 0, default=None)
     if slowest and slowest.compile_s and slowest.compile_s >= 3:
         who = label(slowest, ("subject", "backend", "device"))
+        beside = slowest.compiled_beside
+        how = f"timed once, while {beside} other case(s) compiled" if beside else "timed once"
         yield (
             f"The speeds leave out set-up and compiling, which took up to "
-            f"{format_seconds(slowest.compile_s)} ({who}; timed once)."
+            f"{format_seconds(slowest.compile_s)} ({who}; {how})."
         )

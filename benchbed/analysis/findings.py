@@ -9,6 +9,7 @@ from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import beats, ratio, speed_half_width
 from benchbed.spec import Status
 from benchbed.spec.text import format_bytes, format_seconds, plus_minus
+from benchbed.subjects import kind_of
 
 _PAGE_BYTES = 4096
 
@@ -119,7 +120,7 @@ def _late_variable(row: Row) -> str | None:
 
 def _other_batch_size(row: Row) -> str | None:
     record = row.record
-    if not (record and row.verified and record.case.subject):
+    if not (record and row.verified and kind_of(row).is_users_code):
         return None
     if record.uncounted:
         found: float | None = record.first_batch

@@ -45,6 +45,7 @@ class Row(Figures):
     last_timed_step: int | None = None
     timed_passes: float | None = None  # over its batches; 0 if the first pass did not end
     speed_note: str | None = None  # why the case is not ranked
+    compiled_beside: int | None = None  # other cases that were built while `compile_s` ran
 
     # What findings and comparisons need, and is no column:
     log_speeds: LogSpeeds = field(default_factory=dict, metadata=_NO_COLUMN)
@@ -80,6 +81,10 @@ class Row(Figures):
         if column in self.axes:
             return self.axes[column]
         return getattr(self, column) if column in _FIELDS else self.extra.get(column)
+
+    @property
+    def subject(self) -> str | None:
+        return self.axes.get("subject")
 
     @property
     def backend(self) -> str | None:
@@ -119,6 +124,7 @@ ADDED_COLUMNS = (
     "last_timed_step",
     "timed_passes",
     "speed_note",
+    "compiled_beside",
 )
 FIRST_COLUMNS = tuple(
     name

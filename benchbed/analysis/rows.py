@@ -12,6 +12,7 @@ from benchbed.spec.record import Manifest, Record, Round
 from benchbed.spec.sweep import Sweep
 from benchbed.stats.trends import growth_per_step, slowdown
 from benchbed.store.sources import Source
+from benchbed.subjects import kind_of
 
 
 def source_rows(source: Source, samples: float | None = None) -> list[Row]:
@@ -59,7 +60,8 @@ def record_row(record: Record, manifest: Manifest | None = None) -> Row:
         row.verification, row.verification_note = record.verification.value, record.why_no_twin
         add_speed(row, record)
         _add_learning(row, record.rounds, sweep)
-    if record.rounds and (sweep.epochs or record.case.subject or not row.verified):
+    may_leak = sweep.epochs or kind_of(record.case).is_users_code or not row.verified
+    if record.rounds and may_leak:
         _add_growth(row, record, sweep)
     return row
 
@@ -74,6 +76,7 @@ def _add_measured(row: Row, rounds: list[Round]) -> None:
     cards = [one.usage.gpu for one in rounds if one.usage.gpu]
     row.gpu_throttled = max((c.throttled for c in cards if c.throttled is not None), default=None)
     row.contention = next(filter(None, (one.usage.contention for one in rounds)), None)
+    row.compiled_beside = rounds[0].compiled_beside
     row.unmeasured = rounds[0].usage.unmeasured or None
 
 

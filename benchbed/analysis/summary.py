@@ -11,10 +11,10 @@ from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
 from benchbed.spec import Status
 from benchbed.spec.errors import FAILURES
+from benchbed.subjects import kind_of
 
 MOST_LINES = 12
 _LEAST_PROBLEM_LINES, _MOST_DETAILS, _LONGEST_REASON = 4, 8, 160
-_DATA_NAMES = {"mnist": "MNIST", "soak": "the soak workload", "shuffle-parity": "shuffle-parity"}
 _SHOWN_BY = {
     "reference": "a float64 reference",
     "twin": "invariants and a CPU twin",
@@ -42,7 +42,7 @@ def summarize(results: Results) -> list[str]:
     lines += [*_coverage(results), *_uncounted(rows), *answers.latency(timed)]
     lines += [*answers.best_batch_size(counted), *_unranked_rivals(timed, counted)]
     lines += [*answers.comparisons(rankable, results.baseline), *answers.set_up(timed)]
-    own_modes = {row.get("mode") for row in timed if not row.get("subject")}
+    own_modes = {row.get("mode") for row in timed} - {None}
     if own_modes == {"tuned"} and any(row.backend != "numpy" for row in timed):
         lines.insert(1, _TUNED)
     problems = list(_problems(results))
@@ -99,11 +99,7 @@ def _scope(rows: list[Row]) -> str:
 def _model(row: Row) -> str:
     if row.status == Status.IMPORTED:
         return "imported timings"
-    if subject := row.get("subject"):
-        return ":".join(filter(None, [row.get("source"), subject]))
-    data = "your data" if row.data else _DATA_NAMES[row.get("workload")]
-    doing = "predicting" if row.get("task") == "infer" else "training"
-    return f"an MLP (hidden {row.get('hidden')[:24]}) {doing} on {data}"
+    return kind_of(row).describe(row.axes, has_own_data=bool(row.data))
 
 
 def mixture_warnings(rows: list[Row]) -> list[str]:

@@ -159,6 +159,18 @@ class Toolkit:
         return []
 
 
+class ToolkitTrainer:
+    """Gives a built-in trainer the optional methods of an adapter, which users' wrappers call."""
+
+    toolkit: Toolkit
+
+    def memory(self) -> DeviceMemory | None:
+        return self.toolkit.memory()
+
+    def profile(self, path: Path) -> AbstractContextManager:
+        return self.toolkit.profiler(path)
+
+
 def xla_flags() -> dict[str, str]:
     """Those that hold no path, which could name a user."""
     flags = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if "/" not in flag]

@@ -12,7 +12,8 @@ from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES
 from benchbed.spec.errors import FAILURES, NOT_RUN, unknown
 from benchbed.spec.sweep import DATA_SETTINGS, MLP_SETTINGS
-from benchbed.sweep.options import TYPES, describe_option
+from benchbed.spec.values import TYPES
+from benchbed.sweep.options import describe_option
 
 Command = TypeVar("Command", bound=Callable)
 SweepFile = Annotated[

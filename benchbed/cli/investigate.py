@@ -29,7 +29,7 @@ def verify(sweep: SweepFile = None, style: Style = "table", **options: Any) -> N
     Example:
       benchbed verify --backend torch --precision float32,float64
     """
-    from benchbed.sweep.investigate import verify_sweep
+    from benchbed.diagnose.verify import verify_sweep
     from benchbed.views.formats import to_json
     from benchbed.views.investigations import verification_text
 
@@ -81,7 +81,7 @@ def doctor(sweep: SweepFile = None) -> None:
       benchbed doctor
     """
     from benchbed.analysis.summary import Section
-    from benchbed.sweep.doctor import examine
+    from benchbed.diagnose.doctor import examine
     from benchbed.views.tables import text_sections
 
     emit(text_sections([Section(*part) for part in examine(read_sweep(sweep, {})).items()]))

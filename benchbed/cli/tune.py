@@ -16,8 +16,8 @@ from benchbed.cli.measure import Out, Resume, resumable
 from benchbed.supervisor.console import emit, warn
 
 if TYPE_CHECKING:
+    from benchbed.search.tries import Tuning
     from benchbed.spec import Case
-    from benchbed.sweep.tune.tries import Tuning
 
 _ENDINGS = {
     "memory": "memory ended the search, and the largest size keeps a margin of 5%",

@@ -27,7 +27,16 @@ def widest_vectors() -> int | None:
     return 256 if "avx2" in flags else None
 
 
+def has_fast_arithmetic(precision: str) -> bool:
+    """False for a 16-bit type that this CPU emulates, which is slower than float32."""
+    instructions = {
+        "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+        "float16": {"avx512_fp16", "amx_fp16", "asimdhp"},
+    }
+    return precision not in instructions or bool(instructions[precision] & _flags())
+
+
 def _flags() -> set[str]:
     # The kernel's word, which no variable of a library can mask.
     lines = read_system_file(Path("/proc/cpuinfo")).splitlines()
-    return {*next((line for line in lines if line.startswith("flags")), "").split()}
+    return {*next((line for line in lines if line.startswith(("flags", "Features"))), "").split()}

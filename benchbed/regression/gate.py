@@ -17,14 +17,13 @@ from benchbed.regression.sides import Side
 from benchbed.regression.verdicts import GATES, Judgement, Rule, Verdict, is_settled
 from benchbed.spec import BenchbedError, Case, Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.sweep import Sweep
+from benchbed.spec.sweep import Sweep, split_subject
 from benchbed.stats.changes import FIRST_LOOK
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.inputs import split_subject
 from benchbed.supervisor.stretches import Length, round_length
-from benchbed.sweep.own_plan import chosen, expand_subjects
-from benchbed.sweep.plan import plan, require_subject_file
+from benchbed.sweep.plan import expand, plan, require_source_file
+from benchbed.sweep.runner import exclusive_note
 
 BUDGET_A_CASE_S = 160
 _DEFAULTS = {"batch_size": [512]}
@@ -62,11 +61,13 @@ def run_gate(
             length = round_length(sweep, budget, 2 * FIRST_LOOK * max(1, len(cases)))
         every = [Pairs(sides, case, length) for case in cases]
         rule = Rule(threshold, len(cases) or 1, dict.fromkeys(judged_metrics))
+        gpu_note = exclusive_note(base_host, cases)
         verdicts = _measure(sides, every, rule, asked, began + budget)
 
     notes = list(_changed_mathematics(every))
     if "time" in judged_metrics:
         notes += [note for pairs in every for note in _limits_of_timing(pairs, sweep)]
+    notes += filter(None, [gpu_note])
     notes += [note for side in sides for note in side.notes()]
     old, new = (side.about["imported"] for side in sides)
     if old and old == new and not any(side.is_revision for side in sides):
@@ -79,24 +80,28 @@ def run_gate(
 def _plan(sides: Sides) -> tuple[list[Case], list[Judgement]]:
     """The cases to measure, and verdicts on those that one side lacks."""
     sweep = sides[0].host.sweep
-    if not sweep.subject:
+    if not sides[0].host.kind.has_source_file:
         with ThreadPoolExecutor(2) as pool:
             plans = pool.map(lambda side: plan(side.host, _DEFAULTS), sides)
             return list(dict.fromkeys(itertools.chain(*plans))), []
-    if not any(side.has_subject_file for side in sides):
-        require_subject_file(sides[1].host)
+    if not any(side.has_source_file for side in sides):
+        require_source_file(sides[1].host)
     with ThreadPoolExecutor(2) as pool:
         old, new = pool.map(_subject_cases, sides, (False, True))
     if isinstance(old, CaseFailed):
         return [], [
-            Judgement(sweep.subject, "status", Verdict.NOT_COMPARED, note=f"on the base, {old}")
+            Judgement(
+                str(sweep.subject), "status", Verdict.NOT_COMPARED, note=f"on the base, {old}"
+            )
         ]
     if isinstance(new, CaseFailed):
         if not old:
             raise BenchbedError(f"cannot load {sweep.subject}: {new.reason}")
-        return [], [Judgement(sweep.subject, "status", Verdict.BROKEN, note=f"on the head, {new}")]
+        return [], [
+            Judgement(str(sweep.subject), "status", Verdict.BROKEN, note=f"on the head, {new}")
+        ]
     if not old and not new:
-        chosen(sweep, sides[1].host.declarations())  # says what is wrong with the name
+        plan(sides[1].host)  # it says what is wrong with the name
     one_sided = [(c, Verdict.NEW, "the base does not have it") for c in new if c not in old]
     one_sided += [(c, Verdict.MISSING, "the head does not have it") for c in old if c not in new]
     return [case for case in new if case in old], [
@@ -107,13 +112,13 @@ def _plan(sides: Sides) -> tuple[list[Case], list[Judgement]]:
 def _subject_cases(side: Side, is_head: bool) -> list[Case] | CaseFailed:
     host = side.host
     try:
-        declared = host.declarations() if side.has_subject_file else []
+        declared = host.declarations() if side.has_source_file else []
     except CaseFailed as failure:
         return failure
     name = split_subject(str(host.sweep.subject))[1]
     subjects = [one for one in declared if name in (None, one.name)]
     try:
-        return expand_subjects(host.sweep, subjects, host.devices) if subjects else []
+        return expand(host.sweep, host.inputs, host.devices, None, subjects) if subjects else []
     except BenchbedError:
         if is_head:
             raise

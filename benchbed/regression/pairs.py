@@ -1,5 +1,6 @@
 """One pair of the gate: a worker on each side, timed in turns on the very same steps."""
 
+import dataclasses
 import random
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -35,17 +36,31 @@ class Pairs:
             members = [stack.enter_context(Member(side.host, record)) for side, record in sides]
             # At first the base leads, since a head that fails counts only where the base does not.
             order = random.Random().sample([0, 1], 2) if self.readings else [0, 1]
-            for at in order:
-                members[at].open(partial(self._sides[at].admit, self.case.backend))
-                if not members[at].ok:
-                    return
-            self.first_losses = [member.opening.first_losses for member in members]
-            complete_round(members, partial(self._time, wanted), lambda _: extras)
+            if self._sides[0].host.is_exclusive(self.case):
+                self._measure_one_by_one(members, order, wanted, extras)
+            elif all(self._open(members, at) for at in order):
+                complete_round(members, partial(self._time, wanted), lambda _: extras)
 
         if all(member.ok for member in members):
             base, head = map(_readings, members)
             head["time"] *= self._work_ratio()
             self.readings.append((base, head))
+            self.first_losses = [member.opening.first_losses for member in members]
+
+    def _open(self, members: list[Member], at: int) -> bool:
+        members[at].open(partial(self._sides[at].admit, self.case.backend))
+        return members[at].ok
+
+    def _measure_one_by_one(
+        self, members: list[Member], order: list[int], wanted: set[str], extras: Extras
+    ) -> None:
+        """For a GPU that admits one process. The sides' steps are then not quite the same ones,
+        so their accuracies are not compared."""
+        without_score = dataclasses.replace(extras, score=False)
+        for at in order:
+            if not self._open(members, at):
+                return
+            complete_round([members[at]], partial(self._time, wanted), lambda _: without_score)
 
     def _time(self, wanted: set[str], members: Sequence[Member]) -> None:
         turns.time_in_step(members, self._length)

@@ -23,28 +23,29 @@ class Side:
         self._own_files: set[str] = set()  # of the revision
         self.used_repository = False  # whether a worker has imported any of them
         self._tracked: set[str] = set()
-        host.env["PYTHONDONTWRITEBYTECODE"] = "1"  # the user's tree is left as it is
+        workspace = host.workspace
+        workspace.env["PYTHONDONTWRITEBYTECODE"] = "1"  # the user's tree is left as it is
         if self._top:
             self._tracked = set(git("ls-files", "-z", cwd=self._top).split("\0"))
         if given is not None:
             self._open(given)
         if self._top and self._root:
-            host.folder = self._root / Path.cwd().resolve().relative_to(self._top)
-            host.folder.mkdir(parents=True, exist_ok=True)
-            host.import_path[:0] = map(str, (host.folder, self._root, self._root / "src"))
-            if (file := host.subject_file) and file.parent.resolve().is_relative_to(self._top):
-                host.subject_file = self._root / (file.parent.resolve() / file.name).relative_to(
-                    self._top
-                )
+            workspace.folder = self._root / Path.cwd().resolve().relative_to(self._top)
+            workspace.folder.mkdir(parents=True, exist_ok=True)
+            workspace.import_path[:0] = map(str, (workspace.folder, self._root, self._root / "src"))
+            file = workspace.source_file
+            if file and file.parent.resolve().is_relative_to(self._top):
+                in_repository = (file.parent.resolve() / file.name).relative_to(self._top)
+                workspace.source_file = self._root / in_repository
 
     @property
     def is_revision(self) -> bool:
         return "commit" in self.about
 
     @property
-    def has_subject_file(self) -> bool:
+    def has_source_file(self) -> bool:
         """An untracked one is linked into a revision's tree, and is no part of it."""
-        file, root = self.host.subject_file, self._root
+        file, root = self.host.workspace.source_file, self._root
         if file and root and self.is_revision and file.is_relative_to(root):
             return str(file.relative_to(root)) in self._own_files
         return not file or file.is_file()
@@ -57,7 +58,8 @@ class Side:
             self.about |= {"side": given, "commit": commit}
         elif python := shutil.which(path) or shutil.which(f"./{path}"):
             # Not resolved: a virtual environment's python is a link that must stay one.
-            self.host.python, self.host.import_path = str(Path(python).absolute()), []
+            workspace = self.host.workspace
+            workspace.python, workspace.import_path = str(Path(python).absolute()), []
             self.about |= {"side": scrub_text(given)}
         else:
             where = "of this repository" if self._top else f"({self._why_no_repository})"

@@ -22,6 +22,9 @@ class Reply(msgspec.Struct, omit_defaults=True):
     result: Any = None
     failure: tuple[Status, str] | None = None
     phase: Phase | None = None
+    # It is about to time something. The driver pauses the other workers and sends an empty object.
+    # They stay paused until the next reply.
+    wants_quiet: bool = False
     sources: dict[str, str] = {}  # digests of the user's files imported since the last reply
 
 
@@ -103,12 +106,12 @@ class Opening(msgspec.Struct, kw_only=True):
     flops_per_step: int | None = None
     trains: bool = True
     prefetches: bool = False  # other threads or processes work for it, so it needs long turns
+    device_bytes: int | None = None  # reserved on a GPU
     steps_taken: int = 0
     has_batches: bool = False
     restarts_batches: bool = False
     pass_steps: int | None = None
     late_variables: list[str] = []
-    may_have_periodic_work: bool = False  # so that every step must be timed, without gaps
 
 
 class Closing(msgspec.Struct, kw_only=True):

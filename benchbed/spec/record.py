@@ -113,6 +113,7 @@ class Round(msgspec.Struct, kw_only=True):
     """One process. The `block_` lists run in step, with an entry for each timed block."""
 
     compile_s: Seconds
+    compiled_beside: int = 0  # the other cases that were being built at the same time
     first_predict_s: float | None = None  # it compiles the forward pass, which only checks use
     checks: list[Check] = []
     block_steps: list[int] = []

@@ -1,7 +1,7 @@
 """The requests that a driver can make. Each docstring ends with the type of the answer.
 
 A worker takes them in this order: `Prepare`, `Open`, any of those between, and `Close`.
-`Diagnose`, `RepeatOnCpu` or `MeasurePeak` stands in for all but the first. `SurveyBackend`,
+`Diagnose` or `RepeatOnCpu` stands in for all but the first. `SurveyBackend`, `MeasurePeak`,
 `ReadPreamble` and `FindSubjects` come alone, to a worker that is then thrown away.
 """
 
@@ -163,4 +163,7 @@ class RepeatOnCpu(Request):
 
 
 class MeasurePeak(Request):
-    """The best rate of a large matrix product. FLOP/s, or None."""
+    """The best rate of a large matrix product in any of these precisions. FLOP/s, or None."""
+
+    job: Job
+    precisions: list[str]

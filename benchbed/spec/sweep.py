@@ -85,13 +85,14 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
         return self.rounds or (1 if self.epochs else None)
 
     @property
-    def times_long_stretch(self) -> bool:
-        """A user's code may have periodic work, so by default it is timed for many steps."""
-        return bool(self.subject) and not (self.seconds or self.epochs)
-
-    @property
     def round_seconds(self) -> float:
         return self.seconds or 0.5
+
+
+def split_subject(given: str) -> tuple[str, str | None]:
+    """Split `bench.py:train` into its file and its name."""
+    file, _, name = given.rpartition(":")
+    return (file, name) if file.lower().endswith(".py") else (given, None)
 
 
 _NOT_SETTINGS = ("axes", "backends", "subject", "function", "own_axes")

@@ -1,14 +1,25 @@
-"""What is measured, each kind with its own checks."""
+"""What is measured. Each kind of subject has a package of its own, and a line in `kind_of`."""
 
-from benchbed.spec.protocol import Job
-from benchbed.subjects.base import Phases, Subject
-from benchbed.subjects.mlp.inference import MlpInference
-from benchbed.subjects.mlp.subject import MlpSubject
-from benchbed.subjects.own.subject import OwnSubject
+from functools import cache
+from pkgutil import resolve_name
+from typing import Protocol
+
+from benchbed.subjects.kind import Kind
 
 
-def load(job: Job, phase: Phases) -> Subject:
-    """The job's subject, not yet built. Raises CaseFailed if it cannot run the case."""
-    if job.code:
-        return OwnSubject(job, phase)
-    return MlpInference(job, phase) if job.case.task == "infer" else MlpSubject(job, phase)
+class _NamesSubject(Protocol):
+    @property
+    def subject(self) -> str | None: ...
+
+
+def kind_of(thing: _NamesSubject) -> Kind:
+    """The kind of subject of a sweep, a case or a row."""
+    if thing.subject:
+        return _kind("benchbed.subjects.step.kind:StepKind")
+    return _kind("benchbed.subjects.mlp.kind:MlpKind")
+
+
+@cache
+def _kind(name: str) -> Kind:
+    """A kind is imported on first use, so that no run waits for the imports of another."""
+    return resolve_name(name)()

@@ -2,16 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
 
+from benchbed.backends.toolkit import Toolkit
 from benchbed.probes import heap
-from benchbed.spec import DeviceMemory, Status
+from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening, Phase, Score
 from benchbed.spec.record import Check
@@ -66,6 +66,8 @@ class Phases:
 class Subject(ABC):
     """Every method raises CaseFailed where the case cannot count."""
 
+    toolkit: Toolkit  # reads the device's memory and runs the profiler, once the subject is open
+
     def __init__(self, job: Job, phase: Phases) -> None:
         self.job, self.case, self.phase = job, job.case, phase
         self.steps = 0  # taken so far
@@ -94,14 +96,6 @@ class Subject(ABC):
         """In place of `open`: build, then check every step of these epochs."""
 
     @abstractmethod
-    def memory(self) -> DeviceMemory | None:
-        """The framework's account of a GPU's memory, if it keeps one."""
-
-    @abstractmethod
-    def profiler(self, path: Path) -> AbstractContextManager:
-        """Writes a Chrome trace of what runs inside it."""
-
-    @abstractmethod
     def allocation_pass_steps(self) -> int:
         """Depends on the case alone, so that two runs count the same work."""
 
@@ -110,10 +104,6 @@ class Subject(ABC):
 
     def end_timing(self) -> None:  # noqa: B027
         """Called after the last timed block."""
-
-    def compile_seconds(self) -> float | None:
-        """A clock that runs while the framework compiles, if it keeps one."""
-        return None
 
     def observe(self) -> Observation:
         """From untimed steps: the FLOPs of one, and where it stalls a GPU for the host."""

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from benchbed.probes import gpu, machine
+from benchbed.probes import gpu
 from benchbed.spec import Case, Status
 from benchbed.spec.protocol import Block
 from benchbed.spec.record import Epoch, Record
 from benchbed.supervisor import turns
+from benchbed.supervisor.crew import Crew
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import Extras, Member
+from benchbed.supervisor.room import Room
 from benchbed.supervisor.rounds import complete_round
 from benchbed.supervisor.stretches import Length, round_length
 
 MOST_MEMBERS = 32
-_SPARE_BYTES = 2**29  # beyond what the next workers are expected to take
 _EPOCH_BLOCK_S = 0.25
 
 Keep = Callable[[Record, bytes | None], None]  # takes a record, and the weights to save with it
@@ -37,10 +38,10 @@ def add_rounds(
     """Add a round to each record, all of one device. Each inner list stays in one group, if
     memory allows."""
     length = length or round_length(host.sweep)
-    waiting = [list(records) for records in rivals]
+    waiting = [list(records) for records in rivals if records]
     while waiting:
         with ExitStack() as stack:
-            group = _Group(host, stack, keep)
+            group = _Group(host, waiting[0][0].case, stack, keep)
             group.fill(waiting, on_open)
             group.measure(length)
         for record in group.crowded_out:
@@ -48,50 +49,75 @@ def add_rounds(
 
 
 class _Group:
-    def __init__(self, host: Host, stack: ExitStack, keep: Keep) -> None:
+    """The cases that are alive together. `case` is any one of them."""
+
+    def __init__(self, host: Host, case: Case, stack: ExitStack, keep: Keep) -> None:
         self._host, self._sweep, self._stack, self._keep = host, host.sweep, stack, keep
         self._members: list[Member] = []
-        self._largest: list[int] = [0, 0]  # bytes that one member took, of the host and the GPU
+        self._room = Room(host, case)
+        is_exclusive = host.is_exclusive(case)
+        self._is_for_one = bool(self._sweep.epochs or self._sweep.memory_limit or is_exclusive)
+        self._most_at_once = 1  # of the members that were built side by side
         self._contention: str | None = None
+        if (card := host.card(case)) and (others := gpu.process_count(card)):
+            self._contention = f"{others} other process(es) held the GPU"
         self.crowded_out: list[Record] = []  # out of memory in company, so owed a try alone
 
     def fill(self, waiting: list[list[Record]], on_open: Callable[[Record], None]) -> None:
-        """Takes cases off the front of the list."""
-        while waiting and self._has_room(waiting[0][0].case, len(waiting[0])):
-            while waiting[0] and self._has_room(waiting[0][0].case, 1):
-                on_open(waiting[0][0])
-                self._admit(waiting[0].pop(0))
-            if not waiting[0]:
+        """Open cases from the front of the list, side by side as far as cores and memory allow."""
+        with Crew(self._host.machine.cpus) as crew:
+            while waiting and self._make_room(crew, waiting[0][0].case, len(waiting[0])):
+                rivals = waiting[0]
+                while rivals and self._make_room(crew, rivals[0].case, 1):
+                    on_open(rivals[0])
+                    self._begin(crew, rivals.pop(0))
+                if rivals:
+                    break
                 waiting.pop(0)
+            while crew.busy:
+                self._collect(crew)
 
-    def _free(self, case: Case) -> list[int | None]:
-        card = self._host.card(case)
-        return [machine.available_memory(), gpu.free_bytes(card) if card else None]
+        in_company = len(self._members) > 1
+        for member in list(self._members):
+            member.settle()
+            if not member.ok:
+                self._members.remove(member)
+                self._release(member, in_company)
 
-    def _has_room(self, case: Case, count: int) -> bool:
-        if not self._members:
-            return True
-        needs_device_alone = self._sweep.epochs or self._sweep.memory_limit
-        if needs_device_alone or self.crowded_out or len(self._members) + count > MOST_MEMBERS:
+    def _make_room(self, crew: Crew, case: Case, count: int) -> bool:
+        """Whether so many more cases can join. It waits for busy members until that is clear."""
+        while crew.busy:
+            if len(crew.busy) < crew.size and self._has_room(case, count, len(crew.busy)):
+                return True
+            self._collect(crew)
+        return not self._members or self._has_room(case, count, building=0)
+
+    def _has_room(self, case: Case, count: int, building: int) -> bool:
+        if self._is_for_one or self.crowded_out or len(self._members) + count > MOST_MEMBERS:
             return False
-        # One more than asked for: checks and probes take memory for a while.
-        return all(
-            free is None or free > (count + 1) * largest + _SPARE_BYTES
-            for free, largest in zip(self._free(case), self._largest, strict=True)
-        )
+        return self._room.fits(case, count, building)
 
-    def _admit(self, record: Record) -> None:
-        case, card = record.case, self._host.card(record.case)
-        if card and not self._members and (others := gpu.process_count(card)):
-            self._contention = f"{others} other process(es) held the GPU"
-        before, member = self._free(case), self._stack.enter_context(Member(self._host, record))
-        member.open()
+    def _begin(self, crew: Crew, record: Record) -> None:
+        member = self._stack.enter_context(Member(self._host, record))
+        member.start()
         if not member.ok:
-            self._release(member, in_company=bool(self._members))
+            self._release(member, in_company=False)
             return
         self._members.append(member)
-        taken = [(a or 0) - (b or 0) for a, b in zip(before, self._free(case), strict=True)]
-        self._largest = list(map(max, self._largest, taken))
+        crew.begin(member, member.build)
+        busy = crew.busy
+        self._most_at_once = max(self._most_at_once, len(busy))
+        for one in busy:
+            one.built_beside = max(one.built_beside, len(busy) - 1)
+
+    def _collect(self, crew: Crew) -> None:
+        member = crew.next_done()
+        if member.ok:
+            self._room.note_built(member, len(crew.busy))
+            return
+        self._members.remove(member)
+        member.end()
+        self._release(member, in_company=bool(self._members or member.built_beside))
 
     def measure(self, length: Length) -> None:
         def timing(members: Sequence[Member]) -> None:
@@ -102,7 +128,7 @@ class _Group:
                 turns.time_in_turns(members, length)
                 turns.time_calls(members, self._sweep.round_seconds)
 
-        complete_round(self._members, timing, self._extras, self._end)
+        complete_round(self._members, timing, self._extras, self._end, self._most_at_once)
 
     def _extras(self, member: Member) -> Extras:
         sweep, case = self._sweep, member.record.case
@@ -112,8 +138,8 @@ class _Group:
             weights=sweep.save_weights and member.is_first,
             collection=sweep.stats and bool(sweep.epochs),
             allocations=has_statistics,
-            growth=has_statistics and bool(case.subject),
-            observation=has_statistics and bool(case.subject),
+            growth=has_statistics and self._host.kind.is_users_code,
+            observation=has_statistics and self._host.kind.is_users_code,
         )
 
     def _end(self, member: Member) -> None:

@@ -1,10 +1,8 @@
 """Starts the workers of one sweep on this machine."""
 
 import copy
-import os
 import shutil
 import signal
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -32,24 +30,18 @@ from benchbed.spec.protocol import (
     Variables,
 )
 from benchbed.spec.record import Machine, Software
-from benchbed.spec.requests import FindSubjects, Fork, Prepare, ReadPreamble, Request, SurveyBackend
-from benchbed.spec.sweep import Environment, Sweep
-from benchbed.spec.text import user_path
-from benchbed.store.privacy import restore_text
-from benchbed.subjects.own.loading import import_root
-from benchbed.supervisor.inputs import Inputs, prepare_inputs, subject_file
+from benchbed.spec.requests import FindSubjects, Fork, ReadPreamble, Request, SurveyBackend
+from benchbed.spec.sweep import Sweep
+from benchbed.subjects import kind_of
+from benchbed.subjects.kind import Inputs
+from benchbed.supervisor.console import warn
 from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.locks import device_lock
 from benchbed.supervisor.pool import NO_IMPORTS, Imports, ServerPool
 from benchbed.supervisor.processes import Child, Launch, Limits, Server
 from benchbed.supervisor.sources import SourceLedger
+from benchbed.supervisor.workspace import Workspace
 
-_ENV_DEFAULTS = {
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # NVML's order
-    "PYTHONUNBUFFERED": "1",
-}
-# 2**24 cycles. By default the threads of the reference spin on into the first timed block.
-_BUILT_IN_MODEL_ENV = {"OPENBLAS_THREAD_TIMEOUT": "24"}
 _LEAST_SCRATCH_BYTES = 16 * 2**20
 
 
@@ -59,11 +51,7 @@ class Host:
     def __init__(self, sweep: Sweep, inputs: Inputs | None = None) -> None:
         self._sweep, self.machine = sweep, describe_machine()
         self.scratch = Path(tempfile.mkdtemp(prefix="benchbed-")).absolute()
-        self.python = sys.executable  # for backends that name none
-        self.import_path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
-        self.folder = Path.cwd()  # in which workers run
-        self.subject_file = subject_file(sweep)
-        self.env: dict[str, str] = dict(os.environ)
+        self.kind, self.workspace = kind_of(sweep), Workspace(sweep)
         self.choices = self.scratch / "choices"  # where adapters note the routes that they chose
         self.pool = ServerPool()
         self.sources = SourceLedger()
@@ -75,7 +63,7 @@ class Host:
         self._reading_preamble = threading.Lock()
         try:
             self.require_scratch_space()
-            self.inputs = inputs or prepare_inputs(sweep, self.scratch)
+            self.inputs = inputs or self.kind.prepare_inputs(sweep, self.scratch, warn)
         except BaseException:
             self.close()
             raise
@@ -98,7 +86,7 @@ class Host:
         self.close()
 
     def close(self) -> None:
-        self.pool.release()
+        self.pool.stop_all()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def abandon(self) -> None:
@@ -128,19 +116,15 @@ class Host:
 
     @property
     def code(self) -> SubjectCode | None:
-        if not self.sweep.subject:
+        if not self.kind.has_source_file:
             return None
-        file = str(self.subject_file) if self.subject_file else None
-        return SubjectCode(file, self.sweep.function)
-
-    @property
-    def source_root(self) -> Path:
-        """The folder against which the user's source files are named."""
-        return import_root(self.subject_file) if self.subject_file else self.folder
+        file = self.workspace.source_file
+        return SubjectCode(str(file) if file else None, self.sweep.function)
 
     def declarations(self) -> list[Declaration]:
         """The user's subjects, read by a worker. Raises CaseFailed if their file does not load."""
-        assert self.code
+        if not self.code:
+            return []
         given = [*self.sweep.axes.get("backend", ()), *self.sweep.backends]
         missing = backends.missing()
         installed = [name for name in ("jax", "torch", "tensorflow") if name not in missing]
@@ -149,23 +133,23 @@ class Host:
         if not given and framework:
             label = framework
         # A subject's framework is told from what its file imports, so no other may be loaded.
-        if framework == self.adapter(label):
+        if framework == self.workspace.adapter(label):
             server = self.server(label)
         else:
             server = self._server(self._launch(label), NO_IMPORTS)
-        request = FindSubjects(self.adapter(label), self.code)
+        request = FindSubjects(self.workspace.adapter(label), self.code)
         found: SubjectFile = self._ask_once(server, label, request, SubjectFile)
         self._file_variables.update(found.variables)
         return found.declarations
 
     def _preamble(self, label: str) -> Preamble:
-        if not (self.code and self.subject_file):
+        if not (self.code and self.workspace.source_file):
             return Preamble({}, None)
-        launch = self._plain_launch(label)
+        launch = self.workspace.launch(label)
         with self._reading_preamble:
             if launch not in self._preambles:
                 server = self._server(launch, NO_IMPORTS)
-                request = ReadPreamble(self.adapter(label), self.code)
+                request = ReadPreamble(self.workspace.adapter(label), self.code)
                 self._preambles[launch] = self._ask_once(server, label, request, Preamble)
                 if self._preambles[launch].variables:
                     self.pool.stop(launch, NO_IMPORTS)  # it imported NumPy without them
@@ -195,7 +179,7 @@ class Host:
         return survey.origin.software if isinstance(survey, Survey) else None
 
     def _survey(self, label: str) -> Survey | CaseFailed:
-        request = SurveyBackend(self.adapter(label), self.code)
+        request = SurveyBackend(self.workspace.adapter(label), self.code)
         try:
             return self._ask_once(self.server(label), label, request, Survey)
         except CaseFailed as failure:
@@ -213,9 +197,11 @@ class Host:
         self, server: Server, label: str, threads: int | None = None, rss_limit: int | None = None
     ) -> Child:
         environment = {CHOICES_VARIABLE: str(self.choices)}
-        fork = Fork(str(self.folder), environment, self._variables_from_file(label), threads)
+        fork = Fork(
+            str(self.workspace.folder), environment, self._variables_from_file(label), threads
+        )
         limits = Limits(self.sweep.timeout, self.sweep.start_timeout, rss_limit)
-        root = self.source_root
+        root = self.workspace.source_root
         return Child(server, fork, limits, lambda files: self.sources.add_imported(root, files))
 
     def server(self, label: str) -> Server:
@@ -227,23 +213,17 @@ class Host:
             raise BenchbedError("the driver has gone")
         return self.pool.server(launch, imports, self.sweep.start_timeout)
 
-    def _plain_launch(self, label: str) -> Launch:
-        python = self._environment(label).python or self.python
-        if os.sep in python:
-            python = str(user_path(python).absolute())
-        return Launch(python, str(self.folder), tuple(sorted(self._start_variables(label).items())))
-
     def _launch(self, label: str) -> Launch:
-        plain = self._plain_launch(label)
+        plain = self.workspace.launch(label)
         early = tuple(sorted(self._preamble(label).variables.items()))
         return Launch(plain.python, plain.folder, plain.variables, early)
 
     def _imports(self, label: str) -> Imports:
         """A plug-in may compute when it is imported, so it gets only what it names itself."""
-        adapter, software = self.adapter(label), self.software(label)
+        adapter, software = self.workspace.adapter(label), self.software(label)
         imported = software.versions if software else {}
-        compiles = self.sweep.subject or set(self.sweep.axes.get("mode", [])) - {"tuned"}
-        modules = ["memray"]
+        compiles = self.kind.may_compile(self.sweep)
+        modules = ["memray", *self.kind.worker_modules]
         if adapter in backends.BUILT_IN:
             modules.append(backends.target(adapter).partition(":")[0])
         for framework in backends.frameworks_for(adapter):
@@ -253,41 +233,23 @@ class Host:
                     modules += framework.compiler_preloads
 
         variables = {}
-        if self.sweep.subject and adapter in backends.FRAMEWORKS:
+        if self.kind.is_users_code and adapter in backends.FRAMEWORKS:
             variables["KERAS_BACKEND"] = (
                 self._preamble(label).variables.get("KERAS_BACKEND") or adapter
             )
         return Imports(tuple(modules), tuple(variables.items()))
 
-    def _environment(self, label: str) -> Environment:
-        return self.sweep.backends.get(label, Environment())
-
-    def adapter(self, label: str) -> str:
-        return self._environment(label).adapter or label
-
-    def _start_variables(self, label: str) -> dict[str, str]:
-        """The environment in which the label's interpreter starts."""
-        environment, variables = self._environment(label), dict(_ENV_DEFAULTS)
-        if not self.sweep.subject:
-            variables |= _BUILT_IN_MODEL_ENV
-        for framework in backends.frameworks_for(self.adapter(label)):
-            variables |= framework.variables
-        variables |= self.env
-        if self.import_path and not environment.python:
-            variables["PYTHONPATH"] = os.pathsep.join(self.import_path)
-        return variables | {name: restore_text(value) for name, value in environment.env.items()}
-
     def _variables_from_file(self, label: str) -> Variables:
         """What the user's file sets. Its own import is the last word where the label has a value
         too, since the file may only give a default."""
-        preamble = self._preambles.get(self._plain_launch(label), Preamble({}, None))
-        own = self._environment(label).env
+        preamble = self._preambles.get(self.workspace.launch(label), Preamble({}, None))
+        own = self.workspace.environment(label).env
         later = {name: value for name, value in self._file_variables.items() if name not in own}
         return later | preamble.variables
 
     def variables(self, label: str) -> dict[str, str]:
         """The environment of the label's workers, once the user's file has been imported."""
-        variables = self._start_variables(label) | self._variables_from_file(label)
+        variables = self.workspace.variables(label) | self._variables_from_file(label)
         return {name: value for name, value in variables.items() if value is not None}
 
     def card(self, case: Case) -> Any:
@@ -296,12 +258,17 @@ class Host:
             return None
         return gpu.find_card(case.device_index, self.variables(case.backend))
 
+    def is_exclusive(self, case: Case) -> bool:
+        """Whether the case's GPU admits only one process at a time."""
+        card = self.card(case)
+        return bool(card) and gpu.is_exclusive(card)
+
     def machine_of(self, case: Case) -> Machine:
         """A label or a user's file may choose another card with CUDA_VISIBLE_DEVICES."""
         if not case.on_gpu:
             return self.machine
         variables = self.variables(case.backend)
-        if variables.get("CUDA_VISIBLE_DEVICES") == self.env.get("CUDA_VISIBLE_DEVICES"):
+        if variables.get("CUDA_VISIBLE_DEVICES") == self.workspace.env.get("CUDA_VISIBLE_DEVICES"):
             return self.machine
         return describe_machine(variables)
 
@@ -310,30 +277,33 @@ class Host:
 
     def _sets_threads(self, case: Case) -> bool:
         """Unless the case asks for a number of threads, a user's own variables choose it."""
-        if case.threads or not case.subject:
+        if case.threads or not self.kind.is_users_code:
             return True
         return not self.variables(case.backend).keys() & set(THREAD_VARIABLES)
 
     @contextmanager
-    def start(
-        self,
-        case: Case,
-        pinned_cpu: int | None = None,
-        tries_twin: bool = False,
-        is_probed: bool = False,
+    def start(self, case: Case, tries_twin: bool = False) -> Iterator[LiveWorker]:
+        """A fresh process that has loaded the subject, and has not yet built the case."""
+        with self.spawn(case, None, tries_twin) as worker:
+            worker.prepare()
+            yield worker
+
+    @contextmanager
+    def spawn(
+        self, case: Case, pinned_cpu: int | None, tries_twin: bool, is_probed: bool = False
     ) -> Iterator[LiveWorker]:
-        """A fresh process that has not yet built the case. No other driver uses its device."""
+        """A fresh process that has done nothing yet. No other driver uses its device meanwhile."""
         survey, sweep = self.surveys([case.backend])[case.backend], self.sweep
         if isinstance(survey, CaseFailed):
             raise CaseFailed(survey.status, survey.reason)
         absent = self._absence(case, survey)
-        if absent and (case.subject or not self.machine.gpus):
+        if absent and (self.kind.is_users_code or not self.machine.gpus):
             raise absent
 
         job = Job(
-            adapter=self.adapter(case.backend),
+            adapter=self.workspace.adapter(case.backend),
             case=self.resolve(case),
-            code=self.code if case.subject else None,
+            code=self.code,
             by_epochs=bool(sweep.epochs),
             tries_twin=tries_twin,
             data=str(self.inputs.data.absolute()) if self.inputs.data else None,
@@ -354,10 +324,7 @@ class Host:
             self._children.add(child)
             stack.callback(self._children.discard, child)
             stack.callback(child.end)
-            child.call(Prepare(job))
-            if absent:
-                raise absent
-            yield LiveWorker(child, job.case)
+            yield LiveWorker(child, job, absent)
 
     def _absence(self, case: Case, survey: Survey) -> CaseFailed | None:
         found = [device.name for device in survey.devices]

@@ -2,11 +2,13 @@
 
 import signal
 
-from benchbed.spec import Case, requests
+from benchbed.spec import requests
+from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import (
     Block,
     Closing,
     Diagnosis,
+    Job,
     MemoryLine,
     Observation,
     Opening,
@@ -14,32 +16,49 @@ from benchbed.spec.protocol import (
     Score,
 )
 from benchbed.spec.record import Allocations, Check, Usage
+from benchbed.subjects import kind_of
 from benchbed.supervisor.processes import Child
 
 BLOCK_SECONDS = 0.05
 _FIRST_STEPS = 2
 _LONGEST_CHECK_S = 0.5
-_LONGEST_BLOCK = 10_000  # of a user's steps, whose losses are kept until the block ends
 
 
 class LiveWorker:
-    """The driver's typed face of a worker. `spec/requests.py` gives the order of the calls."""
+    """The driver's interface to a worker. `spec/requests.py` gives the order of the calls."""
 
-    def __init__(self, child: Child, case: Case) -> None:
-        self.child, self.case = child, case
+    def __init__(self, child: Child, job: Job, lacks_device: CaseFailed | None = None) -> None:
+        self.child, self.case, self._job, self._lacks_device = child, job.case, job, lacks_device
         self.step_s = 0.0  # lately
         self.steps_taken = 0
-        self._longest_block = _LONGEST_BLOCK if case.subject else case.longest_block
+        self._longest_block = kind_of(job.case).longest_block(job.case)
         self._longest_timed = 1
+        self._is_paused = False
+
+    def prepare(self) -> None:
+        """Load the subject. An adapter may decline the case, which says more than a missing
+        device would."""
+        self.child.call(requests.Prepare(self._job))
+        if self._lacks_device:
+            raise self._lacks_device
 
     def open(self) -> Opening:
-        """Compile and verify. Comes before any timing."""
+        """Compile and verify. It comes before any timing."""
+        opening = self.build()
+        self.settle(opening)
+        return opening
+
+    def build(self) -> Opening:
+        """The first half of `open`, during which other workers may run."""
         opening: Opening = self.child.call(requests.Open(), Opening)
         self.steps_taken = opening.steps_taken
+        return opening
+
+    def settle(self, opening: Opening) -> None:
+        """The second half, which times a step, and so needs the others to be paused."""
         self.warm_up(_FIRST_STEPS)
         steps_s = opening.compiling_steps * self.step_s
         opening.compile_s = max(opening.start_s, opening.compile_s - steps_s)
-        return opening
 
     def block_steps(self, seconds: float = BLOCK_SECONDS) -> int:
         """The steps that take about this long."""
@@ -61,9 +80,12 @@ class LiveWorker:
     def time_calls(self, count: int) -> list[float]:
         return self.child.call(requests.TimeCalls(count), list[float])
 
+    def check_waiting(self) -> None:
+        """Show again that the clock covers all the work, with a block like the timed ones."""
+        self.warm_up(min(self._longest_timed, self.block_steps(_LONGEST_CHECK_S)))
+
     def close(self) -> Closing:
         """Verify again. No timing counts until this has returned."""
-        self.warm_up(min(self._longest_timed, self.block_steps(_LONGEST_CHECK_S)))
         return self.child.call(requests.Close(self._longest_timed), Closing)
 
     def begin_metering(self) -> None:
@@ -104,8 +126,11 @@ class LiveWorker:
     def repeat_on_cpu(self, case_id: str, patience: float) -> list[Check] | str:
         return self.child.call(requests.RepeatOnCpu(case_id), list[Check] | str, patience)
 
-    def measure_peak(self) -> float | None:
-        return self.child.call(requests.MeasurePeak(), float | None)
+    def measure_peak(self, precisions: list[str]) -> float | None:
+        """In place of `prepare`."""
+        if self._lacks_device:
+            raise self._lacks_device
+        return self.child.call(requests.MeasurePeak(self._job, precisions), float | None)
 
     def profile(self, path: str, steps: int) -> None:
         self.child.call(requests.Profile(path, steps))
@@ -118,7 +143,10 @@ class LiveWorker:
 
     def pause(self) -> None:
         """Idle thread pools spin for a while, which would slow a worker that is timed next."""
+        self._is_paused = True
         self.child.signal(signal.SIGSTOP)
 
     def resume(self) -> None:
-        self.child.signal(signal.SIGCONT)
+        if self._is_paused:
+            self._is_paused = False
+            self.child.signal(signal.SIGCONT)

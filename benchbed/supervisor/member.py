@@ -47,7 +47,7 @@ class Extras:
 class Member:
     """A worker that adds a round to a record. It is paused unless it is `awake`.
 
-    A failure marks the record and ends the worker. Nothing is raised, so the others go on.
+    A failure marks the record and kills the worker. Nothing is raised, so the others go on.
     """
 
     worker: LiveWorker
@@ -57,6 +57,7 @@ class Member:
         self.host, self.record = host, record
         self.is_first = not record.rounds
         self.round = Round(compile_s=0)
+        self.built_beside = 0  # the most other members that were building at the same time
         self.weights: bytes | None = None
         self.score: Score | None = None
         self._stack = ExitStack()
@@ -76,43 +77,62 @@ class Member:
 
     def open(self, admit: Callable[[Origin], None] | None = None) -> None:
         """Start, compile and verify. `admit` sees what the worker has imported."""
-        record = self.record
-        self._start(tries_twin=self.is_first and twins.needs_twin(record.case))
-        if not self.ok:
-            return
-        with self.awake() as worker:
-            try:
-                self.opening = opening = worker.open()
-            finally:
-                if admit and not worker.child.ended:
-                    admit(worker.origin())
-            self.round = Round(
-                compile_s=opening.compile_s,
-                first_predict_s=opening.first_predict_s,
-                checks=opening.checks,
-            )
-            record.rounds.append(self.round)  # now, so that a failure keeps the blocks before it
-            if self.is_first:
-                self._describe(opening)
-        if self.ok and self.opening.wants_fresh_start:
-            self._start_afresh()
+        self.start()
+        self.build(admit)
+        self.settle()
 
-    def _start(self, tries_twin: bool = False, is_probed: bool = False) -> None:
+    def start(self, is_probed: bool = False) -> None:
+        """Take the device's lock and fork the worker. The same thread must `end` the member."""
         case = self.record.planned_case
-        core = core_to_pin(self.record.case)
+        tries_twin = self.is_first and twins.needs_twin(case)
         try:
             self.worker = self._stack.enter_context(
-                self.host.start(case, core, tries_twin, is_probed)
+                self.host.spawn(case, core_to_pin(self.record.case), tries_twin, is_probed)
             )
         except CaseFailed as failure:
             self._fail(failure)
 
+    def build(self, admit: Callable[[Origin], None] | None = None) -> None:
+        """Load, compile and verify. Any thread may do this, beside other members."""
+        if not self.ok:
+            return
+        with self.awake() as worker:
+            worker.prepare()
+            try:
+                self.opening = worker.build()
+            finally:
+                if admit and not worker.child.ended:
+                    admit(worker.origin())
+
+    def settle(self) -> None:
+        """Finish opening, while the other members are paused."""
+        if not self.ok:
+            self.end()
+            return
+        opening = self.opening
+        with self.awake() as worker:
+            worker.settle(opening)
+            self.round = Round(
+                compile_s=opening.compile_s,
+                compiled_beside=self.built_beside,
+                first_predict_s=opening.first_predict_s,
+                checks=opening.checks,
+            )
+            self.record.rounds.append(self.round)  # now, so that a failure keeps earlier blocks
+            if self.is_first:
+                self._describe(opening)
+        if self.ok and opening.wants_fresh_start:
+            self._start_afresh()
+        if not self.ok:
+            self.end()
+
     def _start_afresh(self) -> None:
         """In a new process, since an adapter need not be able to start twice in one."""
         self.end()
-        self._start(is_probed=True)
+        self.start(is_probed=True)
         if self.ok:
             with self.awake() as worker:
+                worker.prepare()
                 worker.open()
 
     def _describe(self, opening: Opening) -> None:
@@ -175,8 +195,8 @@ class Member:
         if block.recompile_s is not None:
             measured.recompile_s = (measured.recompile_s or 0) + block.recompile_s
 
-    def finish(self, extras: Extras) -> None:
-        """Read the statistics, take the extra measurements, and verify again."""
+    def read(self, extras: Extras) -> None:
+        """Read the statistics, and take the measurements that need the others to be paused."""
         with self.awake() as worker:
             usage = self.round.usage = worker.end_metering()
             if extras.weights:
@@ -188,10 +208,17 @@ class Member:
             if extras.energy:
                 alone = worker.measure_energy()
                 usage.gpu, usage.unmeasured = alone.gpu, alone.unmeasured
-            if extras.allocations:
-                worker.count_allocations(usage)
             if extras.growth:
                 usage.held_bytes_per_step = worker.held_per_step()
+            worker.check_waiting()
+
+    def close(self, extras: Extras) -> None:
+        """Count what is not timed, and verify again. Any thread may do this, beside others."""
+        if not self.ok:
+            return
+        with self.awake() as worker:
+            if extras.allocations:
+                worker.count_allocations(self.round.usage)
             if extras.observation:
                 self._observe()
             self._close()
@@ -224,4 +251,3 @@ class Member:
     def _fail(self, failure: CaseFailed) -> None:
         self.host.require_scratch_space()
         self.record.status, self.record.reason = failure.status, failure.reason
-        self.end()

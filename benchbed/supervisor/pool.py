@@ -1,7 +1,6 @@
 """The fork servers that are running. The pool knows nothing of sweeps or cases."""
 
 import threading
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from benchbed.spec.requests import Preload
@@ -20,39 +19,30 @@ NO_IMPORTS = Imports()
 
 class ServerPool:
     def __init__(self) -> None:
-        self._servers: dict[tuple[Hashable, Imports], Server] = {}
+        self._servers: dict[tuple[Launch, Imports], Server] = {}
         self._lock = threading.Lock()
 
     def server(self, launch: Launch, imports: Imports, timeout: float) -> Server:
         """A running server that has made these imports and no others."""
-        key = self.identity(launch)
         with self._lock:
             self._forget_dead_servers()
-            server = self._servers.get((key, imports))
+            server = self._servers.get((launch, imports))
             if server is None:
                 # One that has imported nothing yet saves starting another interpreter.
-                server = self._servers.pop((key, NO_IMPORTS), None) or Server(launch, timeout)
-                self._servers[key, imports] = server
+                server = self._servers.pop((launch, NO_IMPORTS), None) or Server(launch, timeout)
+                self._servers[launch, imports] = server
         server.ask(Preload(list(imports.modules), dict(imports.variables)))
         return server
 
-    def identity(self, launch: Launch) -> Hashable:
-        """Launches with the same identity share their servers."""
-        return launch
-
     def stop(self, launch: Launch, imports: Imports) -> None:
         with self._lock:
-            server = self._servers.pop((self.identity(launch), imports), None)
+            server = self._servers.pop((launch, imports), None)
         if server:
             server.close()
 
     def stop_all(self) -> None:
         while self._servers:
             self._servers.popitem()[1].close()
-
-    def release(self) -> None:
-        """Called by a host that no longer needs the pool."""
-        self.stop_all()
 
     def _forget_dead_servers(self) -> None:
         for key, server in list(self._servers.items()):

@@ -181,6 +181,8 @@ class Child:
         self.sources: dict[str, str] = {}  # what `on_import` gave back
         self._oom_kills, self._exit_code = oom_kills(), None
         self.stacks: str | None = None
+        # Pauses the workers that are running beside this one.
+        self.quiet: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._channel, self._log = Channel(ours), _Log()
@@ -207,9 +209,14 @@ class Child:
             raise CaseFailed(Status.CRASHED, "the worker has ended")
         try:
             self._channel.send(request)
-            reply = self._await_reply("running", patience)
-            while reply.phase:
-                reply = self._await_reply(reply.phase, patience)
+            phase: Phase = "running"
+            reply = self._await_reply(phase, patience)
+            while reply.phase or reply.wants_quiet:
+                phase = reply.phase or phase
+                with self.quiet() if reply.wants_quiet else contextlib.nullcontext():
+                    if reply.wants_quiet:
+                        self._channel.send({})
+                    reply = self._await_reply(phase, patience)
         except (EOFError, ConnectionError):
             raise self._death() from None
         if reply.failure:
@@ -275,6 +282,13 @@ class Child:
         """To the worker and its children, such as a loader's processes."""
         if self.pid and not self.ended:
             _signal_group(self.pid, number)
+
+    def private_bytes(self) -> int:
+        """The host memory that the worker and its children do not share with the fork server."""
+        with contextlib.suppress(psutil.Error):
+            worker = psutil.Process(self.pid)
+            return sum(p.memory_full_info().uss for p in [worker, *worker.children(recursive=True)])
+        return self._rss() or 0
 
     def cpu_seconds(self) -> float:
         """Used so far by the worker and its children."""

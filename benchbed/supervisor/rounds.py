@@ -2,8 +2,10 @@
 
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from benchbed.spec.record import Record
+from benchbed.supervisor.crew import Crew
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import Extras, Member
 from benchbed.supervisor.turns import watching_load
@@ -16,17 +18,31 @@ def complete_round(
     timing: Timing,
     extras: Callable[[Member], Extras],
     on_end: Callable[[Member], None] = lambda _: None,
+    at_once: int = 1,
 ) -> None:
-    """Time members that are open, then read, verify and end each one."""
+    """Time members that are open, then read, verify and end each one.
+
+    Up to `at_once` members are verified side by side. `on_end` is called once all have ended.
+    """
     group = uuid.uuid4().hex[:12]
     with watching_load(members) as load:
         timing(members)
+    timed = [member for member in members if member.ok and member.round.block_steps]
+    for member in timed:
+        member.read(extras(member))
+    with Crew(at_once) as crew:
+        for member in timed:
+            if len(crew.busy) == crew.size:
+                crew.next_done().end()
+            crew.begin(member, partial(member.close, extras(member)))
+        while crew.busy:
+            crew.next_done().end()
+
     for member in members:
-        member.round.group = group
-        if member.ok and member.round.block_steps:
-            member.finish(extras(member))
-        member.round.usage.contention = next(iter(load), None)
         member.end()
+        member.round.group = group
+        member.round.usage.contention = next(iter(load), None)
+    for member in members:
         on_end(member)
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from benchbed.spec.sweep import LONG_STRETCH_STEPS, Sweep
+from benchbed.subjects import kind_of
 
 LONGEST_STRETCH_S = 15  # unless a budget is given
 _SHARE_OF_BUDGET = 0.75  # the rest is for building and checking
@@ -21,9 +22,14 @@ class Length(NamedTuple):
     is_limit: bool = False  # true for a long stretch, which is counted in steps and may end sooner
 
 
+def is_long(sweep: Sweep) -> bool:
+    """Whether the sweep's rounds time a long stretch."""
+    return kind_of(sweep).has_periodic_work and not (sweep.seconds or sweep.epochs)
+
+
 def round_length(sweep: Sweep, budget_s: float | None = None, rounds: int = 1) -> Length:
     """The length of each round, if so many rounds of all the cases share the budget."""
-    if not sweep.times_long_stretch:
+    if not is_long(sweep):
         return Length(sweep.round_seconds)
     if budget_s is None:
         return Length(LONGEST_STRETCH_S, is_limit=True)

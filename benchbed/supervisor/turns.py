@@ -38,7 +38,7 @@ def time_in_turns(members: Sequence[Member], length: Length) -> None:
         for member in random.Random().sample(due, len(due)):
             stretch = stretches[member]
             is_cold = len(members) > 1 and member.worker.step_s < _SHORT_STEP_S
-            lead_in = int(is_cold and not member.opening.may_have_periodic_work)
+            lead_in = int(is_cold and not member.host.kind.has_periodic_work)
             block = _take_turn(member, stretch.next_block(wanted[member]), lead_in)
             if block:
                 stretch.add(block.steps, block.seconds, block.pass_steps)
@@ -87,7 +87,7 @@ def _take_turn(member: Member, steps: int, lead_in: int = 0) -> Block | None:
 
 def _warm_up(members: Sequence[Member], length: Length, turn_s: float) -> None:
     """Bring members that are to take the same steps up to their first timed step."""
-    if not members[0].opening.may_have_periodic_work:
+    if not members[0].host.kind.has_periodic_work:
         refill_steps = members[0].worker.block_steps(min(length.seconds, turn_s))
         for member in members:
             member.begin_timing(refill_steps=refill_steps)
@@ -131,7 +131,7 @@ def _turn_steps(member: Member, stretch: Stretch, usual_s: float) -> int:
     if member.opening.prefetches:
         shortest, longest = _PREFETCHING_SECONDS
         turn_s = min(max(shortest, _PREFETCHING_STEPS * stretch.step_s), longest)
-    elif member.opening.may_have_periodic_work:
+    elif member.host.kind.has_periodic_work:
         turn_s = min(max(usual_s, total_s / _TURNS_A_STRETCH), _LONG_TURN_S)
     return worker.block_steps(min(turn_s, total_s))
 

@@ -5,11 +5,12 @@ import msgspec
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Check
+from benchbed.subjects import kind_of
 from benchbed.supervisor.host import Host
 
 
 def needs_twin(case: Case) -> bool:
-    return bool(case.subject) and case.on_gpu
+    return kind_of(case).needs_twin(case)
 
 
 def check_twin(host: Host, case: Case) -> list[Check] | str:

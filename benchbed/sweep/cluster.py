@@ -15,8 +15,7 @@ from benchbed.supervisor.groups import MOST_MEMBERS, Keep
 from benchbed.supervisor.host import Host
 from benchbed.sweep import node
 from benchbed.sweep.cluster_nodes import Node, Nodes
-from benchbed.sweep.own_plan import chosen, expand_subjects
-from benchbed.sweep.plan import expand, require_subject_file
+from benchbed.sweep.plan import expand, require_source_file
 from benchbed.sweep.schedule import default_budget, rival_sets
 
 _ATTEMPTS = 3  # a case that takes down every node must not be retried for ever
@@ -41,11 +40,12 @@ class Cluster:
             self._nodes.leave()
 
     def plan(self) -> list[Case]:
-        if not self._sweep.subject:
-            return expand(self._sweep, self._host.inputs, self._devices)
-        require_subject_file(self._host)
-        declarations = next(w.declarations for w in self._welcomes() if w.offers or w.declarations)
-        return expand_subjects(self._sweep, chosen(self._sweep, declarations), self._devices)
+        declarations = []
+        if self._host.kind.has_source_file:
+            require_source_file(self._host)
+            answered = [one for one in self._welcomes() if one.offers or one.declarations]
+            declarations = answered[0].declarations
+        return expand(self._sweep, self._host.inputs, self._devices, None, declarations)
 
     def software(self, label: str) -> Software | None:
         found = [offer.software for offer in self._offers(label)]

@@ -1,24 +1,20 @@
 """The Dask workers that a sweep can use, as they come, go, freeze and restart."""
 
-import contextlib
-import modulefinder
 import time
 import uuid
 import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from benchbed import backends
 from benchbed.spec import BenchbedError, Case
 from benchbed.spec.protocol import PROTOCOL
-from benchbed.subjects.own.loading import import_root, module_name
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
 from benchbed.sweep import node
-from benchbed.sweep.plan import backend_labels
 
 _LEAST_SILENCE_S = 10  # a busy worker's heartbeat can be late
 
@@ -80,11 +76,9 @@ class Nodes:
 
     def _join(self, address: str) -> Node:
         sweep, key = self._sweep, f"benchbed-join-{uuid.uuid4().hex}"
-        labels = (
-            sweep.axes.get("backend", list(sweep.backends))
-            if sweep.subject
-            else backend_labels(sweep)
-        )
+        labels = sweep.axes.get("backend") or list(sweep.backends)
+        if not (labels or self._host.kind.has_source_file):
+            labels = backends.installed()
         # Not the bare key, which Dask would take for a reference to the task itself.
         arguments = key.encode(), PROTOCOL, msgspec.json.encode(sweep), self._files, labels
         with warnings.catch_warnings():
@@ -101,25 +95,5 @@ class Nodes:
     def _files(self) -> dict[str, bytes]:
         """What the user brought travels with the task, so no file system need be shared. It is
         read once, so that a node that joins late gets the same code."""
-        inputs, subject = self._host.inputs, self._host.subject_file
-        files = _subject_files(subject) if subject else {}
-        if inputs.init:
-            files["init"] = inputs.init
-        if inputs.data and self._sweep.data:
-            files |= {f"data/{path.name}": path for path in inputs.data.iterdir()}
+        files = self._host.kind.files_for_node(self._sweep, self._host.inputs)
         return {name: path.read_bytes() for name, path in files.items()}
-
-
-def _subject_files(file: Path) -> dict[str, Path]:
-    """The subject's file, first, and those beside it that it imports. None of them is run."""
-    root = import_root(file)
-    finder = modulefinder.ModuleFinder(path=[str(root)])
-    with contextlib.suppress(
-        SyntaxError, ImportError, AttributeError
-    ):  # the node will say what is wrong
-        if file.parent == root:
-            finder.run_script(str(file))
-        else:
-            finder.import_hook(module_name(str(file)))
-    found = [Path(path) for module in finder.modules.values() if (path := vars(module)["__file__"])]
-    return {f"code/{path.relative_to(root)}": path for path in [file, *found]}

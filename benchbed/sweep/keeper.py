@@ -22,7 +22,7 @@ class Keeper:
             if record.status == Status.OK:
                 self._verified_earlier.add(record.id)
                 sources |= record.sources
-        if edited := edited_since(host.source_root, sources):
+        if edited := edited_since(host.workspace.source_root, sources):
             raise BenchbedError(
                 f"cannot resume {folder.path}, since this has changed: the code of "
                 f"{', '.join(edited)}. Undo the change, or start a new run with another --out."

@@ -2,20 +2,18 @@
 
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from benchbed.data.prepared import prepare_mnist
 from benchbed.spec import Case
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import PROTOCOL, Declaration
 from benchbed.spec.record import Record, Software
 from benchbed.spec.sweep import Sweep
 from benchbed.store.privacy import scrub
+from benchbed.subjects.kind import Inputs
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.inputs import Inputs
 from benchbed.sweep.schedule import Schedule
 
 _hosts: dict[bytes, tuple[Host, threading.Lock]] = {}  # kept between tasks, to import only once
@@ -51,8 +49,8 @@ def join(
     host, busy = Host(msgspec.json.decode(sweep, type=Sweep), Inputs()), threading.Lock()
     # A nanny tunes malloc and the thread pools for Dask's own tasks.
     for name, value in dask.config.get("distributed.nanny.pre-spawn-environ", {}).items():
-        if host.env.get(name) == str(value):
-            del host.env[name]
+        if host.workspace.env.get(name) == str(value):
+            del host.workspace.env[name]
     with busy:
         _hosts[key] = host, busy
         threading.Thread(target=_close_with_driver, args=(key, get_worker()), daemon=True).start()
@@ -64,24 +62,20 @@ def _unpack(host: Host, files: dict[str, bytes]) -> None:
     for name, content in files.items():
         (host.scratch / name).parent.mkdir(parents=True, exist_ok=True)
         (host.scratch / name).write_bytes(content)
-    if host.subject_file:
-        host.subject_file = host.scratch / next(iter(files))
-    if not host.sweep.subject:
-        host.inputs.data = _existing(host.scratch / "data") or prepare_mnist()
-        host.inputs.init = _existing(host.scratch / "init")
+    if host.workspace.source_file:
+        host.workspace.source_file = host.scratch / next(iter(files))
+    host.inputs = host.kind.inputs_on_node(host.scratch)
 
 
 def _welcome(host: Host, labels: list[str]) -> Welcome:
-    welcome = Welcome()
-    if host.sweep.subject:
-        try:
-            welcome.declarations = host.declarations()
-        except CaseFailed as failure:
-            return Welcome(problem=failure.reason)
-        declared = [
-            str(b).lower() for one in welcome.declarations for b in one.axes.get("backend", [])
-        ]
-        labels = labels or list(dict.fromkeys(declared))
+    try:
+        welcome = Welcome(declarations=host.declarations())
+    except CaseFailed as failure:
+        return Welcome(problem=failure.reason)
+    if not labels:
+        for declaration in welcome.declarations:
+            labels += [str(name).lower() for name in declaration.axes.get("backend", [])]
+        labels = list(dict.fromkeys(labels))
     for label, survey in host.surveys(labels).items():
         if isinstance(survey, CaseFailed):
             welcome.offers[label] = Offer([], None, survey.reason)
@@ -122,7 +116,3 @@ def measure(key: bytes, cases: bytes, budget: float) -> bytes | None:
         group = msgspec.json.decode(cases, type=list[Case])
         Schedule(host, group, load, keep).run(time.monotonic(), budget)
     return msgspec.json.encode([(scrub(record), weights) for record, weights in kept.values()])
-
-
-def _existing(path: Path) -> Path | None:
-    return path if path.exists() else None

@@ -6,22 +6,20 @@ import sys
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from benchbed.spec import BenchbedError, Case
-from benchbed.spec.backend import device_name
+from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES, DEFAULTS, Scalar
 from benchbed.spec.errors import unknown
 from benchbed.spec.step import AXES_ATTRIBUTE
-from benchbed.spec.sweep import MLP_SETTINGS, SETTINGS, Environment, Sweep
-from benchbed.spec.text import parse_bytes, parse_share, read_text, user_path
-from benchbed.supervisor.inputs import split_subject
+from benchbed.spec.sweep import SETTINGS, Environment, Sweep, split_subject
+from benchbed.spec.text import read_text, user_path
+from benchbed.spec.values import PATH_SETTINGS, TYPES, axis_values, choices, read_value
+from benchbed.subjects import kind_of
 
-TYPES = {f.name: f.type for kind in (Case, Sweep) for f in msgspec.structs.fields(kind)}
-_PATHS = ("data", "init")
 _DEFAULTS_IN_WORDS = {
     "backend": "all that are installed",
     "device": "all that are found",
@@ -33,10 +31,6 @@ _DEFAULTS_IN_WORDS = {
     "baseline": "the fastest case on the device",
     "data": "MNIST",
     **dict.fromkeys(("label", "drop", "header", "scale"), "told from the file"),
-}
-# What a user's subject shares with the MLP. Any other name is one of its own axes.
-_GENERAL = {name for name, axis in AXES.items() if axis.general} | {*SETTINGS, "backends"} - {
-    *MLP_SETTINGS
 }
 
 
@@ -89,9 +83,15 @@ def _apply(sweep: Sweep, options: Mapping[str, Any], folder: Path) -> Sweep:
     axes, changes, options = dict(sweep.axes), dict[str, Any](), dict(options)
     if subject := options.pop("subject", None):
         sweep = msgspec.structs.replace(sweep, subject=str(folder / user_path(str(subject))))
-    if sweep.subject:
-        own = {name: options.pop(name) for name in list(options) if _key(name) not in _GENERAL}
-        changes["own_axes"] = sweep.own_axes | {name: _own_values(name, own[name]) for name in own}
+    kind = kind_of(sweep)
+    if (
+        kind.has_source_file
+    ):  # any name that the kind does not know is one of the subject's own axes
+        known = {*kind.axes, *kind.settings, "backends"}
+        own_axes = changes["own_axes"] = dict(sweep.own_axes)
+        for name in list(options):
+            if _key(name) not in known:
+                own_axes[name] = _own_values(name, options.pop(name))
     for key, value in _by_key(options, [*AXES, *SETTINGS, "backends"]).items():
         if key == "baseline":
             changes[key] = parse_baseline(value)
@@ -99,10 +99,10 @@ def _apply(sweep: Sweep, options: Mapping[str, Any], folder: Path) -> Sweep:
             axes[key] = axis_values(key, value)
         elif key == "backends":
             changes[key] = _environments(value, folder)
-        elif key in _PATHS:
-            changes[key] = str(folder / user_path(_value(key, value)))
+        elif key in PATH_SETTINGS:
+            changes[key] = str(folder / user_path(read_value(key, value)))
         else:
-            changes[key] = _value(key, value)
+            changes[key] = read_value(key, value)
     lengths = {"seconds", "epochs"} & changes.keys()
     if len(lengths) == 2:
         raise BenchbedError("give seconds or epochs, not both")
@@ -133,7 +133,7 @@ def parse_baseline(given: Any) -> dict[str, Any]:
         raise BenchbedError("write the baseline as AXIS=VALUE, such as mode=eager")
     baseline = {_key(axis) if _key(axis) in AXES else axis: value for axis, value in given.items()}
     if "device" in baseline:
-        baseline["device"] = _value("device", baseline["device"])
+        baseline["device"] = read_value("device", baseline["device"])
     return baseline
 
 
@@ -153,62 +153,6 @@ def _by_key(options: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
     return keyed
 
 
-def axis_values(name: str, given: Any) -> list[Any]:
-    if isinstance(given, str):
-        values = [part for part in given.split(",") if part.strip()]
-    else:
-        values = list(given) if isinstance(given, Iterable) else [given]
-    if name == "hidden" and len(values) > 1 and all(isinstance(v, int) for v in values):
-        layers = "x".join(map(str, values))
-        raise BenchbedError(
-            f'hidden {values} is ambiguous: write "{layers}" for the layers of one model, '
-            "or quote each width for a model each"
-        )
-    if not values:
-        raise BenchbedError(f"{name} has no values")
-    return list(dict.fromkeys(_value(name, value) for value in values))
-
-
-def _value(name: str, given: Any) -> Any:
-    if name in ("label", "drop") and isinstance(given, int | list | tuple):
-        given = ",".join(map(str, [given] if isinstance(given, int) else given))
-    value = given.item() if hasattr(given, "item") else given  # a NumPy scalar
-    if isinstance(value, os.PathLike) or (name == "hidden" and type(value) is int):
-        value = str(value)
-    if isinstance(value, str) and name not in (*_PATHS, "label", "drop"):
-        value = _spelling(name, value.strip())
-    try:
-        value = msgspec.convert(value, TYPES[name], strict=False)
-    except msgspec.ValidationError as error:
-        if options := choices(TYPES[name]):
-            raise unknown(name, given, options) from None
-        expected = re.sub(r"`| \| null|, got .*", "", str(error)).lower()
-        expected = expected.replace("float", "a number").replace("int", "a whole number")
-        raise BenchbedError(f"{name} cannot be {given!r}: {expected}") from None
-    if value is None:
-        raise BenchbedError(f"{name} cannot be {given!r}")
-    return value
-
-
-def _spelling(name: str, text: str) -> Any:
-    if name == "backend":
-        return text if ":" in text else text.lower()
-    if name in ("within", "target_accuracy") and text.endswith("%"):
-        return parse_share(name, text)
-    if name == "memory_limit":
-        return parse_bytes(text)
-    if name == "device":
-        match = re.fullmatch(r"cpu|(gpu|cuda)(?::(\d{1,3}))?", text.lower())
-        if not match:
-            raise unknown("device", text, ["cpu", "gpu", "gpu:1"])
-        return device_name(match[1] or "cpu", int(match[2] or 0))
-    if name == "hidden":
-        text = re.sub(r"\s*[x×]\s*", "x", text.lower())
-        if not re.fullmatch(r"none|[1-9]\d{0,17}(x[1-9]\d{0,17})*", text):
-            raise BenchbedError(f"hidden cannot be {text!r}: write widths like 300x100, or none")
-    return re.sub(r"^\.(?=\d)", "0.", text.lower())
-
-
 def describe_option(name: str) -> str:
     """An axis or a setting, with its choices and its default."""
     text = AXES[name].help if name in AXES else TYPES[name].__metadata__[-1].description
@@ -219,12 +163,6 @@ def describe_option(name: str) -> str:
     else:
         default = str(getattr(Sweep(), name)).lower()
     return f"{text} [default: {_DEFAULTS_IN_WORDS.get(name, default)}]"
-
-
-def choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for argument in get_args(annotation) for choice in choices(argument)]
 
 
 def _environments(tables: Any, folder: Path) -> dict[str, Environment]:
@@ -238,7 +176,7 @@ def _environments(tables: Any, folder: Path) -> dict[str, Environment]:
         if os.sep in (python := str(fields.get("python", ""))):
             fields["python"] = os.path.join(folder, user_path(python))  # noqa: PTH118
         try:
-            environments[_value("backend", label)] = msgspec.convert(fields, Environment)
+            environments[read_value("backend", label)] = msgspec.convert(fields, Environment)
         except msgspec.ValidationError as error:
             raise BenchbedError(f"backends.{label}: {error}") from None
     return environments

@@ -1,60 +1,48 @@
-"""From the values of the axes to a list of cases."""
+"""From the values of the axes to a list of cases, for any kind of subject."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchbed import backends
+from benchbed.analysis.row import FIRST_COLUMNS
 from benchbed.data.limits import check_case_count
-from benchbed.data.workloads import WORKLOADS
 from benchbed.spec import BenchbedError, Case
-from benchbed.spec.case import AXES, DEFAULTS
+from benchbed.spec.case import AXES
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.sweep import Environment, Sweep
+from benchbed.spec.protocol import Declaration
+from benchbed.spec.sweep import MLP_SETTINGS, SETTINGS, Sweep, split_subject
+from benchbed.subjects import kind_of
+from benchbed.subjects.kind import Axes, Family, Inputs, Kind
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.inputs import Inputs, check_fit, split_subject
-from benchbed.sweep.own_plan import chosen, expand_subjects
 
-Axes = dict[str, list[Any]]
-
-_USUAL: Axes = {name: list(axis.sweep) for name, axis in AXES.items() if axis.sweep}
-# The axes that decide whether another applies.
-_DECIDING = list(dict.fromkeys(name for axis in AXES.values() for name in axis.only_with))
+_OUR_NAMES = {*FIRST_COLUMNS, *SETTINGS, "round", "block", "epoch", "out"}
+_RESERVED = _OUR_NAMES - {*AXES, *MLP_SETTINGS, "name"}
 
 
 def plan(host: Host, defaults: Axes | None = None) -> list[Case]:
     """The cases of the host's sweep on this machine. `defaults` replace the usual values."""
-    if not host.sweep.subject:
-        return expand(host.sweep, host.inputs, host.devices, defaults)
-    require_subject_file(host)
+    return expand(host.sweep, host.inputs, host.devices, defaults, read_declarations(host))
+
+
+def read_declarations(host: Host) -> list[Declaration]:
+    require_source_file(host)
     try:
-        declarations = host.declarations()
+        return host.declarations()
     except CaseFailed as failure:
         raise BenchbedError(f"cannot load {host.sweep.subject}: {failure.reason}") from None
-    return expand_subjects(host.sweep, chosen(host.sweep, declarations), host.devices)
 
 
-def require_subject_file(host: Host) -> None:
-    file = host.subject_file
+def require_source_file(host: Host) -> None:
+    file = host.workspace.source_file
     if file and file.suffix.lower() != ".py":
         raise BenchbedError(
             f"{host.sweep.subject} was a function in a notebook or a script: to go on, give it to "
             "benchbed.run again"
         )
     if file and not file.is_file():
-        raise BenchbedError(
-            f"cannot read {split_subject(str(host.sweep.subject))[0]}: no such file"
-        )
-
-
-def backend_labels(sweep: Sweep) -> list[str]:
-    labels = sweep.axes.get("backend") or list(sweep.backends) or backends.installed()
-    for label in labels:
-        environment = sweep.backends.get(label, Environment())
-        if not environment.python:  # another interpreter has plug-ins of its own
-            backends.target(environment.adapter or label)
-    return labels
+        given = split_subject(str(host.sweep.subject))[0]
+        raise BenchbedError(f"cannot read {given}: no such file")
 
 
 def expand(
@@ -62,39 +50,43 @@ def expand(
     inputs: Inputs,
     devices_of: Callable[[list[str]], dict[str, list[str]]],
     defaults: Axes | None = None,
+    declarations: Sequence[Declaration] = (),
 ) -> list[Case]:
     """Every case, in the order of the axes. `devices_of` starts workers, so it is asked last."""
-    labels = backend_labels(sweep)
-    grids = list(_grids(sweep, inputs, defaults or {}))
-    size = sum(math.prod(map(len, grid.values())) for grid in grids)
-    check_case_count(size * len(labels) * len(sweep.axes.get("device", ["cpu"])))
-    points = [
-        dict(zip(grid, values, strict=True))
-        for grid in grids
-        for values in itertools.product(*grid.values())
-    ]
-    check_fit([Case(backend="", **point) for point in points], inputs)
-    found = devices_of(labels)
-    places = [(name, d) for name in labels for d in sweep.axes.get("device") or found[name]]
-    check_case_count(size * len(places))
-    return [Case(backend=name, device=d, **point) for name, d in places for point in points]
+    kind = kind_of(sweep)
+    families = kind.families(sweep, inputs, declarations, defaults or {})
+    check_case_count(sum(_size(family) for family in families))
+    points = [_points(kind, family) for family in families]
+    kind.check_cases([Case(backend="", **fields) for some in points for fields in some], inputs)
+
+    labels = dict.fromkeys(label for family in families for label in family.backends)
+    found, cases = devices_of(list(labels)), list[Case]()
+    for family, family_points in zip(families, points, strict=True):
+        for backend in family.backends:
+            for device in family.devices or found[backend]:
+                cases += [Case(backend=backend, device=device, **one) for one in family_points]
+                check_case_count(len(cases))
+    return cases
 
 
-def _grids(sweep: Sweep, inputs: Inputs, defaults: Axes) -> Iterator[Axes]:
-    """A grid for each workload and kind of weights, without the axes that do not apply to it."""
-    for name in sweep.axes.get("workload", ["mnist"]):
-        workload = WORKLOADS[name]
-        usual, rows = _USUAL | defaults | workload.defaults, workload.shape(inputs.data).rows
-        usual["batch_size"] = [size for size in usual["batch_size"] if size <= rows] or [rows]
-        axes = usual | sweep.axes | {"workload": [name]}
-        for values in itertools.product(*(axes.get(a, [DEFAULTS[a]]) for a in _DECIDING)):
-            decided = dict(zip(_DECIDING, values, strict=True))
-            yield {
-                axis: [decided[axis]] if axis in decided else axes[axis]
-                for axis in AXES
-                if axis in axes and axis not in ("backend", "device") and _applies(axis, decided)
-            }
+def _size(family: Family) -> int:
+    """The number of its cases, if each backend finds one device."""
+    points = sum(math.prod(map(len, grid.values())) for grid in family.grids)
+    return points * len(family.backends) * len(family.devices or ["cpu"])
 
 
-def _applies(axis: str, others: dict[str, Any]) -> bool:
-    return all(others[name] in values for name, values in AXES[axis].only_with.items())
+def _points(kind: Kind, family: Family) -> list[dict[str, Any]]:
+    """The fields of each of its cases, apart from the backend and the device."""
+    points = []
+    for grid in family.grids:
+        own_names = sorted(name for name in grid if name not in kind.axes)
+        for name in _RESERVED.intersection(own_names):
+            raise BenchbedError(
+                f"{family.subject}: {name} is a column or setting of ours; rename the axis"
+            )
+        for values in itertools.product(*grid.values()):
+            fields = dict(zip(grid, values, strict=True))
+            own_axes = tuple((name, fields.pop(name)) for name in own_names)
+            names = {"subject": family.subject, "source": family.source, "own_axes": own_axes}
+            points.append(fields | names)
+    return points

@@ -1,6 +1,8 @@
 """A sweep from start to end: plan, check a resumed run, and measure what is missing."""
 
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
@@ -18,8 +20,10 @@ from benchbed.spec.record import Manifest, Record, Software, tuning_differences,
 from benchbed.spec.sweep import Sweep
 from benchbed.store.folder import RunFolder
 from benchbed.store.privacy import scrub
+from benchbed.subjects import kind_of
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
+from benchbed.supervisor.stretches import is_long
 from benchbed.sweep.keeper import Keeper
 from benchbed.sweep.plan import plan
 from benchbed.sweep.progress import Progress
@@ -29,15 +33,28 @@ from benchbed.sweep.schedule import Schedule, default_budget
 _FIXED_SETTINGS = ("round_seconds", "epochs", "stats", "memory_limit", "save_weights")
 
 
-def run_sweep(sweep: Sweep, folder: RunFolder, resume: bool, client: Any = None) -> None:
-    """`client` is a Dask client or a scheduler's address. Without one, cases run here."""
+def run_sweep(
+    sweep: Sweep,
+    folder: RunFolder,
+    resume: bool,
+    client: Any = None,
+    while_starting: Callable[[], object] = lambda: None,
+) -> None:
+    """`client` is a Dask client or a scheduler's address. Without one, cases run here.
+
+    `while_starting` runs on another thread while the frameworks are imported.
+    """
     began = time.monotonic()
     folder.check_usable(resume)
     with ExitStack() as stack:
         host = stack.enter_context(Host(sweep))
         if client is None:
-            cluster, cases = None, plan(host)
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(while_starting)
+                cluster, cases = None, plan(host)
             _mention_missing_frameworks(sweep)
+            if note := exclusive_note(host, cases):
+                warn(note)
         else:
             from benchbed.sweep.cluster import Cluster
 
@@ -95,10 +112,20 @@ def begin_run(
     return keeper
 
 
+def exclusive_note(host: Host, cases: list[Case]) -> str | None:
+    for case in {(case.backend, case.device): case for case in cases}.values():
+        if host.is_exclusive(case):
+            return (
+                f"The {case.device} is in exclusive-process mode, so its cases run one after "
+                "another, not in turns. That makes comparisons less sharp."
+            )
+    return None
+
+
 def _mention_missing_frameworks(sweep: Sweep) -> None:
-    if (missing := backends.missing()) and not (
-        sweep.axes.get("backend") or sweep.backends or sweep.subject
-    ):
+    missing = backends.missing()
+    has_chosen = sweep.axes.get("backend") or sweep.backends or kind_of(sweep).has_source_file
+    if missing and not has_chosen:
         warn(f"Not installed: {', '.join(missing)}; {backends.install_hint(*missing)}")
 
 
@@ -113,7 +140,7 @@ def _continued(folder: RunFolder, new: Manifest) -> Manifest:
         for name in _FIXED_SETTINGS
         if getattr(old.sweep, name) != getattr(new.sweep, name)
     ]
-    if not changes and old.sweep.times_long_stretch != new.sweep.times_long_stretch:
+    if not changes and is_long(old.sweep) != is_long(new.sweep):
         changes.append(f"seconds {old.sweep.seconds or 'unset'} → {new.sweep.seconds or 'unset'}")
     for key, name in (("data", "the data"), ("init", "the starting weights")):
         if old.inputs.get(key) != new.inputs.get(key):

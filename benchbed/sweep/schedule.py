@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from benchbed.analysis import answers
 from benchbed.analysis.row import Row
 from benchbed.analysis.rows import record_row
 from benchbed.analysis.speedups import add_speedups, share_noise
@@ -13,11 +14,12 @@ from benchbed.spec.record import Record
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.text import format_seconds, plus_minus
 from benchbed.stats.speedups import Interval, rounds_needed
+from benchbed.supervisor.console import warn
 from benchbed.supervisor.groups import MOST_MEMBERS, Keep, add_rounds
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import new_record
 from benchbed.supervisor.peaks import Peaks
-from benchbed.supervisor.stretches import round_length
+from benchbed.supervisor.stretches import is_long, round_length
 from benchbed.sweep.progress import Progress
 
 FIRST_STAGE = 3  # rounds
@@ -29,7 +31,7 @@ def default_budget(sweep: Sweep, cases: int) -> float:
     """The seconds after which no more rounds are added."""
     if sweep.budget:
         return sweep.budget
-    if sweep.times_long_stretch:
+    if is_long(sweep):
         return _LONG_BUDGET_A_CASE_S * cases
     return _BUDGET_A_CASE_S * cases * max(1, sweep.round_seconds / 0.5)
 
@@ -77,8 +79,15 @@ class Schedule:
         self._on_plan(sum(max(0, least - count) for count in self._rounds.values()))
         while due := self._owed(dict.fromkeys(self._rounds, least)):
             self._add_round(due, planned=least)
+            if least > 1 and set(self._rounds.values()) == {1}:
+                self._show_first_answer()
         if not fixed and (sweep.budget or not was_finished):
             self._sharpen(began + budget_s)
+
+    def _show_first_answer(self) -> None:
+        counted = [row for row in self._rows.values() if row.samples_per_s and row.is_ranked]
+        for sentence in answers.fastest(counted) if self._progress else ():
+            warn(f"Provisional, after one round: {sentence}")
 
     def _sharpen(self, deadline: float) -> None:
         """Add the rounds that the intervals so far ask for, then look at the intervals again."""

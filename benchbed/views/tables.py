@@ -18,6 +18,7 @@ from benchbed.spec import Status
 from benchbed.spec.metrics import METRICS, Unit
 from benchbed.spec.text import format_bytes, format_count, format_seconds, plus_minus, printable
 from benchbed.stats.speedups import Interval
+from benchbed.subjects import kind_of
 
 _RULED_HEADINGS = Box("    \n    \n ─  \n    \n    \n    \n    \n    \n")
 FORMATS: dict[Unit, Callable[[float], str]] = {
@@ -66,7 +67,7 @@ def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
     columns = [*filled(columns), Column("status", [row.status for row in rows])]
     if len({(row.first_timed_step, row.last_timed_step) for row in rows if row.verified}) > 1:
         columns[-1:-1] = filled([Column("timed steps", [_timed_steps(row) for row in rows])])
-    if any(row.get("subject") for row in rows):
+    if any(kind_of(row).is_users_code for row in rows):
         columns.append(Column("verified by", [row.verification or "" for row in rows]))
     return [*columns, *filled([findings])]
 

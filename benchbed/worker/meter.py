@@ -9,6 +9,7 @@ from benchbed.spec.errors import wrong
 from benchbed.spec.protocol import Block
 from benchbed.spec.record import Usage
 from benchbed.stats.trends import rise, rises_in_jumps, steady_rise
+from benchbed.subjects import kind_of
 from benchbed.subjects.base import Subject
 
 _GROWTH_BLOCKS = 6
@@ -48,7 +49,7 @@ class Meter:
             usage.unmeasured["statistics"] = "turned off"
             return usage
         usage.peak_rss_bytes = heap.peak_rss() if self._kernel_keeps_peak else self._largest_rss
-        usage.device_memory = self._subject.memory()
+        usage.device_memory = self._subject.toolkit.memory()
         if self._gpu:
             usage.gpu = self._gpu.read(self._samples, self._training_s, usage.unmeasured)
         elif case.on_gpu:
@@ -77,7 +78,8 @@ class Meter:
                 raise wrong(f"threads is {asked}, and the framework's pool was set to {size}")
         # One more may hand out the work. A user's loader may have threads of its own.
         busy = self._cpu_s / max(self._training_s, 1e-9)
-        if not self._case.subject and self._training_s > 0.1 and busy > asked + 1.2:
+        is_ours = not kind_of(self._case).is_users_code
+        if is_ours and self._training_s > 0.1 and busy > asked + 1.2:
             raise wrong(f"threads is {asked}, and the process kept {busy:.1f} cores busy")
 
 
@@ -87,7 +89,7 @@ def freed_by_collection(subject: Subject) -> int:
 
     def held() -> int:
         heap.release_freed_memory()
-        if on_device := subject.memory():
+        if on_device := subject.toolkit.memory():
             return on_device.in_use
         return heap.rss() + (pool.in_use() if pool else 0)
 
@@ -105,7 +107,7 @@ def held_per_step(subject: Subject, steps: int) -> float:
         if gc.isenabled():  # garbage that is waiting its turn is no leak
             gc.collect()
         time.sleep(0.002)  # for frees that other threads have still to make
-        on_device = subject.memory()
+        on_device = subject.toolkit.memory()
         elsewhere = (pool.in_use() if pool else 0) + (on_device.in_use if on_device else 0)
         levels.append(heap.allocated() + elsewhere)
     return steady_rise(levels) / steps

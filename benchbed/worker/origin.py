@@ -10,7 +10,7 @@ from benchbed.probes import software
 from benchbed.probes.cpu import widest_vectors
 from benchbed.probes.environment import THREAD_VARIABLES
 from benchbed.spec.protocol import Origin, SubjectCode
-from benchbed.subjects.own.loading import module_name
+from benchbed.subjects.step.loading import module_name
 
 _SLOW_SWITCHES = (
     "CUDA_LAUNCH_BLOCKING",

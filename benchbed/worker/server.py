@@ -9,16 +9,19 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn, Union
 
 import msgspec
 
+from benchbed.backends import choices
 from benchbed.probes import environment, sources
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed, failure_of
 from benchbed.spec.protocol import PROTOCOL, Reply
 from benchbed.spec.requests import Fork, Preload, Reap, Request
+from benchbed.subjects.base import Phases
 from benchbed.worker.channel import Channel
 from benchbed.worker.process import end_with_driver, thread_variables
 from benchbed.worker.session import Session
@@ -103,11 +106,22 @@ def become_worker(folder: str, connection: int, lifeline: int, log: int, stacks:
         faulthandler.register(signal.SIGUSR1, stacks)
         sources.watch_imports()
         channel = Channel(socket.socket(fileno=connection))
-        _serve(channel, Session(lambda phase: _send(channel, Reply(phase=phase))).answer)
+        phases = Phases(lambda phase: _send(channel, Reply(phase=phase)))
+        choices.alone = partial(_alone, channel, phases)
+        _serve(channel, Session(phases).answer)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+@contextlib.contextmanager
+def _alone(channel: Channel, phases: Phases) -> Iterator[None]:
+    """Have the driver pause the other workers. The end of the phase lets them go on."""
+    with phases("compiling"):
+        _send(channel, Reply(wants_quiet=True))
+        channel.receive()
+        yield
 
 
 def _serve(channel: Channel, answer: Callable[[Request], object]) -> None:

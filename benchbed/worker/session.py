@@ -2,38 +2,38 @@
 
 import gc
 import os
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from time import perf_counter, process_time
 
-from benchbed import backends, subjects
+from benchbed import backends
 from benchbed.probes import heap
 from benchbed.probes.allocations import count_allocations
 from benchbed.probes.churn import measure_churn
 from benchbed.probes.memory_lines import profile_memory
 from benchbed.spec import requests
 from benchbed.spec.errors import wrong
-from benchbed.spec.protocol import Block, Job, Opening, Phase, SubjectCode, Survey, over_limit
+from benchbed.spec.protocol import Block, Job, Opening, SubjectCode, Survey, over_limit
 from benchbed.spec.record import Allocations, Usage
+from benchbed.subjects import kind_of
 from benchbed.subjects.base import Done, Phases, Work
-from benchbed.subjects.own.loading import load_subjects, read_preamble, read_subject_file
+from benchbed.subjects.step.loading import load_subjects, read_preamble, read_subject_file
 from benchbed.worker import process
 from benchbed.worker.clocks import StoppableClocks
 from benchbed.worker.meter import Meter, freed_by_collection, held_per_step
 from benchbed.worker.origin import read_origin
 from benchbed.worker.peak import measure_peak
-from benchbed.worker.pinning import Pin
+from benchbed.worker.pinning import pin
 
 _WAIT_TRIALS = 4
 _ENERGY_WINDOW_S = 0.6
 
 
 class Session:
-    def __init__(self, announce: Callable[[Phase], None]) -> None:
-        self._phase = Phases(announce)
+    def __init__(self, phases: Phases) -> None:
+        self._phase = phases
         self._meter: Meter | None = None
-        self._pin: Pin | None = None
+        self._cpu_to_pin: int | None = None
         self._clocks = StoppableClocks()
         self._unmeasured: dict[str, str] = {}
 
@@ -88,7 +88,7 @@ class Session:
             case requests.Snapshot():
                 return self._subject.snapshot()
             case requests.Profile(path, steps):
-                with self._phase("compiling"), self._subject.profiler(Path(path)):
+                with self._phase("compiling"), self._subject.toolkit.profiler(Path(path)):
                     self._watched_block(steps)()
             case requests.ProfileMemory(path, steps):
                 with self._phase("checking"):
@@ -99,9 +99,9 @@ class Session:
                 return self._subject.diagnose(epochs)
             case requests.RepeatOnCpu(case_id):
                 return self._subject.repeat_on_cpu(case_id)
-            case requests.MeasurePeak():
+            case requests.MeasurePeak(job, precisions):
                 with self._phase("compiling"):
-                    return measure_peak(self._job.adapter, self._job.case)
+                    return measure_peak(job, precisions)
             case _:
                 raise ValueError(f"{request} is not for a worker")
         return None
@@ -119,14 +119,12 @@ class Session:
         """Set up the process. docs/method.md lists every setting that is changed here."""
         self._job, case = job, job.case
         self._phase.capped = bool(job.memory_limit)
-        if job.code:
+        if kind_of(case).is_users_code:
             self._clocks.install()
         else:
             self._put_frameworks_on_equal_terms()
         if case.heap == "steady" and not heap.keep_freed_memory():
             self._unmeasured["heap"] = "left at the system's default: a steady one needs glibc"
-        if job.pinned_cpu is not None and hasattr(os, "sched_setaffinity"):
-            self._pin = Pin(job.pinned_cpu)
         if job.sets_threads:
             process.set_threads(case.threads or 1)
 
@@ -138,7 +136,7 @@ class Session:
             backends.import_framework(job.adapter)
             for toolkit in backends.toolkits():
                 toolkit.use_cache(cache)
-            self._subject = subjects.load(job, self._phase)
+            self._subject = kind_of(case).load(job, self._phase)
         if job.sets_threads:  # again, since the user's file may have set other values
             os.environ.update(process.thread_variables(case.threads or 1))
 
@@ -152,15 +150,17 @@ class Session:
 
     def _open(self) -> Opening:
         opening = self._subject.open()
-        if self._pin and opening.prefetches:
-            self._pin.release()
+        if memory := self._subject.toolkit.memory():
+            opening.device_bytes = memory.reserved or memory.peak
+        if not opening.prefetches:
+            self._cpu_to_pin = self._job.pinned_cpu
         return opening
 
     def _run(self, steps: int, lead_in: int) -> Block:
         job, subject = self._job, self._subject
         if lead_in:
             subject.run(lead_in)
-        compiled_before = subject.compile_seconds()
+        compiled_before = subject.toolkit.compile_seconds()
         began, cpu_before = perf_counter(), process_time()
         with measure_churn() if job.stats else nullcontext() as churn:
             seconds, done = subject.run(steps, counted=True)
@@ -180,9 +180,9 @@ class Session:
             churn=churn,
         )
         if compiled_before is not None:
-            block.recompile_s = (subject.compile_seconds() or 0) - compiled_before
+            block.recompile_s = (subject.toolkit.compile_seconds() or 0) - compiled_before
         if job.stats or job.memory_limit:
-            memory = subject.memory()
+            memory = subject.toolkit.memory()
             block.rss_bytes, block.device_bytes = heap.rss(), memory.in_use if memory else None
             self._enforce_limit(memory.peak if memory else None)
         if self._meter:
@@ -197,6 +197,9 @@ class Session:
                 raise over_limit(used, limit)
 
     def _warm_up(self, steps: int) -> float:
+        if self._cpu_to_pin is not None:  # only now, so that cases can compile side by side
+            pin(self._cpu_to_pin)
+            self._cpu_to_pin = None
         for _ in range(_WAIT_TRIALS):
             seconds, done = self._subject.run(steps)
             # Not "checking", whose end may release memory: the next look would then be slow for

@@ -3,8 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +14,8 @@ from numpy.typing import NDArray
 from benchbed.backends.jax.network import Fixed, Network, State
 from benchbed.backends.jax.sparse import take
 from benchbed.backends.jax.toolkit import JaxToolkit
-from benchbed.spec import Case, Dataset, DeviceMemory, Evidence, Inspection, Model
+from benchbed.backends.toolkit import ToolkitTrainer
+from benchbed.spec import Case, Dataset, Evidence, Inspection, Model
 from benchbed.spec.backend import device_name, unroll_limit
 
 Data = tuple[Any, Any]  # inputs and labels
@@ -25,7 +24,7 @@ _BYTES_A_COPY, _RUNS_AHEAD = 4 * 2**20, 4
 _SPARSE_ROUTES = {"ell": "ELL gathers", "csr": "BCSR product, gathered gradient", "coo": "BCOO"}
 
 
-class JaxTrainer:
+class JaxTrainer(ToolkitTrainer):
     def __init__(self, case: Case, model: Model, data: Dataset, toolkit: JaxToolkit) -> None:
         self.case, self.network = case, Network(case, model)
         self.toolkit, self.device = toolkit, toolkit.device
@@ -178,9 +177,3 @@ class JaxTrainer:
         _, activations = self.network.forward(self.network.named(params), fixed, inputs)
         wide = {name: values.astype(self.case.dtype) for name, values in activations.items()}
         return wide, self.network.differentiate(params, fixed, inputs, labels)[1]
-
-    def memory(self) -> DeviceMemory | None:
-        return self.toolkit.memory()
-
-    def profile(self, path: Path) -> AbstractContextManager:
-        return self.toolkit.profiler(path)

@@ -1,8 +1,6 @@
 """Drives the step: op by op, as a `tf.function`, or as one compiled loop over the block."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +10,14 @@ from tensorflow import Tensor
 
 from benchbed.backends.tensorflow.network import Network
 from benchbed.backends.tensorflow.toolkit import TensorFlowToolkit
-from benchbed.spec import Case, Dataset, DeviceMemory, Evidence, Inspection, Model
+from benchbed.backends.toolkit import ToolkitTrainer
+from benchbed.spec import Case, Dataset, Evidence, Inspection, Model
 from benchbed.spec.backend import unroll_limit
 
 _SPARSE_ROUTES = {"ell": "ELL gathers", "csr": "CSR product, gathered gradient"}
 
 
-class TensorFlowTrainer:
+class TensorFlowTrainer(ToolkitTrainer):
     def __init__(self, case: Case, model: Model, data: Dataset, toolkit: TensorFlowToolkit) -> None:
         self.case, self.network, self.toolkit = case, Network(case, model), toolkit
         self.device = self.network.steps.device
@@ -140,9 +139,3 @@ class TensorFlowTrainer:
             for name, values in self.network.forward(self.network.named(), inputs)[1].items()
         }
         return activations, self.network.differentiate(inputs, labels)[1]
-
-    def memory(self) -> DeviceMemory | None:
-        return self.toolkit.memory()
-
-    def profile(self, path: Path) -> AbstractContextManager:
-        return self.toolkit.profiler(path)

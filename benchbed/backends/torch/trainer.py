@@ -2,8 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from benchbed.backends.packing import Packing
+from benchbed.backends.toolkit import ToolkitTrainer
 from benchbed.backends.torch.toolkit import TorchToolkit
-from benchbed.spec import Case, Dataset, DeviceMemory, Evidence, Inspection, Model
+from benchbed.spec import Case, Dataset, Evidence, Inspection, Model
 from benchbed.spec.backend import device_name
 
 LAYOUTS = {torch.sparse_csr: "csr", torch.sparse_csc: "csc", torch.sparse_coo: "coo"}
@@ -21,7 +20,7 @@ LAYOUTS = {torch.sparse_csr: "csr", torch.sparse_csc: "csc", torch.sparse_coo: "
 to_host = TorchToolkit().to_host
 
 
-class TorchTrainer(ABC):
+class TorchTrainer(ToolkitTrainer, ABC):
     technique: str
 
     def __init__(self, case: Case, model: Model, data: Dataset) -> None:
@@ -113,9 +112,3 @@ class TorchTrainer(ABC):
             {name: to_host(values) for name, values in activations.items()},
             self.packing.unpack(list(map(to_host, gradients))),
         )
-
-    def memory(self) -> DeviceMemory | None:
-        return self.toolkit.memory()
-
-    def profile(self, path: Path) -> AbstractContextManager:
-        return self.toolkit.profiler(path)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchbed import backends
+from benchbed.backends.toolkit import Toolkit
 from benchbed.data.batches import BatchOrder, Stream
 from benchbed.data.workloads import WORKLOADS
 from benchbed.probes import heap
@@ -57,6 +58,7 @@ class MlpSubject(Subject):
             start_s = time.perf_counter() - began
         self._flops = useful_flops(model, case.batch_size, case.task == "train")
         self._trial = Trial(self, model, data, test, trainer)
+        self.toolkit = _AdapterToolkit(self._trial)
         self._order = BatchOrder(shape.rows, case.batch_size, case.seed, Stream.WARM_UP)
         self._verifier = Verifier(self._trial, probes, self._order)
         return start_s
@@ -100,15 +102,6 @@ class MlpSubject(Subject):
         self._build()
         return StepwiseCheck(self._verifier, self._order).run(epochs)
 
-    def memory(self) -> DeviceMemory | None:
-        memory = self._trial.optional("memory")
-        return memory() if memory else None
-
-    def profiler(self, path: Path) -> AbstractContextManager:
-        if not (profile := self._trial.optional("profile")):
-            raise CaseFailed(Status.UNSUPPORTED, "the adapter has no profile() method")
-        return profile(path)
-
     def allocation_pass_steps(self) -> int:
         return max(2, min(16, int(2e9 / self._flops)))
 
@@ -119,6 +112,22 @@ class MlpSubject(Subject):
     def snapshot(self) -> bytes:
         with self.phase("checking"):
             return encode_weights(finite_state(self._trial))
+
+
+class _AdapterToolkit(Toolkit):
+    """Presents an adapter's optional `memory` and `profile` methods as a toolkit."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+
+    def memory(self) -> DeviceMemory | None:
+        memory = self._trial.optional("memory")
+        return memory() if memory else None
+
+    def profiler(self, path: Path) -> AbstractContextManager:
+        if not (profile := self._trial.optional("profile")):
+            raise CaseFailed(Status.UNSUPPORTED, "the adapter has no profile() method")
+        return profile(path)
 
 
 def _impossible(case: Case) -> str | None:

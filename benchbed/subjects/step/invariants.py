@@ -7,8 +7,8 @@ import numpy as np
 
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed, wrong
-from benchbed.subjects.own.runner import Runner
-from benchbed.subjects.own.tensors import arrays_in
+from benchbed.subjects.step.runner import Runner
+from benchbed.subjects.step.tensors import arrays_in
 
 Digests = dict[str, int]  # by name. Copies of the weights would count in the case's memory
 

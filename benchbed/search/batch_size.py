@@ -10,11 +10,11 @@ from benchbed.analysis.row import Row
 from benchbed.analysis.rows import record_row
 from benchbed.analysis.speeds import how_to_count
 from benchbed.analysis.speedups import ranked, ratio, share_noise
+from benchbed.search.tries import Tries, Tuning
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Record
 from benchbed.supervisor.groups import add_round, add_rounds
-from benchbed.sweep.tune.tries import Tries, Tuning
 
 MARGIN = 0.05  # below the largest that fitted: a long run needs more memory than a short one
 NEARLY = 0.95

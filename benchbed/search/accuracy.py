@@ -7,12 +7,12 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from benchbed.search.tries import Tries, Tuning
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Record
 from benchbed.supervisor.member import Extras, Member
 from benchbed.supervisor.rounds import lone_round
-from benchbed.sweep.tune.tries import Tries, Tuning
 
 Point = tuple[int, int]  # places among the batch sizes and the rates
 

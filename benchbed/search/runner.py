@@ -2,18 +2,16 @@
 
 from msgspec.structs import replace
 
-from benchbed.data.workloads import WORKLOADS
-from benchbed.spec import BenchbedError, Case
+from benchbed.search.accuracy import AccuracySearch
+from benchbed.search.batch_size import BatchSizeSearch
+from benchbed.search.tries import Tries, Tuning
+from benchbed.spec import Case
 from benchbed.spec.sweep import Sweep
 from benchbed.store.folder import RunFolder
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.stretches import round_length
-from benchbed.sweep.own_plan import chosen
-from benchbed.sweep.plan import plan
+from benchbed.supervisor.stretches import is_long, round_length
+from benchbed.sweep.plan import expand, read_declarations
 from benchbed.sweep.runner import begin_run
-from benchbed.sweep.tune.accuracy import AccuracySearch
-from benchbed.sweep.tune.batch_size import BatchSizeSearch
-from benchbed.sweep.tune.tries import Tries, Tuning
 
 MOST_EPOCHS = 20
 _FIRST_SIZE, _LARGEST_SIZE, _TRY_SECONDS = 64, 2**24, 0.25
@@ -27,15 +25,7 @@ _RATES = {
 
 def tune(sweep: Sweep, folder: RunFolder, resume: bool) -> list[tuple[Case, Tuning]]:
     """With `epochs`, which is then the most that a try may take, it searches for the accuracy."""
-    if sweep.epochs and (
-        sweep.subject
-        or "infer" in sweep.axes.get("task", ())
-        or "soak" in sweep.axes.get("workload", ())
-    ):
-        raise BenchbedError(
-            "a target accuracy needs a built-in workload with test rows, in training"
-        )
-    if not (sweep.epochs or sweep.times_long_stretch):
+    if not (sweep.epochs or is_long(sweep)):
         sweep = replace(sweep, seconds=sweep.seconds or _TRY_SECONDS)
     folder.check_usable(resume)
     with Host(sweep) as planning_host:
@@ -54,31 +44,24 @@ def tune(sweep: Sweep, folder: RunFolder, resume: bool) -> list[tuple[Case, Tuni
 def _starting_points(host: Host) -> list[Case]:
     searched = {"learning_rate": 3e-4} if host.sweep.epochs else {}
     starts: dict[Case, Case] = {}
-    cases = plan(host, {"batch_size": [_FIRST_SIZE], "weights": ["dense"]})
+    declarations = read_declarations(host)
+    host.kind.check_tunable(host.sweep, declarations)
+    defaults: dict[str, list] = {"batch_size": [_FIRST_SIZE], "weights": ["dense"]}
+    cases = expand(host.sweep, host.inputs, host.devices, defaults, declarations)
     for case in sorted(cases, key=lambda case: case.batch_size):
         starts.setdefault(replace(case, batch_size=1, **searched), case)
-    for subject in chosen(host.sweep, host.declarations()) if host.sweep.subject else ():
-        if "batch_size" not in subject.parameters:
-            raise BenchbedError(
-                f"{subject.name} has no parameter batch_size, so there is nothing to tune"
-            )
     return list(starts.values())
 
 
 def _search(tries: Tries, case: Case) -> Tuning:
-    sweep = tries.host.sweep
-    rows = (
-        _LARGEST_SIZE
-        if case.subject
-        else WORKLOADS[case.workload].shape(tries.host.inputs.data).rows
-    )
+    sweep, rows = tries.host.sweep, tries.host.kind.rows(case, tries.host.inputs)
     given = sweep.axes.get("batch_size", [])
-    if sweep.epochs:
+    if sweep.epochs and rows:
         sizes = given or [size for size in _SIZES if size <= rows] or [rows]
         rates = sweep.axes.get("learning_rate") or _RATES[case.optimizer]
         return AccuracySearch(tries, case, sizes, rates, rows).run()
     if len(given) > 1:
         return BatchSizeSearch(tries, case, max(given), "the largest size given").run()
-    return BatchSizeSearch(
-        tries, case, rows, "the largest size tried" if case.subject else "data"
-    ).run()
+    if rows:
+        return BatchSizeSearch(tries, case, rows, "data").run()
+    return BatchSizeSearch(tries, case, _LARGEST_SIZE, "the largest size tried").run()

@@ -6,7 +6,6 @@ import os
 import re
 import threading
 import time
-from contextlib import AbstractContextManager
 from numbers import Real
 from pathlib import Path
 
@@ -17,16 +16,16 @@ from numpy.typing import NDArray
 
 from benchbed import backends
 from benchbed.probes import environment
-from benchbed.spec import DeviceMemory, Status
+from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, wrong
 from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening
 from benchbed.spec.record import Check, Level, Uncounted
 from benchbed.subjects.base import Done, Phases, Subject, Work
-from benchbed.subjects.own import invariants, twin
-from benchbed.subjects.own.blame import blamed
-from benchbed.subjects.own.loading import load_subjects
-from benchbed.subjects.own.runner import Runner, seed_everything
+from benchbed.subjects.step import invariants, twin
+from benchbed.subjects.step.blame import blamed
+from benchbed.subjects.step.loading import load_subjects
+from benchbed.subjects.step.runner import Runner, seed_everything
 
 _STEPS_TO_MOVE = 128  # gradients may accumulate, and a rate may warm up from zero
 _STEPS_TO_VERIFY = 100  # an epoch, where there are no batches to make one
@@ -37,19 +36,19 @@ _READ_AT_START_UP = re.compile(
 )
 
 
-class OwnSubject(Subject):
+class StepSubject(Subject):
     def __init__(self, job: Job, phase: Phases) -> None:
         super().__init__(job, phase)
         assert job.code and self.case.subject
-        self._toolkit = backends.toolkit_of(job.adapter)
+        self.toolkit = backends.toolkit_of(job.adapter)
         if job.memory_limit and self.case.on_gpu:
-            self._toolkit.limit_memory(self.case, job.memory_limit)
+            self.toolkit.limit_memory(self.case, job.memory_limit)
         if job.sets_threads:
-            self._toolkit.use(self.case)
+            self.toolkit.use(self.case)
         else:
-            self._toolkit.use(msgspec.structs.replace(self.case, threads=None))
-        seed_everything(self._toolkit, self.case.seed)  # for data that the file makes on import
-        self._random_state = self._toolkit.device_random_state()
+            self.toolkit.use(msgspec.structs.replace(self.case, threads=None))
+        seed_everything(self.toolkit, self.case.seed)  # for data that the file makes on import
+        self._random_state = self.toolkit.device_random_state()
         self._function = load_subjects(job.code, job.adapter)[self.case.subject]
         self._before_timing: invariants.Digests | None = None
         self._after_timing: invariants.Digests | None = None
@@ -58,7 +57,7 @@ class OwnSubject(Subject):
         threads_before, variables_before = threading.active_count(), dict(os.environ)
         with self.phase("compiling"):
             began = time.perf_counter()
-            runner = self._runner = Runner(self._function, self.case, self._toolkit)
+            runner = self._runner = Runner(self._function, self.case, self.toolkit)
             start_s = time.perf_counter() - began
             self._require_possible()
             invariants.check_weights_device(runner)
@@ -77,7 +76,7 @@ class OwnSubject(Subject):
         self._first_loss = float(losses[0])
         feed = runner.feed
         has_helpers = bool(psutil.Process().children()) or threading.active_count() > threads_before
-        prefetches = has_helpers or self._toolkit.prefetches(runner.step.batches)
+        prefetches = has_helpers or self.toolkit.prefetches(runner.step.batches)
         runner.works_in_background |= prefetches
         if gc.isenabled():
             # The first full collection after a fork copies every page that it visits.
@@ -95,7 +94,6 @@ class OwnSubject(Subject):
             compiling_steps=1,
             trains=runner.trains,
             prefetches=prefetches,
-            may_have_periodic_work=True,
             steps_taken=self.steps,
             has_batches=feed is not None,
             restarts_batches=bool(feed and feed.can_restart),
@@ -139,7 +137,7 @@ class OwnSubject(Subject):
         if self._runner.feed:
             with blamed():
                 self._runner.feed.at_end()
-        has_drawn = self._toolkit.device_random_state() != self._random_state
+        has_drawn = self.toolkit.device_random_state() != self._random_state
         return twin.Trace(twin.host_weights(self._runner), {}, has_drawn)
 
     def _trace_file(self, case_id: str) -> Path:
@@ -240,7 +238,7 @@ class OwnSubject(Subject):
         inferred = self._runner.inferred
         if inferred is None:
             return None
-        with self.phase("compiling"), self._toolkit.model_calls(self._runner.trains) as calls:
+        with self.phase("compiling"), self.toolkit.model_calls(self._runner.trains) as calls:
             samples = self.run(1)[1].samples
         return inferred.judge(calls, samples)
 
@@ -278,13 +276,13 @@ class OwnSubject(Subject):
     def repeat_on_cpu(self, case_id: str) -> list[Check] | str:
         trace = twin.Trace.load(self._trace_file(case_id))
         self._trace_file(case_id).unlink()
-        return twin.judge(self._function, self.case, self._toolkit, trace)
+        return twin.judge(self._function, self.case, self.toolkit, trace)
 
     def observe(self) -> Observation:
         step, found = self.block(1, counted=False), Observation()
         with self.phase("compiling"):
             if self.case.on_gpu:
-                found.host_syncs = self._toolkit.host_syncs(step)
+                found.host_syncs = self.toolkit.host_syncs(step)
                 if not found.host_syncs and isinstance(self._runner.result, Real | np.ndarray):
                     found.host_syncs = ["the step's return of its result on the host"]
             flops = self._count_flops(step)
@@ -300,22 +298,13 @@ class OwnSubject(Subject):
         counts: list[int] = []
         for _ in range(_STEPS_FOR_FLOPS):
             try:
-                count = self._toolkit.count_flops(step)
+                count = self.toolkit.count_flops(step)
             except CaseFailed:  # the step is known to work, so the counter is at fault
                 return "the framework's counter fails on this step"
             if isinstance(count, str) or count in counts:
                 return count
             counts.append(count)
         return "they differ from step to step"
-
-    def compile_seconds(self) -> float | None:
-        return self._toolkit.compile_seconds()
-
-    def memory(self) -> DeviceMemory | None:
-        return self._toolkit.memory()
-
-    def profiler(self, path: Path) -> AbstractContextManager:
-        return self._toolkit.profiler(path)
 
     def allocation_pass_steps(self) -> int:
         return 4

@@ -8,8 +8,8 @@ from benchbed.backends.toolkit import ModelCall
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Uncounted
-from benchbed.subjects.own import shapes
-from benchbed.subjects.own.shapes import Place
+from benchbed.subjects.step import shapes
+from benchbed.subjects.step.shapes import Place
 
 
 class StatedCount:

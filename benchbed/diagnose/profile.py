@@ -1,4 +1,4 @@
-"""Clients of a live worker that look for faults and costs, and time nothing that is kept."""
+"""Runs one case under a profiler of its time or of its memory."""
 
 import subprocess
 import sys
@@ -10,50 +10,16 @@ import msgspec
 
 from benchbed import backends
 from benchbed.spec import BenchbedError, Case
-from benchbed.spec.errors import CaseFailed
-from benchbed.spec.protocol import Diagnosis, MemoryLine, Verification
-from benchbed.spec.record import Level
+from benchbed.spec.protocol import MemoryLine
 from benchbed.spec.sweep import Sweep
 from benchbed.store.folder import write_file
-from benchbed.supervisor import twins
+from benchbed.subjects import kind_of
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
 from benchbed.sweep.plan import plan
-from benchbed.sweep.progress import Progress
 
-_VERIFY_DEFAULTS: dict[str, list] = {
-    "batch_size": [512],
-    "weights": ["dense"],
-    "precision": ["float32", "float64"],
-    "feed": ["resident", "stream"],
-}
 _PROFILE_DEFAULTS: dict[str, list] = {"batch_size": [100], "weights": ["dense"]}
 _MOST_PROFILED_STEPS = 24
-
-
-def verify_sweep(sweep: Sweep) -> list[Verification]:
-    with Host(sweep) as host:
-        cases, rows = plan(host, _VERIFY_DEFAULTS), []
-        with Progress(len(cases)) as progress:
-            for case in cases:
-                rows.append(verify_case(host, case))
-                progress.advance(f"{case}: {rows[-1].status}")
-    return rows
-
-
-def verify_case(host: Host, case: Case) -> Verification:
-    try:
-        with host.start(case, tries_twin=twins.needs_twin(case)) as worker:
-            found = worker.diagnose(host.sweep.epochs or 1)
-        if found.wants_twin:
-            checks = twins.check_twin(host, case)
-            if isinstance(checks, str):
-                found.notes.append(f"no CPU twin: {checks}")
-            else:
-                found.verification = Level.TWIN
-    except CaseFailed as failure:
-        found = Diagnosis(faults={failure.status.value: failure.reason})
-    return Verification(host.resolve(case), found)
 
 
 def profile_case(sweep: Sweep, trace: Path) -> tuple[Case, int]:
@@ -86,11 +52,10 @@ def profile_memory(sweep: Sweep, flame_graph: Path) -> tuple[Case, list[MemoryLi
 def _profiled(sweep: Sweep) -> Iterator[tuple[LiveWorker, int, Path]]:
     """A warm, verified worker, the steps to profile, and a scratch file. Of a subject's declared
     values, it takes the first."""
-    if several := [
-        axis for axis, values in (sweep.axes | sweep.own_axes).items() if len(values) > 1
-    ]:
-        raise BenchbedError(f"profile runs one case: give one value for {' and '.join(several)}")
-    if "backend" not in sweep.axes and not sweep.subject:
+    for axis, values in (sweep.axes | sweep.own_axes).items():
+        if len(values) > 1:
+            raise BenchbedError(f"profile runs one case: give one value for {axis}")
+    if "backend" not in sweep.axes and not kind_of(sweep).has_source_file:
         frameworks = [name for name in backends.FRAMEWORKS if name not in backends.missing()]
         backend = [*sweep.backends, *frameworks, "numpy"][0]
         sweep = msgspec.structs.replace(sweep, axes=sweep.axes | {"backend": [backend]})
@@ -102,4 +67,5 @@ def _profiled(sweep: Sweep) -> Iterator[tuple[LiveWorker, int, Path]]:
             steps = min(_MOST_PROFILED_STEPS, worker.block_steps(1))
             worker.warm_up(steps)
             yield worker, steps, host.scratch / "profile.json"
+            worker.check_waiting()
             worker.close()

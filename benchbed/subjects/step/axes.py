@@ -1,32 +1,19 @@
-"""The cases of a user's subjects: what each declares, overridden by the sweep."""
+"""The axes of a user's subjects: what each declares, overridden by the sweep."""
 
-import itertools
-import math
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from benchbed.analysis.row import FIRST_COLUMNS
-from benchbed.data.limits import check_case_count
-from benchbed.spec import BenchbedError, Case
+from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES, Scalar
 from benchbed.spec.errors import unknown
 from benchbed.spec.protocol import Declaration
-from benchbed.spec.sweep import MLP_SETTINGS, SETTINGS, Sweep
-from benchbed.supervisor.inputs import split_subject
-from benchbed.sweep.options import axis_values
+from benchbed.spec.sweep import Sweep, split_subject
+from benchbed.spec.values import axis_values
+from benchbed.subjects.kind import Axes
 
-Axes = dict[str, list[Any]]
-
-_GENERAL = [name for name, axis in AXES.items() if axis.general]
-_RESERVED = {*FIRST_COLUMNS, *SETTINGS, "round", "block", "epoch", "out"} - {
-    *AXES,
-    *MLP_SETTINGS,
-    "name",
-}
+GENERAL_AXES = tuple(name for name, axis in AXES.items() if axis.general)
 
 
-def chosen(sweep: Sweep, declarations: list[Declaration]) -> list[Declaration]:
+def chosen(sweep: Sweep, declarations: Sequence[Declaration]) -> list[Declaration]:
     """Those that the sweep names. Raises BenchbedError if there are none."""
     file, name = split_subject(str(sweep.subject))
     if not declarations:
@@ -38,19 +25,21 @@ def chosen(sweep: Sweep, declarations: list[Declaration]) -> list[Declaration]:
 
 def subject_axes(sweep: Sweep, subjects: list[Declaration]) -> dict[str, Axes]:
     """The values of each subject's axes, by its name."""
-    known = [n for one in subjects for n in [*one.axes, *one.parameters] if n not in _GENERAL]
+    known = [n for one in subjects for n in [*one.axes, *one.parameters] if n not in GENERAL_AXES]
     overrides = {}
     for written, values in sweep.own_axes.items():
         spelling = written.strip().replace("-", "_").lower()
         if not (matches := [name for name in known if name.lower() == spelling]):
-            raise unknown(f"axis of {sweep.subject}:", written, dict.fromkeys([*known, *_GENERAL]))
+            raise unknown(
+                f"axis of {sweep.subject}:", written, dict.fromkeys([*known, *GENERAL_AXES])
+            )
         overrides[written if written in matches else matches[0]] = values
     return {one.name: _axes(sweep, one, overrides, subjects) for one in subjects}
 
 
 def _axes(sweep: Sweep, one: Declaration, overrides: Axes, subjects: list[Declaration]) -> Axes:
     try:
-        axes = {n: axis_values(n, v) if n in _GENERAL else v for n, v in one.axes.items()}
+        axes = {n: axis_values(n, v) if n in GENERAL_AXES else v for n, v in one.axes.items()}
     except BenchbedError as error:
         raise BenchbedError(f"{one.name}: {error}") from None
     declared_backends = axes.get("backend", [])
@@ -73,20 +62,16 @@ def _axes(sweep: Sweep, one: Declaration, overrides: Axes, subjects: list[Declar
 
 def _check(one: Declaration, axes: Axes) -> None:
     for name, values in axes.items():
-        if name in _RESERVED:
-            raise BenchbedError(
-                f"{one.name}: {name} is a column or setting of ours; rename the axis"
-            )
         if not values and name != "backend":
             raise BenchbedError(f"{one.name}: {name} has no values")
-        must_be_passed = name == "batch_size" or name not in _GENERAL
+        must_be_passed = name == "batch_size" or name not in GENERAL_AXES
         is_changed = len(values) > 1 or values != one.axes.get(name)
         if must_be_passed and is_changed and name not in one.parameters:
             raise BenchbedError(
                 f"{one.name} has no parameter {name}, so its values would all do the same"
             )
     for name in one.required:
-        if name not in axes and (name == "batch_size" or name not in _GENERAL):
+        if name not in axes and (name == "batch_size" or name not in GENERAL_AXES):
             raise BenchbedError(
                 f"{one.name} needs a value for {name}: give one in @benchbed.subject({name}=...)"
             )
@@ -118,23 +103,3 @@ def _literal(text: str) -> Scalar:
         except ValueError:
             continue
     return words.get(text.lower(), text)
-
-
-def expand_subjects(
-    sweep: Sweep,
-    subjects: list[Declaration],
-    devices_of: Callable[[list[str]], dict[str, list[str]]],
-) -> list[Case]:
-    by_subject, cases = subject_axes(sweep, subjects), []
-    check_case_count(sum(math.prod(map(len, axes.values())) for axes in by_subject.values()))
-    found = devices_of(list(dict.fromkeys(b for a in by_subject.values() for b in a["backend"])))
-    source = None if sweep.function else Path(split_subject(str(sweep.subject))[0]).name
-    for subject, axes in by_subject.items():
-        for backend in axes["backend"]:
-            grid = {"backend": [backend], "device": found[backend], "batch_size": [1]}
-            grid |= {name: values for name, values in axes.items() if name != "backend"}
-            for values in itertools.product(*grid.values()):
-                point: dict[str, Any] = dict(zip(grid, values, strict=True))
-                own = tuple((n, point.pop(n)) for n in sorted(point) if n not in _GENERAL)
-                cases.append(Case(**point, subject=subject, source=source, own_axes=own))
-    return cases

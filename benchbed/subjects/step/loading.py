@@ -20,7 +20,7 @@ from benchbed.probes import environment, sources
 from benchbed.spec.case import Scalar
 from benchbed.spec.protocol import Declaration, Preamble, SubjectCode, SubjectFile
 from benchbed.spec.step import AXES_ATTRIBUTE
-from benchbed.subjects.own.blame import blamed
+from benchbed.subjects.step.blame import blamed
 
 
 def read_preamble(code: SubjectCode, adapter: str) -> Preamble:

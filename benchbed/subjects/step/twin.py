@@ -13,7 +13,7 @@ from benchbed.spec import Case
 from benchbed.spec.errors import wrong
 from benchbed.spec.model import Tensors
 from benchbed.spec.record import Check
-from benchbed.subjects.own.runner import Runner, seed_everything
+from benchbed.subjects.step.runner import Runner, seed_everything
 
 STEPS = 8
 _ROUNDING = 2**-8  # relative: a GPU may compute in TF32 or bfloat16 where the CPU does not

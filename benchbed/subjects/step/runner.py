@@ -14,11 +14,11 @@ from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.step import Step
 from benchbed.subjects.base import Done
-from benchbed.subjects.own.blame import blamed
-from benchbed.subjects.own.counting import InferredSamples, StatedCount
-from benchbed.subjects.own.feed import Feed
-from benchbed.subjects.own.loading import declare, declared_values, seed_host
-from benchbed.subjects.own.tensors import Weight, arrays_in, find_weights
+from benchbed.subjects.step.blame import blamed
+from benchbed.subjects.step.counting import InferredSamples, StatedCount
+from benchbed.subjects.step.feed import Feed
+from benchbed.subjects.step.loading import declare, declared_values, seed_host
+from benchbed.subjects.step.tensors import Weight, arrays_in, find_weights
 
 
 def seed_everything(toolkit: Toolkit, seed: int) -> None:

@@ -1,51 +1,26 @@
 """The data and starting weights of a sweep, checked and laid out for its workers."""
 
-import os
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from pathlib import Path
 
 from benchbed.data.labelled import read_labelled
 from benchbed.data.prepared import checksum, prepare_mnist, write_arrays
 from benchbed.data.workloads import WORKLOADS
 from benchbed.spec import BenchbedError, Case
-from benchbed.spec.record import DataReading
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.text import user_path
+from benchbed.subjects.kind import Inputs
 from benchbed.subjects.mlp.models import plan_chains, read_weights
-from benchbed.supervisor.console import warn
 
 
-@dataclass
-class Inputs:
-    data: Path | None = None
-    init: Path | None = None
-    digests: dict[str, str] = field(default_factory=dict)  # of what the user brought
-    reading: DataReading | None = None
-
-
-def split_subject(given: str) -> tuple[str, str | None]:
-    """`bench.py:train` as its file and its name."""
-    file, _, name = given.rpartition(":")
-    return (file, name) if file.lower().endswith(".py") else (given, None)
-
-
-def subject_file(sweep: Sweep) -> Path | None:
-    """Not resolved: a link stays in the tree that holds it."""
-    if not sweep.subject or sweep.function:
-        return None
-    return Path(os.path.abspath(user_path(split_subject(sweep.subject)[0])))  # noqa: PTH100
-
-
-def prepare_inputs(sweep: Sweep, scratch: Path) -> Inputs:
-    if sweep.subject:
-        return Inputs()
+def prepare_inputs(sweep: Sweep, scratch: Path, tell: Callable[[str], None]) -> Inputs:
     inputs, uses_data = Inputs(), "mnist" in sweep.axes.get("workload", ["mnist"])
     if sweep.data and not uses_data:
         raise BenchbedError("data replaces MNIST, and the workloads asked for make their own")
     if sweep.data:
         inputs.data = scratch / "data"
         arrays, inputs.reading = read_labelled(user_path(sweep.data), sweep)
-        warn(f"Read {sweep.data}: {inputs.reading}.")
+        tell(f"Read {sweep.data}: {inputs.reading}.")
         try:
             write_arrays(inputs.data, arrays)
         except OSError as error:

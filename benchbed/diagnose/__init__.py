@@ -1,0 +1,1 @@
+"""`verify`, `profile` and `doctor`, which look for faults and costs, and keep no timings."""

@@ -1,0 +1,127 @@
+"""What the driver needs to know about a kind of subject. Reading it imports no framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchbed.spec import Case
+from benchbed.spec.protocol import Declaration, Job
+from benchbed.spec.record import DataReading
+from benchbed.spec.sweep import Sweep
+
+if TYPE_CHECKING:
+    from benchbed.subjects.base import Phases, Subject
+
+Axes = dict[str, list[Any]]
+
+
+@dataclass
+class Inputs:
+    """The files that a sweep's workers read, checked and laid out for them."""
+
+    data: Path | None = None
+    init: Path | None = None
+    digests: dict[str, str] = field(default_factory=dict)  # of what the user brought
+    reading: DataReading | None = None
+
+
+@dataclass
+class Family:
+    """Every point of these grids is a case on each of these backends and devices."""
+
+    backends: list[str]
+    devices: list[str] | None  # None stands for all that each backend finds
+    grids: list[Axes]  # an axis that is not one of the kind's is the subject's own
+    subject: str | None = None
+    source: str | None = None
+
+
+class Kind(ABC):
+    """One kind of subject, such as the built-in model or a user's step."""
+
+    axes: Sequence[str]  # the fields of Case that apply to it
+    settings: Sequence[str]  # and those of Sweep
+    worker_modules: Sequence[str]  # imported by the fork server, so that each worker need not
+
+    # Whether it is a user's program, which must run as it would in plain Python.
+    is_users_code = False
+    # Whether its code is in a file that a worker imports, and that declares its axes.
+    has_source_file = False
+    # Whether its steps may differ from each other, so that a long stretch of them must be timed.
+    has_periodic_work = False
+
+    # Planning
+
+    @abstractmethod
+    def families(
+        self, sweep: Sweep, inputs: Inputs, declarations: Sequence[Declaration], defaults: Axes
+    ) -> list[Family]:
+        """The sweep's cases. `defaults` replace the kind's usual values of some axes."""
+
+    def check_cases(self, cases: list[Case], inputs: Inputs) -> None:  # noqa: B027
+        """Raise BenchbedError for cases that cannot be run, before any worker starts."""
+
+    def prepare_inputs(self, sweep: Sweep, scratch: Path, tell: Callable[[str], None]) -> Inputs:
+        return Inputs()
+
+    def source_file(self, sweep: Sweep) -> Path | None:
+        return None
+
+    @abstractmethod
+    def files_for_node(self, sweep: Sweep, inputs: Inputs) -> dict[str, Path]:
+        """The files that a cluster's node needs, by the names that they get there. A source file
+        comes first."""
+
+    def inputs_on_node(self, folder: Path) -> Inputs:
+        """The inputs on a node that has unpacked those files into this folder."""
+        return Inputs()
+
+    # Running
+
+    @abstractmethod
+    def load(self, job: Job, phase: "Phases") -> "Subject":
+        """In a worker: the subject, not yet built. Raises CaseFailed if it cannot run the case."""
+
+    @abstractmethod
+    def may_compile(self, sweep: Sweep) -> bool:
+        """Whether the workers are likely to import the framework's compiler."""
+
+    def likely_bytes(self, case: Case, inputs: Inputs) -> int | None:
+        """A generous guess at the memory that a case takes, beside its framework's own."""
+        return None
+
+    @abstractmethod
+    def longest_block(self, case: Case) -> int:
+        """The most steps that one block may have."""
+
+    @abstractmethod
+    def steps_a_call(self, case: Case) -> int:
+        """The steps that pytest-benchmark times as one call."""
+
+    # What it is checked against
+
+    def needs_twin(self, case: Case) -> bool:
+        """Whether the case is checked against a run of the same code on the CPU."""
+        return False
+
+    @abstractmethod
+    def precisions(self, case: Case) -> list[str]:
+        """The arithmetic that the case may use. The fastest sets its device's peak rate."""
+
+    # Searching
+
+    @abstractmethod
+    def rows(self, case: Case, inputs: Inputs) -> int | None:
+        """The samples in its training data, if that is known before it runs."""
+
+    @abstractmethod
+    def check_tunable(self, sweep: Sweep, declarations: Sequence[Declaration]) -> None:
+        """Raise BenchbedError if `tune` has nothing to search for in this sweep."""
+
+    # Naming
+
+    @abstractmethod
+    def describe(self, axes: Mapping[str, Any], has_own_data: bool) -> str:
+        """What a case with these axes measures, for the first line of a summary."""

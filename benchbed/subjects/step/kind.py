@@ -1,0 +1,103 @@
+"""A user's step, as the driver sees it."""
+
+import contextlib
+import modulefinder
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchbed.spec import BenchbedError, Case
+from benchbed.spec.protocol import Declaration, Job
+from benchbed.spec.sweep import MLP_SETTINGS, SETTINGS, Sweep, split_subject
+from benchbed.spec.text import user_path
+from benchbed.subjects.kind import Axes, Family, Inputs, Kind
+from benchbed.subjects.step.axes import GENERAL_AXES, chosen, subject_axes
+from benchbed.subjects.step.loading import import_root, module_name
+
+if TYPE_CHECKING:
+    from benchbed.subjects.base import Phases, Subject
+
+_LONGEST_BLOCK = 10_000  # its losses are kept until the block ends
+_STEPS_A_CALL = 16
+
+
+class StepKind(Kind):
+    axes = GENERAL_AXES
+    settings = tuple(name for name in SETTINGS if name not in MLP_SETTINGS)
+    worker_modules = (__name__, "benchbed.subjects.step.subject")
+    is_users_code = has_source_file = has_periodic_work = True
+
+    def families(
+        self, sweep: Sweep, inputs: Inputs, declarations: Sequence[Declaration], defaults: Axes
+    ) -> list[Family]:
+        file = self.source_file(sweep)
+        families = []
+        for name, axes in subject_axes(sweep, chosen(sweep, declarations)).items():
+            labels, devices = axes.pop("backend"), axes.pop("device", None)
+            grid = {"batch_size": [1]} | axes
+            families.append(Family(labels, devices, [grid], name, file.name if file else None))
+        return families
+
+    def source_file(self, sweep: Sweep) -> Path | None:
+        """None for a function that is in no file. A link is not resolved, so that it stays in
+        the tree that holds it."""
+        if sweep.function:
+            return None
+        given = split_subject(str(sweep.subject))[0]
+        return Path(os.path.abspath(user_path(given)))  # noqa: PTH100
+
+    def files_for_node(self, sweep: Sweep, inputs: Inputs) -> dict[str, Path]:
+        """The subject's file, and those beside it that it imports. None of them is run here."""
+        file = self.source_file(sweep)
+        if file is None:
+            return {}
+        root = import_root(file)
+        finder = modulefinder.ModuleFinder(path=[str(root)])
+        # If the file is broken, the node says what is wrong with it.
+        with contextlib.suppress(SyntaxError, ImportError, AttributeError):
+            if file.parent == root:
+                finder.run_script(str(file))
+            else:
+                finder.import_hook(module_name(str(file)))
+        paths = [file]
+        for module in finder.modules.values():
+            if path := vars(module)["__file__"]:
+                paths.append(Path(path))
+        return {f"code/{path.relative_to(root)}": path for path in paths}
+
+    def load(self, job: Job, phase: "Phases") -> "Subject":
+        from benchbed.subjects.step.subject import StepSubject
+
+        return StepSubject(job, phase)
+
+    def may_compile(self, sweep: Sweep) -> bool:
+        return True
+
+    def longest_block(self, case: Case) -> int:
+        return _LONGEST_BLOCK
+
+    def steps_a_call(self, case: Case) -> int:
+        return _STEPS_A_CALL
+
+    def needs_twin(self, case: Case) -> bool:
+        return case.on_gpu
+
+    def precisions(self, case: Case) -> list[str]:
+        """The code chooses its own arithmetic, so it is held against the device's fastest."""
+        return ["float32", "bfloat16", "float16"]
+
+    def rows(self, case: Case, inputs: Inputs) -> None:
+        return None
+
+    def check_tunable(self, sweep: Sweep, declarations: Sequence[Declaration]) -> None:
+        if sweep.epochs:
+            raise BenchbedError("a target accuracy needs a built-in workload with test rows")
+        for subject in chosen(sweep, declarations):
+            if "batch_size" not in subject.parameters:
+                raise BenchbedError(
+                    f"{subject.name} has no parameter batch_size, so there is nothing to tune"
+                )
+
+    def describe(self, axes: Mapping[str, Any], has_own_data: bool) -> str:
+        return ":".join(filter(None, [axes["source"], axes["subject"]]))

@@ -1,0 +1,64 @@
+"""Where a sweep's workers run: their interpreter, folder, import path and environment."""
+
+import os
+import sys
+from pathlib import Path
+
+from benchbed import backends
+from benchbed.spec.sweep import Environment, Sweep
+from benchbed.spec.text import user_path
+from benchbed.store.privacy import restore_text
+from benchbed.subjects import kind_of
+from benchbed.subjects.step.loading import import_root
+from benchbed.supervisor.processes import Launch
+
+_DEFAULTS = {
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # NVML's order
+    "PYTHONUNBUFFERED": "1",
+}
+# 2**24 cycles. By default the threads of the reference spin on into the first timed block.
+_BUILT_IN_MODEL_DEFAULTS = {"OPENBLAS_THREAD_TIMEOUT": "24"}
+
+
+class Workspace:
+    """It starts as the driver's own. The gate points it at a revision, before any worker starts."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self.python = sys.executable  # for labels that name none
+        self.import_path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
+        self.folder = Path.cwd()
+        self.source_file = kind_of(sweep).source_file(sweep)
+        self.env = dict(os.environ)
+        self._labels = sweep.backends
+        self._defaults = dict(_DEFAULTS)
+        if not kind_of(sweep).is_users_code:
+            self._defaults |= _BUILT_IN_MODEL_DEFAULTS
+
+    @property
+    def source_root(self) -> Path:
+        """The folder against which the user's source files are named."""
+        return import_root(self.source_file) if self.source_file else self.folder
+
+    def environment(self, label: str) -> Environment:
+        return self._labels.get(label, Environment())
+
+    def adapter(self, label: str) -> str:
+        return self.environment(label).adapter or label
+
+    def variables(self, label: str) -> dict[str, str]:
+        """The environment in which the label's interpreter starts."""
+        environment, variables = self.environment(label), dict(self._defaults)
+        for framework in backends.frameworks_for(self.adapter(label)):
+            variables |= framework.variables
+        variables |= self.env
+        if self.import_path and not environment.python:
+            variables["PYTHONPATH"] = os.pathsep.join(self.import_path)
+        for name, value in environment.env.items():
+            variables[name] = restore_text(value)
+        return variables
+
+    def launch(self, label: str) -> Launch:
+        python = self.environment(label).python or self.python
+        if os.sep in python:
+            python = str(user_path(python).absolute())
+        return Launch(python, str(self.folder), tuple(sorted(self.variables(label).items())))

@@ -1,1 +1,0 @@
-"""`benchbed tune`: searches for a batch size, where a sweep measures a grid."""

@@ -1,0 +1,109 @@
+"""Cases are opened side by side, and whatever is timed stays alone."""
+
+import json
+from pathlib import Path
+
+import planted_subjects
+import pytest
+from helpers import cli
+from test_gate import git
+
+import benchbed
+from benchbed.supervisor.host import Host
+
+ADAPTERS = """
+import os, time
+from pathlib import Path
+from benchbed.backends.choices import is_faster
+from planted import Honest
+
+def wait_for(name):
+    deadline = time.monotonic() + 20
+    while not Path(name).exists():
+        assert time.monotonic() < deadline, f"{name} never appeared"
+        time.sleep(0.01)
+
+class Ticks(Honest):
+    def start(self, *arguments):
+        with open("ticks", "a", buffering=1) as ticks:
+            while not Path("chosen").exists():
+                print(time.monotonic(), file=ticks)
+                time.sleep(0.002)
+        return super().start(*arguments)
+
+class Chooses(Honest):
+    def start(self, *arguments):
+        wait_for("ticks")
+        moments = []
+        def route():
+            time.sleep(0.02)
+            moments.append(time.monotonic())
+        is_faster("a route", route, route)
+        Path("chosen").write_text(f"{moments[1]} {moments[-1]}")
+        return super().start(*arguments)
+
+class NeedsTheDevice(Honest):
+    def start(self, *arguments):
+        for other in Path().glob("process-*"):
+            assert not Path("/proc", other.name.partition("-")[2]).exists(), "two contexts"
+        Path(f"process-{os.getpid()}").touch()
+        return super().start(*arguments)
+"""
+
+
+@pytest.fixture(autouse=True)
+def adapters():
+    Path("adapters.py").write_text(ADAPTERS)
+
+
+def test_a_route_is_chosen_with_the_other_cases_paused(tiny, all_cores):
+    frame = benchbed.run(**tiny | {"backend": "adapters:Ticks,adapters:Chooses"})
+    assert list(frame.status) == ["ok", "ok"], list(frame.reason)
+    assert list(frame.compiled_beside) == [1, 1]
+    first, last = map(float, Path("chosen").read_text().split())
+    ticks = list(map(float, Path("ticks").read_text().split()))
+    assert ticks[0] < first
+    assert not [tick for tick in ticks if first < tick < last]
+
+
+def test_a_users_first_case_shows_its_size_before_others_open_beside_it(all_cores):
+    options = {"seconds": 0.01, "rounds": 1, "stats": False, "device": "cpu"}
+    frame = benchbed.run(planted_subjects.honest, batch_size=[1, 2, 3], **options)
+    assert list(frame.compiled_beside) == [0, 1, 1]
+
+
+def test_an_exclusive_device_gets_one_worker_at_a_time(tiny, monkeypatch):
+    options = tiny | {"backend": "adapters:NeedsTheDevice", "seed": "0,1"}
+    assert "two contexts" in cli("run", **options).stdout
+    monkeypatch.setattr(Host, "is_exclusive", lambda *_: True)
+    done = cli("run", **options)
+    assert (done.returncode, "exclusive-process mode" in done.stderr) == (0, True)
+
+    for words in (["init"], ["add", "adapters.py"], ["commit", "-m", "Base"]):
+        git(*words)
+    del options["rounds"], options["seed"]
+    gate = json.loads(cli("gate", base="HEAD", metrics="bytes", format="json", **options).stdout)
+    assert [one["verdict"] for one in gate["verdicts"]] == ["same"]
+    assert any("exclusive-process mode" in note for note in gate["notes"])
+
+
+def test_a_first_answer_comes_after_one_round(tiny):
+    lines = cli("run", **tiny | {"rounds": 2}).stderr.splitlines()
+    [at] = [at for at, line in enumerate(lines) if line.startswith("Provisional")]
+    assert "numpy reaches" in lines[at]
+    assert lines[at + 1].startswith("2/2")
+
+
+def test_a_users_run_loads_no_other_framework_and_not_the_built_in_model(own_servers, monkeypatch):
+    started = []
+    server = Host.server
+    monkeypatch.setattr(Host, "server", lambda h, label: started.append(label) or server(h, label))
+    Path("bench.py").write_text(
+        "import sys, benchbed, planted_subjects\n"
+        "@benchbed.subject(backend='numpy')\n"
+        "def train():\n"
+        "    assert not [name for name in sys.modules if 'subjects.mlp' in name]\n"
+        "    return planted_subjects.regression()\n"
+    )
+    assert benchbed.run("bench.py", rounds=1, seconds=0.01).status[0] == "ok"
+    assert set(started) == {"numpy"}
