@@ -92,3 +92,12 @@ def micro_batches(batch_size, parts, stated, width):
     counts = {"samples": count, "tokens": 100 * parts} if stated else {}
     batches = [[np.zeros((batch_size, 2))] * parts] * 5
     return clocked(lambda *_: 0.005 * width, batches=batches, **counts)
+
+
+@benchbed.subject(backend="numpy", batch_size=32, last=500)
+def ends(batch_size, last):
+    def seconds(number, _):
+        assert number <= last, "the schedule has ended"
+        return 0.01
+
+    return clocked(seconds)

@@ -47,6 +47,8 @@ def counted(batches, batch_size):
         pytest.param([(rows(6, 3), rows(6))], None, 6, id="no batch size"),
         pytest.param([(rows(35, 6), rows(35, 6))], None, None, id="no batch size, two axes"),
         pytest.param([(rows(35, 8, 3), rows(35, 8))], 8, None, id="time-major"),
+        pytest.param([rows(8, 8, 3), rows(2, 8, 3)], 8, None, id="square, with a short end"),
+        pytest.param([rows(8, 8, 3)], 8, 8, id="square"),
         pytest.param([rows(4, 8)], 8, None, id="features as many as the batch size"),
         pytest.param([[rows(2, 3)] * 4], 8, None, id="micro-batches that add up"),
         pytest.param([[rows(8, 3)] * 4], 8, None, id="micro-batches of the batch size"),
@@ -95,6 +97,16 @@ def test_stated_counts_are_used_and_their_time_is_not():
     header = next(csv.reader(io.StringIO(cli("show", "run", format="csv").stdout)))
     released = (ROOT / "tests/fixtures/released-csv-header.txt").read_text().strip().split(",")
     assert header[: len(released) + 4] == [*released, "parts", "stated", "width", "tokens_per_s"]
+
+
+def test_a_stated_count_that_is_far_from_the_batch_size_is_named():
+    Path("bench.py").write_text(
+        "import benchbed, planted_timings\n"
+        "@benchbed.subject(backend='numpy', batch_size=16, count=[2, 16, 64, 1600])\n"
+        "def train(batch_size, count): return planted_timings.clocked(lambda *_: 1, samples=count)"
+    )
+    findings = benchbed.run("bench.py", **QUICK).findings
+    assert ["other-batch-size" in codes for codes in findings] == [True, False, False, True]
 
 
 TORCH_FILE = """

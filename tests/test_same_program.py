@@ -1,5 +1,6 @@
 """A worker runs the program that plain Python would, and only one version of it."""
 
+import platform
 import textwrap
 from pathlib import Path
 
@@ -197,3 +198,23 @@ def test_a_resume_that_shows_a_wrong_result_does_not_leave_the_case_ok():
     run_ok(out="run")
     Path("broken").touch()
     assert benchbed.run(out="run", resume=True, rounds=2).status[0] == "wrong-result"
+
+
+def test_a_resume_is_refused_if_the_data_has_another_length():
+    Path("length").write_text("4")
+    batches = "[0] * int(open('length').read())"
+    write(result=f"planted_subjects.regression(batches={batches})")
+    run_ok(out="run")
+    Path("length").write_text("40")
+    with pytest.raises(BenchbedError, match="a pass had 4 batches, and now has 40"):
+        benchbed.run(out="run", resume=True, rounds=2)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_the_allocator_is_left_alone_unless_a_steady_heap_is_asked_for():
+    result = "planted_subjects.regression(each_step=lambda: numpy.ones(2**26, 'uint8'))"
+    write(top="import os; os.environ['NUMPY_MADVISE_HUGEPAGE'] = '0'; import numpy", result=result)
+    plain, steady = run_ok(stats=True), run_ok(stats=True, heap="steady", out="steady")
+    assert (plain.heap[0], steady.heap[0], plain.id[0]) == ("default", "steady", steady.id[0])
+    assert plain.page_faults_per_step[0] > 10 * (1 + steady.page_faults_per_step[0])
+    assert "The heaps differ" in cli("compare", "steady", plain.attrs["path"]).stdout

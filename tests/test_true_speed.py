@@ -30,7 +30,9 @@ def test_a_pause_counts_in_the_speed_and_the_speed_up_however_many_cases_share_i
     assert list(frame.speedup) == pytest.approx([1, 0.8, 0.8, 0.8])
     assert list(frame.last_timed_step - frame.first_timed_step) == [999] * 4
     assert not any(frame.findings)
-    assert "The speeds cover steps 12 to 1,011." in capsys.readouterr().out
+    summary = capsys.readouterr().out
+    assert "The speeds cover steps 12 to 1,011." in summary
+    assert "a step is taken to hold batch_size samples" in summary
 
 
 def test_whole_passes_are_timed_with_their_restart(capsys):
@@ -109,17 +111,43 @@ def test_the_weights_must_move_while_they_are_timed(options, status, findings, i
     assert (row.status, row.findings, row.speedup == 1) == (status, findings, is_ranked)
 
 
+def test_a_pause_that_is_met_only_once_lengthens_the_stretch():
+    stretch = LongStretch(0.002, 15, has_passes=False, pass_steps=None)
+    while not stretch.is_done():
+        steps = stretch.next_block(50)
+        seconds = 0.002 * steps + 0.28 * ((stretch.steps + steps) // 700 - stretch.steps // 700)
+        stretch.note_pause(steps, seconds)
+        stretch.add(steps, seconds, None)
+    assert (stretch.steps, stretch.step_s) == (3000, pytest.approx(0.0024, rel=0.02))
+
+
+def test_code_that_allows_only_so_many_steps_is_timed_within_them(capsys):
+    frame = run("ends", last=[500, 20])
+    assert (list(frame.status), frame.findings[0]) == (["ok", "crashed"], {"crashes-later"})
+    assert 200 < frame.last_timed_step[0] < 300
+    assert "the schedule has ended" in capsys.readouterr().out
+
+
+def test_stored_runs_of_different_lengths_are_compared_over_the_same_steps():
+    run("pauses", every=700, seconds=3, out="short")
+    run("pauses", every=700, out="long")
+    timing = benchbed.compare("short", "long").iloc[0]
+    assert (timing.change, timing.note[:16]) == (pytest.approx(0, abs=1e-6), "over steps 12 to")
+
+
 def test_tune_counts_periodic_work_and_says_what_it_timed():
     row = benchbed.tune(f"{FILE}:checkpoints", device="cpu", batch_size=[64, 256]).iloc[0]
     assert row.recommended_batch_size == 256
     assert row.samples_per_s == pytest.approx(256 / (0.00256 + 0.0025))
-    assert "steps 12 to 1,011" in row.coverage
+    assert "steps" in row.coverage and "may be missed" in row.coverage
 
 
 @pytest.mark.parametrize(
     ("base", "head", "verdict", "change", "note"),
     [
         ("pauses(32, 0)", "pauses(32, 200)", "slower", 0.25, "over steps 12 to 1,011"),
+        ("pauses(32, 400)", "pauses(32, 0)", "faster", -0.2, "over steps 12 to 1,211"),
+        ("ends(32, 500)", "ends(32, 500)", "same", 0, "over steps 12 to 2"),
         ("restarts(32, 0, 400)", "restarts(32, 0.2, 400)", "slower", 0.1, "steps 12 to 1,211"),
         ("restarts(32, 0, 9999)", "restarts(32, 9, 9999)", "same", 0, "not a whole pass"),
         ("micro_batches(8, 1, 1, 1)", "micro_batches(8, 4, 1, 2)", "faster", -0.5, "over steps"),

@@ -38,7 +38,8 @@ def limits_of(rows: Sequence[Row], names: Sequence[str] = ()) -> list[str]:
             "restart may be slower."
         )
     elif with_batches:
-        sentences.append("That includes a whole pass over the batches, with the loader's restart.")
+        where = "" if len(with_batches) == len(covered) else ", where there are any"
+        sentences.append(f"That includes a whole pass over the batches and its restart{where}.")
     if covered:
         fewest = (
             min((row.last_timed_step or 0) - (row.first_timed_step or 0) for row in covered) + 1

@@ -12,6 +12,7 @@ from benchbed.spec.text import format_bytes, format_seconds, plus_minus
 from benchbed.subjects import kind_of
 
 _PAGE_BYTES = 4096
+_MOST_MICRO_BATCHES = 64
 
 Found = Iterator[tuple[Row, str]]
 
@@ -112,6 +113,13 @@ def _failed_resume(row: Row) -> str | None:
     return None
 
 
+def _crashes_later(row: Row) -> str | None:
+    if row.verified and row.record and row.record.crash:
+        steps, reason = row.record.crashed_after, row.record.crash.rstrip(".")
+        return f"it crashed after about {steps:,} steps, so fewer were timed: {reason}."
+    return None
+
+
 def _late_variable(row: Row) -> str | None:
     if row.record and (names := row.record.late_variables):
         return f"the subject sets {', '.join(names)} after its framework was loaded."
@@ -126,9 +134,13 @@ def _other_batch_size(row: Row) -> str | None:
         found: float | None = record.first_batch
     else:
         first = record.rounds[0]
-        if first.first_step:
-            return None  # the count was checked, or the user stated it
         found = sum(first.samples(row.batch_size)) / first.steps
+        if first.first_step:
+            # A short last batch lowers the mean, and accumulation multiplies the batch size.
+            found = record.first_batch
+            parts, rest = divmod(found or 0, row.batch_size)
+            if not rest and parts <= _MOST_MICRO_BATCHES:
+                return None
     if found and not 0.5 * row.batch_size < found <= row.batch_size:
         return f"its batches seem to hold {found:,.0f} samples, not {row.batch_size:,}."
     return None
@@ -251,6 +263,9 @@ def _noisy(row: Row) -> str | None:
 
 DETECTORS = {
     "failed-resume": Detector(_each(_failed_resume), "Mend that, and resume again."),
+    "crashes-later": Detector(
+        _each(_crashes_later), "If that is only the end of a schedule or of the data, extend it."
+    ),
     "stopped-updating": Detector(
         _each(_stopped_updating),
         "Look for a gradient scaler that skips updates, or a learning rate that reaches zero.",
@@ -267,7 +282,7 @@ DETECTORS = {
         _each(_unmoved), "Check that the optimiser has them, and the loss uses them."
     ),
     "other-batch-size": Detector(
-        _each(_other_batch_size), "Pass batch_size on to the loader, or give the Step samples=."
+        _each(_other_batch_size), "Pass batch_size on to the loader, and check the Step's samples=."
     ),
     "slowdown": Detector(
         _each(_slowdown),
@@ -280,7 +295,7 @@ DETECTORS = {
         _each(_late_variable), "It may have no effect there: set it at the top of the file."
     ),
     "handicapped": Detector(
-        _each(_handicapped), "Unset what steers it; `benchbed doctor` lists that."
+        _each(_handicapped), "`benchbed doctor` lists the variables that can cause this."
     ),
     "recompiles": Detector(
         _each(_recompiles), "Keep shapes fixed: pad them, and drop a short last batch."

@@ -29,6 +29,8 @@ def add_speed(row: Row, record: Record) -> None:
         interval = geometric_interval(speeds)
         row.samples_per_s, row.samples_per_s_low, row.samples_per_s_high = interval
 
+    if all(one.tokens == 0 for one in rounds):
+        row.tokens_per_s = 0.0
     if record.flops_per_step:
         row.flops_per_s = record.flops_per_step / row.step_s
         row.peak_share = record.peak_flops_per_s and row.flops_per_s / record.peak_flops_per_s

@@ -62,8 +62,11 @@ def _coverage(results: Results) -> Iterator[str]:
     sentences = [f"The speeds cover {coverage.timed_steps(rows)}."]
     sentences += coverage.limits_of(rows, [label(row, axes) for row in rows])
     sweeps = [source.manifest.sweep for source in results.sources if source.manifest]
-    if any(map(coverage.is_cut_short, rows)) and not any(sweep.epochs for sweep in sweeps):
+    could_go_on = [row for row in rows if "crashes-later" not in row.findings]
+    if any(map(coverage.is_cut_short, could_go_on)) and not any(one.epochs for one in sweeps):
         sentences.append(coverage.how_to_cover_more(any(sweep.seconds for sweep in sweeps)))
+    if any(row.record and row.record.count_is_assumed for row in rows):
+        sentences.append("With no shapes to check, a step is taken to hold batch_size samples.")
     yield " ".join(sentences)
 
 
@@ -72,17 +75,19 @@ def _uncounted(rows: list[Row]) -> Iterator[str]:
     if not uncounted:
         return
     first, axes = uncounted[0], differing(rows)
-    which = f" for {_and_others(label(first, axes), len(uncounted) - 1)}" if axes else ""
-    yield (
-        f"Only the time a step is shown{which}, because the samples could not be counted: "
-        f"{(first.unmeasured or {})['samples_per_s']}."
-    )
+    name, why = label(first, axes), (first.unmeasured or {})["samples_per_s"]
+    which = f" for {_and_others(name, len(uncounted) - 1)}" if axes else ""
+    example = f" In {name}," if len(uncounted) > 1 else " Here"
+    shown = "so only the time a step is shown"
+    yield f"The samples could not be counted{which}, {shown}.{example} {why}."
 
 
 def _unranked_rivals(timed: list[Row], counted: list[Row]) -> Iterator[str]:
     """A winner has beaten only the cases that it could be compared with."""
-    if counted and (left_out := len(timed) - len(counted)):
-        yield f"{left_out} of the {len(timed)} cases could not be ranked, and may be faster."
+    subjects = {row.subject for row in counted}
+    rivals = [row for row in timed if row.subject in subjects]
+    if left_out := len(rivals) - len(counted):
+        yield f"{left_out} of the {len(rivals)} cases could not be ranked, and may be faster."
 
 
 def _scope(rows: list[Row]) -> str:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from benchbed.analysis.coverage import timed_steps
 from benchbed.analysis.labels import group, identity, label, naming_axes, varying, warm_rows
 from benchbed.analysis.results import Results
@@ -11,7 +13,7 @@ from benchbed.analysis.row import Row
 from benchbed.regression.outcome import Outcome
 from benchbed.regression.verdicts import GATES, Judgement, Readings, Rule, Verdict, readings_of
 from benchbed.spec import BenchbedError, Status
-from benchbed.spec.record import tuning_differences, version_differences
+from benchbed.spec.record import Round, tuning_differences, version_differences
 from benchbed.store.sources import Warn
 
 _FEWEST_FOR_A_SET = 3
@@ -56,9 +58,11 @@ def compare_runs(
 def _matching_axes(sides: list[list[Row]]) -> list[str]:
     """Returns the axes on which two cases must agree to be compared."""
     axes = list(identity(sides[0] + sides[1]))
-    # The default number of threads is the machine's, and should not keep cases from matching.
-    if "threads" in axes and not any(varying(side, ["threads"]) for side in sides):
-        axes.remove("threads")
+    # The default number of threads is the machine's, and the default heap of a user's code has
+    # changed between releases. Neither should keep cases from matching.
+    for axis in ("threads", "heap"):
+        if not any(varying(side, [axis]) for side in sides):
+            axes.remove(axis)
     return axes
 
 
@@ -153,43 +157,56 @@ def _judge(rule: Rule, name: str, base: _Entry | None, head: _Entry | None) -> l
     if not head.processes:
         return [Judgement(name, "status", Verdict.BROKEN, note=f"{_state(head)} on the head")]
     judgements = []
-    for one in rule.unpaired(name, base.processes, _for_same_samples(head, base)):
+    old, new, timed = _for_same_work(base, head)
+    for one in rule.unpaired(name, old, new):
         column = _MUST_MATCH.get(one.metric)
         if column and base.row.get(column) != head.row.get(column):
             continue
         if GATES[one.metric].is_timing and _on_unlike_machines((base, head)):
             one = one._replace(verdict=Verdict.INCONCLUSIVE, note="the machines differ")
-        elif one.metric == "time":
-            one = _with_timed_steps(one, base.row, head.row)
+        elif one.metric == "time" and timed:
+            one = one._replace(note=f"over {timed}")
+            doubt = base.row.speed_note or head.row.speed_note
+            if doubt and base.row.first_timed_step != head.row.first_timed_step:
+                one = one._replace(verdict=Verdict.INCONCLUSIVE, note=f"{doubt}; {one.note}")
         judgements.append(one)
     return judgements
 
 
-def _for_same_samples(entry: _Entry, other: _Entry) -> list[Readings]:
-    """The entry's readings, with its time scaled to the samples in a step of the other's."""
-    counts = []
-    for row in (entry.row, other.row):
-        if not (row.first_timed_step and row.samples_per_s and row.step_s):
-            return entry.processes  # the count is unknown, or an earlier release guessed it
-        counts.append(row.samples_per_s * row.step_s)
-    scale = counts[1] / counts[0]
-    return [readings | {"time": readings["time"] * scale} for readings in entry.processes]
+def _for_same_work(base: _Entry, head: _Entry) -> tuple[list[Readings], list[Readings], str | None]:
+    """Both sides' readings, with their times for the same steps and samples as far as the runs
+    allow. The last item names the steps of a user's code that those times cover."""
+    old, new = base.row, head.row
+    if not (old.first_timed_step or new.first_timed_step):
+        return base.processes, head.processes, None
+    phrases = [timed_steps([row]) or "its first steps" for row in (old, new)]
+    timed = f"{phrases[0]} on the base, and {phrases[1]} on the head"
+    if not (old.first_timed_step and new.first_timed_step and old.record and new.record):
+        return base.processes, head.processes, timed  # an earlier release guessed its samples
+
+    steps = None
+    if old.first_timed_step == new.first_timed_step:
+        shorter = min(old, new, key=lambda row: row.last_timed_step or 0)
+        steps = (shorter.last_timed_step or 0) - old.first_timed_step + 1
+        timed = str(timed_steps([shorter]))
+    # Seconds for the samples in one of the base's steps, or for a step if a count is unknown.
+    samples = None
+    if old.samples_per_s and new.samples_per_s and old.step_s:
+        samples = old.samples_per_s * old.step_s
+    sides = []
+    for entry, record in ((base, old.record), (head, new.record)):
+        times = [_seconds_for(one, steps, samples) for one in record.rounds]
+        sides.append([known | {"time": t} for known, t in zip(entry.processes, times, strict=True)])
+    return sides[0], sides[1], timed
 
 
-def _with_timed_steps(judgement: Judgement, base: Row, head: Row) -> Judgement:
-    """A verdict on a user's code holds for the steps that were timed."""
-    old, new = timed_steps([base]), timed_steps([head])
-    if not (old or new):
-        return judgement
-    if old == new:
-        return judgement._replace(note=f"over {new}")
-    note = (
-        f"over {old or 'its first steps'} on the base, and {new or 'its first steps'} on the head"
-    )
-    if base.speed_note or head.speed_note:
-        note = f"{base.speed_note or head.speed_note}, and it was timed {note}"
-        return judgement._replace(verdict=Verdict.INCONCLUSIVE, note=note)
-    return judgement._replace(note=note)
+def _seconds_for(one: Round, first_steps: int | None, samples: float | None) -> float:
+    """The mean time of a step, or of so many samples, over the round's first steps."""
+    steps, edges = first_steps or one.steps, np.cumsum([0, *one.block_steps])
+    seconds = np.interp(steps, edges, np.cumsum([0, *one.block_seconds]))
+    if samples is None:
+        return float(seconds / steps)
+    return float(seconds * samples / np.interp(steps, edges, np.cumsum([0, *one.block_samples])))
 
 
 def _state(entry: _Entry) -> str:
@@ -209,7 +226,8 @@ def _what_could_be_seen(judgements: list[Judgement]) -> Iterator[str]:
 
 def _notes(base: _Entry, head: _Entry) -> Iterator[str]:
     old, new = base.row, head.row
-    for column, words in (("machine", "The machines"), ("threads", "The numbers of threads")):
+    subjects = {"machine": "The machines", "threads": "The numbers of threads", "heap": "The heaps"}
+    for column, words in subjects.items():
         before, after = old.get(column), new.get(column)
         if before != after and None not in (before, after):
             yield f"{words} differ: {before} → {after}."
@@ -217,7 +235,7 @@ def _notes(base: _Entry, head: _Entry) -> Iterator[str]:
         yield f"The versions differ: {difference}."
     for difference in tuning_differences(old.tuning or {}, new.tuning or {}):
         yield f"What sets the speed differs: {difference}."
-    if old.commit != new.commit:
+    if old.commit and new.commit and old.commit != new.commit:
         yield f"The commits differ: {str(old.commit)[:12]} → {str(new.commit)[:12]}."
     elif old.code != new.code:
         yield "The code of benchbed, of the adapter or of the subject differs."

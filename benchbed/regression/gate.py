@@ -185,9 +185,13 @@ def _limits_of_timing(pairs: Pairs, sweep: Sweep) -> Iterator[str]:
     if any(record.status != Status.OK for record in pairs.records):
         return
     rows = [record_row(record) for record in pairs.records]
-    if any(map(coverage.is_cut_short, rows)):
-        advice = coverage.how_to_cover_more(bool(sweep.seconds))
-        yield " ".join([f"{pairs.case}:", *coverage.limits_of(rows), advice])
+    sentences = coverage.limits_of(rows)
+    if base_crash := pairs.records[0].crash:
+        sentences.append(f"Few steps were timed, because the base crashed later on: {base_crash}.")
+    elif any(map(coverage.is_cut_short, rows)):
+        sentences.append(coverage.how_to_cover_more(bool(sweep.seconds)))
+    if sentences:
+        yield " ".join([f"{pairs.case}:", *sentences])
     for role, row, record in zip(("base", "head"), rows, pairs.records, strict=True):
         where = f"{pairs.case}: on the {role}"
         if row.speed_note:

@@ -74,4 +74,7 @@ def _signed(metric: str, change: float) -> str:
         return f"{change:+.1%}"
     if unit == "share":
         return f"{100 * change:+.2f} points"
-    return ("-" if change < 0 else "+") + (tables.FORMATS[unit](abs(change)) if change else "0")
+    size = tables.FORMATS[unit](abs(change))
+    if size.partition(" ")[0] == "0":
+        return "0"
+    return f"{'-' if change < 0 else '+'}{size}"

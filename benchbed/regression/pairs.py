@@ -41,7 +41,11 @@ class Pairs:
             elif all(self._open(members, at) for at in order):
                 complete_round(members, partial(self._time, wanted), lambda _: extras)
 
-        if all(member.ok for member in members):
+        # Only the base is forgiven: a head that crashes where the base does not is broken.
+        if members[0].forgive_late_crash(self._length):
+            members[1].take_back()
+            self.add(wanted)
+        elif all(member.ok for member in members):
             base, head = map(_readings, members)
             head["time"] *= self._work_ratio()
             self.readings.append((base, head))

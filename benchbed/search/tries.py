@@ -48,7 +48,7 @@ class Tries:
             record = new_record(self.host, case)
             measure(record)
             self.keep(record)
-            warn(f"{record.case}: {record.status}")
+            warn(f"{record.planned_case}: {record.status}")
         if record.status not in {Status.OK, *answers}:
             raise CaseFailed(record.status, f"at batch {case.batch_size}, {record.reason}")
         return record

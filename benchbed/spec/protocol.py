@@ -118,6 +118,7 @@ class Closing(msgspec.Struct, kw_only=True):
     checks: list[Check] = []
     unmoved: list[str] = []
     uncounted: Uncounted | None = None
+    count_is_assumed: bool = False
     missed_updates: bool = False
     stopped_updating: bool = False
 

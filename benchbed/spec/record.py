@@ -195,14 +195,20 @@ class Record(msgspec.Struct, kw_only=True):
     rounds: list[Round] = []
     log: str | None = None  # the end of a failed worker's output
     stacks: str | None = None  # where a stalled worker stood
+    crashed_after: Positive | None = None  # steps of a first try, so that fewer were then timed
+    crash: str | None = None  # the reason for that
+    count_is_assumed: bool = False  # nothing confirms that a step holds `batch_size` samples
     failed_resume: str | None = None  # why a resume could not add a round to the verified ones
 
     @property
     def planned_case(self) -> Case:
-        """The case as it was asked for, before the default number of threads was filled in."""
-        if self.case.id == self.id:
-            return self.case
-        return msgspec.structs.replace(self.case, threads=None)
+        """The case as it was asked for, before the default threads and heap were filled in."""
+        for threads in (self.case.threads, None):
+            for heap in (self.case.heap, "steady"):
+                case = msgspec.structs.replace(self.case, threads=threads, heap=heap)
+                if case.id == self.id:
+                    return case
+        return self.case
 
     def __post_init__(self) -> None:
         for one in self.rounds:

@@ -18,7 +18,7 @@ Stored = TypeVar("Stored", Record, Sweep)
 
 def scrub(stored: Stored) -> Stored:
     if isinstance(stored, Record):
-        names = "reason", "log", "stacks", "why_no_twin", "failed_resume"
+        names = "reason", "log", "stacks", "why_no_twin", "failed_resume", "crash"
         texts = {name: getattr(stored, name) for name in names}
         return replace(stored, **{name: text and scrub_text(text) for name, text in texts.items()})
     return replace(_with_paths(stored, _scrub_path), function=None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from benchbed.probes import gpu
 from benchbed.spec import Case, Status
@@ -46,6 +47,8 @@ def add_rounds(
             group.measure(length)
         for record in group.crowded_out:
             add_rounds(host, [[record]], keep, length)
+        if group.cut_short:
+            waiting.append(group.cut_short)
 
 
 class _Group:
@@ -62,6 +65,7 @@ class _Group:
         if (card := host.card(case)) and (others := gpu.process_count(card)):
             self._contention = f"{others} other process(es) held the GPU"
         self.crowded_out: list[Record] = []  # out of memory in company, so owed a try alone
+        self.cut_short: list[Record] = []  # crashed late, so owed a try with fewer steps
 
     def fill(self, waiting: list[list[Record]], on_open: Callable[[Record], None]) -> None:
         """Open cases from the front of the list, side by side as far as cores and memory allow."""
@@ -128,7 +132,8 @@ class _Group:
                 turns.time_in_turns(members, length)
                 turns.time_calls(members, self._sweep.round_seconds)
 
-        complete_round(self._members, timing, self._extras, self._end, self._most_at_once)
+        end = partial(self._end, length)
+        complete_round(self._members, timing, self._extras, end, self._most_at_once)
 
     def _extras(self, member: Member) -> Extras:
         sweep, case = self._sweep, member.record.case
@@ -142,7 +147,10 @@ class _Group:
             observation=has_statistics and self._host.kind.is_users_code,
         )
 
-    def _end(self, member: Member) -> None:
+    def _end(self, length: Length, member: Member) -> None:
+        if member.forgive_late_crash(length):
+            self.cut_short.append(member.record)
+            return
         usage = member.round.usage
         usage.contention = self._contention or usage.contention
         if not (self._sweep.epochs or member.is_first):
@@ -152,8 +160,7 @@ class _Group:
     def _release(self, member: Member, in_company: bool) -> None:
         record = member.record
         if record.status == Status.OUT_OF_MEMORY and in_company:
-            record.rounds = [one for one in record.rounds if one is not member.round]
-            record.status, record.reason, record.log = Status.OK, None, None
+            member.take_back()
             self.crowded_out.append(record)
             return
         self._keep(record, member.weights if member.ok else None)

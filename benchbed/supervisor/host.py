@@ -58,6 +58,7 @@ class Host:
         self._surveys: dict[str, Survey | CaseFailed] = {}
         self._preambles: dict[Launch, Preamble] = {}
         self._file_variables: Variables = {}
+        self._declared: dict[str, Declaration] = {}
         self._children: set[Child] = set()
         self._abandoned = threading.Event()
         self._reading_preamble = threading.Lock()
@@ -140,6 +141,7 @@ class Host:
         request = FindSubjects(self.workspace.adapter(label), self.code)
         found: SubjectFile = self._ask_once(server, label, request, SubjectFile)
         self._file_variables.update(found.variables)
+        self._declared.update({one.name: one for one in found.declarations})
         return found.declarations
 
     def _preamble(self, label: str) -> Preamble:
@@ -273,7 +275,16 @@ class Host:
         return describe_machine(variables)
 
     def resolve(self, case: Case) -> Case:
-        return msgspec.structs.replace(case, threads=case.threads or self.machine.cpus)
+        """Fill in what the case leaves open. Its id stays that of the case as it was planned."""
+        heap = case.heap
+        # A steady heap can make a step several times as fast as it is in plain Python.
+        if self.kind.is_users_code and not self._asks_for_heap(case):
+            heap = "default"
+        return msgspec.structs.replace(case, threads=case.threads or self.machine.cpus, heap=heap)
+
+    def _asks_for_heap(self, case: Case) -> bool:
+        declaration = self._declared.get(str(case.subject))
+        return "heap" in self.sweep.axes or bool(declaration and "heap" in declaration.axes)
 
     def _sets_threads(self, case: Case) -> bool:
         """Unless the case asks for a number of threads, a user's own variables choose it."""

@@ -7,13 +7,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from benchbed.probes.machine import allowed_cpus
-from benchbed.spec import Case, Status
+from benchbed.spec import BenchbedError, Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import Block, Opening, Origin, Score
 from benchbed.spec.record import Level, Record, Round
 from benchbed.supervisor import twins
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
+from benchbed.supervisor.stretches import Length
+
+_LATE_CRASH_S = 0.5
+_PASS_TOLERANCE = 0.1  # batches that are packed at random vary a little in number
 
 
 def new_record(host: Host, case: Case) -> Record:
@@ -110,6 +114,8 @@ class Member:
             self.end()
             return
         opening = self.opening
+        if not self.is_first:
+            self._require_same_data()
         with self.awake() as worker:
             worker.settle(opening)
             self.round = Round(
@@ -236,9 +242,35 @@ class Member:
         measured.stopped_updating = closing.stopped_updating
         earlier = closing.unmoved if self.is_first else record.unmoved
         record.unmoved = [name for name in closing.unmoved if name in earlier]
+        record.count_is_assumed = closing.count_is_assumed
         record.uncounted = record.uncounted or closing.uncounted
         record.sources |= self.worker.child.sources
         record.failed_resume = record.log = record.stacks = None
+
+    def forgive_late_crash(self, length: Length) -> bool:
+        """Code may allow only so many steps, as a one-cycle schedule does. If it crashed well into
+        its first long stretch, reset the record for a try with fewer steps, and say so."""
+        record = self.record
+        is_late = length.is_limit and self.round.seconds >= _LATE_CRASH_S
+        if record.status != Status.CRASHED or not (is_late and self.is_first) or record.crash:
+            return False
+        record.crashed_after, record.crash = self.worker.steps_taken, record.reason
+        self.take_back()
+        return True
+
+    def take_back(self) -> None:
+        """Remove this round and its failure from the record, so that the round can be repeated."""
+        record = self.record
+        record.rounds = [one for one in record.rounds if one is not self.round]
+        record.status, record.reason, record.log = Status.OK, None, None
+
+    def _require_same_data(self) -> None:
+        before, now = self.record.rounds[0].pass_steps, self.opening.pass_steps
+        if before and now and not math.isclose(before, now, rel_tol=_PASS_TOLERANCE):
+            raise BenchbedError(
+                f"the data of {self.record.planned_case} has changed: a pass had {before:,} "
+                f"batches, and now has {now:,}. Restore it, or start a new run."
+            )
 
     def _post_mortem(self, failure: CaseFailed) -> None:
         if self.round.epochs:

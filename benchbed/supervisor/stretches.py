@@ -1,6 +1,7 @@
 """How many steps a round times, and in blocks of what size."""
 
 import math
+import statistics
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ _SHARE_OF_BUDGET = 0.75  # the rest is for building and checking
 _SHORTEST_STRETCH_S = 1.0
 # A stretch that has to be cut short is cut at a multiple of this, which most periods divide.
 _ROUND_NUMBER = 200
+_LARGEST_PAUSE_SHARE = 0.05  # of a stretch. A larger pause must be met more often to be weighed
 _LEAST_TURN_S = 0.00125  # a turn counts as at least this long, or trivial steps would take for ever
 
 
@@ -44,6 +46,9 @@ class Stretch(ABC):
         self.pass_steps: int | None = None
         self._last_block = 0
         self._first_guess_s = step_s
+
+    def note_pause(self, steps: int, seconds: float) -> None:  # noqa: B027
+        """Take note of a block's time apart from its wait for batches, which may hold a pause."""
 
     def add(self, steps: int, seconds: float, pass_steps: int | None) -> None:
         self.steps += steps
@@ -102,7 +107,8 @@ class LongStretch(Stretch):
     """Lasts at least 1,000 steps and a second, rounded up to whole passes over the batches.
 
     Any run of consecutive steps that is as long as a pass holds each batch once, and one restart.
-    If the time limit does not allow all of that, it ends at the last round number that it does.
+    A long pause makes the stretch longer, until it is a small part of the whole. If the time limit
+    does not allow all of that, the stretch ends at the last round number that it does allow.
     """
 
     def __init__(
@@ -110,13 +116,22 @@ class LongStretch(Stretch):
     ) -> None:
         super().__init__(step_s)
         self._limit_s, self._has_passes, self.pass_steps = limit_s, has_passes, pass_steps
+        self._timings: list[tuple[int, float]] = []
+        self._least_s = min(_SHORTEST_STRETCH_S, limit_s)
+
+    def note_pause(self, steps: int, seconds: float) -> None:
+        self._timings.append((steps, seconds))
+        usual_step_s = statistics.median(seconds / steps for steps, seconds in self._timings)
+        pause_s = max(seconds - steps * usual_step_s for steps, seconds in self._timings)
+        least_s = max(_SHORTEST_STRETCH_S, pause_s / _LARGEST_PAUSE_SHARE)
+        self._least_s = min(least_s, self._limit_s)
 
     def goal(self) -> int:
         affordable = self.steps + max(0, int((self._limit_s - self.seconds) / self.step_s))
         if self._has_passes and not self.pass_steps:
             return max(1, affordable)  # the first pass has not ended yet
         pass_steps = self.pass_steps or 1
-        least_by_time = min(_SHORTEST_STRETCH_S, self._limit_s) / self.step_s
+        least_by_time = self._least_s / self.step_s
         wanted = _round_up(_round_up(least_by_time, LONG_STRETCH_STEPS), pass_steps)
         if self.steps <= wanted <= affordable:
             return wanted

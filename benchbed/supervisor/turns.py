@@ -41,6 +41,7 @@ def time_in_turns(members: Sequence[Member], length: Length) -> None:
             lead_in = int(is_cold and not member.host.kind.has_periodic_work)
             block = _take_turn(member, stretch.next_block(wanted[member]), lead_in)
             if block:
+                stretch.note_pause(block.steps, _busy_seconds(block))
                 stretch.add(block.steps, block.seconds, block.pass_steps)
             if not block or stretch.is_done():
                 del stretches[member]
@@ -69,11 +70,18 @@ def time_in_step(members: Sequence[Member], length: Length) -> None:
         wanted = min(wanted, *(m.worker.block_steps(_PREFETCHING_SECONDS[1]) for m in members))
         steps, blocks = stretch.next_block(wanted), []
         for member in random.Random().sample(list(members), len(members)):
-            if not (block := _take_turn(member, steps)):
-                return
-            blocks.append(block)
+            if block := _take_turn(member, steps):
+                blocks.append(block)
+        if len(blocks) < len(members):
+            return  # only now, so that a fault that both sides have shows in both
         seconds = statistics.fmean(block.seconds for block in blocks)
+        stretch.note_pause(steps, max(map(_busy_seconds, blocks)))
         stretch.add(steps, seconds, _longest([block.pass_steps for block in blocks]))
+
+
+def _busy_seconds(block: Block) -> float:
+    """A loader's restart is left out, since whole passes already give it its true weight."""
+    return block.seconds - (block.input_wait_s or 0)
 
 
 def _take_turn(member: Member, steps: int, lead_in: int = 0) -> Block | None:
@@ -96,11 +104,11 @@ def _warm_up(members: Sequence[Member], length: Length, turn_s: float) -> None:
     untimed = max(member.worker.steps_taken for member in members)
     if not leader.is_first:
         untimed = (leader.record.rounds[0].first_step or 0) - 2
-    elif pass_steps := leader.opening.pass_steps:
+    elif (pass_steps := leader.opening.pass_steps) and not leader.record.crashed_after:
         # The first pass fills caches and compiles for new shapes, which a long run does only once.
         most_s = _FIRST_PASS_SHARE * length.seconds
         if pass_steps * leader.worker.step_s <= most_s:
-            leader.warm_up_to(pass_steps, most_s)
+            leader.warm_up_to(pass_steps - 1, most_s)
             untimed = max(untimed, leader.worker.steps_taken)
     for member in members:
         if member.ok:
@@ -114,6 +122,8 @@ def _stretch(members: Sequence[Member], length: Length, least_blocks: int = 1) -
         return TimedStretch(step_s, length.seconds, least_blocks)
     if not members[0].is_first:
         return FixedStretch(step_s, members[0].record.rounds[0].steps)
+    if reach := min(filter(None, (m.record.crashed_after for m in members)), default=None):
+        return FixedStretch(step_s, max(1, (reach - members[0].worker.steps_taken) // 2))
     has_passes = any(member.opening.restarts_batches for member in members)
     pass_steps = _longest([member.opening.pass_steps for member in members])
     return LongStretch(step_s, length.seconds, has_passes, pass_steps)

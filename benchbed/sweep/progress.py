@@ -56,14 +56,14 @@ class Progress:
         """A group's cases finish together, so their opening counts as half of their way."""
         self._opened += 1
         if self._on_terminal or in_notebook() or time.monotonic() - self._shown > _QUIET_S:
-            self._show(f"{record.case}: opening")
+            self._show(f"{record.planned_case}: opening")
 
     def finished(self, record: Record) -> None:
         contention = record.rounds[-1].usage.contention if record.rounds else None
         if contention and not self._warned:
-            warn(f"warning: {contention} while {record.case} was timed")
+            warn(f"warning: {contention} while {record.planned_case} was timed")
             self._warned = True
-        self.advance(f"{record.case}: {record.status}")
+        self.advance(f"{record.planned_case}: {record.status}")
 
     def advance(self, what: str) -> None:
         self._done += 1

@@ -142,6 +142,10 @@ def _continued(folder: RunFolder, new: Manifest) -> Manifest:
     ]
     if not changes and is_long(old.sweep) != is_long(new.sweep):
         changes.append(f"seconds {old.sweep.seconds or 'unset'} → {new.sweep.seconds or 'unset'}")
+    if kind_of(new.sweep).is_users_code and ("heap" in old.sweep.axes) != (
+        "heap" in new.sweep.axes
+    ):
+        changes.append("whether heap is given")
     for key, name in (("data", "the data"), ("init", "the starting weights")):
         if old.inputs.get(key) != new.inputs.get(key):
             changes.append(name)

@@ -103,7 +103,7 @@ def _exportable(results: Results) -> list[tuple[Any, Record, Row, str]]:
     if not verified:
         raise BenchbedError("nothing to export: no case is ok")
     extra = varying([row for *_, row in verified], ("threads", "run"))
-    return [(m, r, row, f"{r.case} {label(row, extra)}".strip()) for m, r, row in verified]
+    return [(m, r, row, f"{r.planned_case} {label(row, extra)}".strip()) for m, r, row in verified]
 
 
 def as_pytest_benchmark(results: Results) -> str:

@@ -36,10 +36,11 @@ class StatedCount:
             is_count = False
         if is_count and self._least <= int(value) < 2**40:
             return int(value)
+        verb = "gives" if self.function else "is"
         raise CaseFailed(
             Status.CRASHED,
-            f"the Step's {self._name} must be a whole number of at least {self._least}, or a "
-            f"function of the batch that returns one. It is {repr(value)[:60]}",
+            f"the Step's {self._name} {verb} {repr(value)[:60]}, but {self._name} must be a whole "
+            f"number of at least {self._least}",
         )
 
 
@@ -59,6 +60,7 @@ class InferredSamples:
         self._reason: str | None = None  # why no count can be given
         self._doubt: str | None = None  # the same, unless the model's inputs bear the count out
         self._short_batch: int | None = None
+        self._is_square = False  # its first two axes both have the batch size
         if not has_batches and batch_size is None:
             self._reason = "the subject has no batch_size and no batches"
 
@@ -80,6 +82,8 @@ class InferredSamples:
         if not 0 < found <= expected:
             self._reason = self._other_size(found)
             return expected
+        if found < expected and self._is_square:
+            self._reason = f"either axis of a batch of shapes {self._shapes} could hold its samples"
         self._short_batch = found if found < expected else None
         return found
 
@@ -102,6 +106,8 @@ class InferredSamples:
         for place, size in sizes.items():
             if size == self.batch_size:
                 matches.setdefault(place.size, place)
+        has_both_axes = "first axis" in matches and "second axis" in matches
+        self._is_square = has_both_axes and shapes.shares_second_axis(batch)
         self._place = matches.get("first axis") or matches.get("length")
         if self._place is None and "second axis" in matches:
             self._place = matches["second axis"]
@@ -131,6 +137,10 @@ class InferredSamples:
         # With batches, the model's inputs vary with the step that happened to be watched.
         model_inputs = len(calls) if self._shapes else sorted(set(received))
         return Uncounted(reason, f"{self._shapes} {model_inputs}")
+
+    def is_assumed(self, calls: list[ModelCall]) -> bool:
+        """Whether the count is only `batch_size`, with no shapes to confirm it."""
+        return self._place is None and not self._reason and not self._received(calls)
 
     def _received(self, calls: list[ModelCall]) -> list[int]:
         """For each model and each size in its inputs, the sum of that size over the calls."""

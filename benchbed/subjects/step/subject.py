@@ -20,7 +20,7 @@ from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, wrong
 from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening
-from benchbed.spec.record import Check, Level, Uncounted
+from benchbed.spec.record import Check, Level
 from benchbed.subjects.base import Done, Phases, Subject, Work
 from benchbed.subjects.step import invariants, twin
 from benchbed.subjects.step.blame import blamed
@@ -212,7 +212,7 @@ class StepSubject(Subject):
             closing.unmoved = [name for name in self._start if name not in moved]
         else:
             self._check_still()
-        closing.uncounted = self._check_count()
+        self._check_count(closing)
         return closing
 
     def _check_timed_updates(self, closing: Closing) -> None:
@@ -233,14 +233,15 @@ class StepSubject(Subject):
                 "gradient scaler skip the updates, or has the learning rate reached zero?"
             )
 
-    def _check_count(self) -> Uncounted | None:
+    def _check_count(self, closing: Closing) -> None:
         """Compare the inferred count with what the model receives in one more step."""
         inferred = self._runner.inferred
         if inferred is None:
-            return None
+            return
         with self.phase("compiling"), self.toolkit.model_calls(self._runner.trains) as calls:
             samples = self.run(1)[1].samples
-        return inferred.judge(calls, samples)
+        closing.uncounted = inferred.judge(calls, samples)
+        closing.count_is_assumed = inferred.is_assumed(calls)
 
     def diagnose(self, epochs: int) -> Diagnosis:
         opening = self.open()
