@@ -50,11 +50,35 @@ def run(
     client: Any = None,
     **options: Any,
 ) -> "DataFrame":
-    """Run a sweep, save it, and give a row for each case. `attrs["path"]` is the run's folder.
+    """Measure a sweep, save it, and print its summary.
 
-    `sweep` is a function under `@benchbed.subject`, a file of such functions, or a sweep file.
-    Without it, the built-in MLP is measured. In a notebook, an interrupt gives the rows that are
-    finished. Each axis takes a value or a list, and so do a subject's own.
+    Parameters
+    ----------
+    sweep : function or path, optional
+        A function under `@benchbed.subject`, a file of such functions (`bench.py`, or
+        `bench.py:train` for one of them), or a TOML sweep file. The default is the built-in model.
+    out : path, optional
+        The folder for the run. The default is a new one under `results/`.
+    resume : bool, default False
+        Go on with the run in `out`.
+    scheduler : str, optional
+        The address of a Dask scheduler on which to run the cases.
+    client : distributed.Client, optional
+        The same, as a client that is already connected.
+    **options
+        The axes and settings listed below, and a subject's own axes. Give an axis a value or a
+        list of values.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each case. `attrs["path"]` is the run's folder. In a notebook, an interrupt
+        returns the rows that are finished.
+
+    Examples
+    --------
+    >>> frame = benchbed.run(train, batch_size=[32, 256], device="cpu")
+    >>> frame[["batch_size", "samples_per_s", "speedup"]]
     """
     folder = RunFolder.at(out, resume)
     try:
@@ -106,10 +130,30 @@ def _with_plot(folder: RunFolder) -> Results:
 def tune(
     sweep: Source = None, *, out: PathLike | None = None, resume: bool = False, **options: Any
 ) -> "DataFrame":
-    """Search for the largest, the fastest and the recommended batch size, and give a row for each
-    combination of the other axes. `attrs["path"]` is the run that holds the tries.
+    """Search for the largest, the fastest and the recommended batch size.
 
-    With `target_accuracy`, it searches batch size and learning rate for the shortest time to it.
+    Parameters
+    ----------
+    sweep : function or path, optional
+        A function under `@benchbed.subject`, a file of such functions (`bench.py`, or
+        `bench.py:train` for one of them), or a TOML sweep file. The default is the built-in model.
+    out : path, optional
+        The folder for the run. The default is a new one under `results/`.
+    resume : bool, default False
+        Go on with the run in `out`.
+    **options
+        The axes and settings of `run`. One `batch_size` is where the search starts, and several
+        are its bounds. With `target_accuracy`, it searches for the batch size and learning rate
+        that reach that accuracy soonest.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each combination of the other axes. `attrs["path"]` is the run with the tries.
+
+    Examples
+    --------
+    >>> benchbed.tune(train, memory_limit="8GiB").recommended_batch_size
     """
     folder = RunFolder.at(out, resume)
     return to_frame(
@@ -148,9 +192,27 @@ def report(
     title: str | None = None,
     baseline: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Write one HTML page that needs no network, and give its path.
+    """Write one HTML page that needs no network.
 
-    `results` are paths, or a frame from `run` or `load`, with the rows that you have kept of it.
+    Parameters
+    ----------
+    results : DataFrame, path or list of paths
+        Stored runs, or a frame from `run` or `load`. Only the rows that are in the frame are shown.
+    out : path
+        The page to write. Its name must end in `.html`.
+    title : str, optional
+        The default names what was measured.
+    baseline : dict, optional
+        What the speed-ups are against, such as `{"mode": "eager"}`.
+
+    Returns
+    -------
+    pathlib.Path
+        The page.
+
+    Examples
+    --------
+    >>> benchbed.report(frame.query("device == 'gpu'"), "report.html")
     """
     from benchbed.views.report import write_report
 
@@ -173,9 +235,25 @@ def report(
 def load(
     *paths: PathLike, samples: float | None = None, baseline: Mapping[str, Any] | None = None
 ) -> "DataFrame":
-    """A row for each case of some runs, folders of runs, Julia logs or pytest-benchmark files.
+    """Read stored runs, or other tools' results.
 
-    Imported rows get a throughput only if `samples` says how many each timing trained on.
+    Parameters
+    ----------
+    *paths : path
+        Runs, folders of runs, Julia logs or pytest-benchmark files.
+    samples : float, optional
+        How many samples each imported timing trained on. Without it, those rows have no throughput.
+    baseline : dict, optional
+        What the speed-ups are against, such as `{"mode": "eager"}`. The default is the run's own.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each case, as from `run`.
+
+    Examples
+    --------
+    >>> benchbed.load("results/before", "results/after")
     """
     results = Results(paths, _warning, samples, parse_baseline(baseline or {}))
     for message in mixture_warnings(results.rows):
@@ -184,21 +262,66 @@ def load(
 
 
 def load_samples(*paths: PathLike) -> "DataFrame":
-    """A row for each timed block."""
+    """Read the timed blocks of stored runs.
+
+    Parameters
+    ----------
+    *paths : path
+        Runs, or folders of runs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each block, with its case, `round`, `steps`, `seconds` and `samples_per_s`.
+
+    Examples
+    --------
+    >>> benchbed.load_samples("results/first").plot(x="block", y="samples_per_s")
+    """
     return Results(paths, _warning).samples()
 
 
 def load_epochs(*paths: PathLike) -> "DataFrame":
-    """A row for each epoch of runs made with `epochs`."""
+    """Read the epochs of runs that were made with `epochs`.
+
+    Parameters
+    ----------
+    *paths : path
+        Runs, or folders of runs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each epoch, with its case, time, loss, accuracy and memory.
+
+    Examples
+    --------
+    >>> benchbed.plot.accuracy(benchbed.load_epochs("results/first"))
+    """
     return Results(paths, _warning).epochs()
 
 
 def compare(
     base: "PathLike | DataFrame", head: "PathLike | DataFrame", *, threshold: float | str = 0.03
 ) -> "DataFrame":
-    """A verdict for each case and metric of two runs: paths, or whole frames of one run each.
+    """Judge one stored run against another.
 
-    `attrs["notes"]` says what differs between the machines and libraries.
+    Parameters
+    ----------
+    base, head : path or DataFrame
+        Each is a run, a pytest-benchmark file, or the whole frame of one run.
+    threshold : float or str, default 0.03
+        The smallest change in time that matters, such as 0.03 or "3%".
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each case and metric, with its `verdict` and `change`. `attrs["notes"]` says what
+        differs between the machines and the libraries.
+
+    Examples
+    --------
+    >>> benchbed.compare("results/before", "results/after").query("verdict == 'slower'")
     """
     outcome = compare_runs(_run_path(base), _run_path(head), threshold, _warning)
     for note in outcome.notes:
@@ -207,18 +330,55 @@ def compare(
 
 
 def verify(sweep: Source = None, **options: Any) -> "DataFrame":
-    """Train without timing, hold every step to the reference, and give a row for each case."""
+    """Train without timing, and check every step.
+
+    Parameters
+    ----------
+    sweep : function or path, optional
+        A function under `@benchbed.subject`, a file of such functions (`bench.py`, or
+        `bench.py:train` for one of them), or a TOML sweep file. The default is the built-in model.
+    **options
+        The axes and settings of `run`. `epochs` says how long to train, by default one epoch.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each case, with its `status`, the `reason` for a failure, and `notes`.
+
+    Examples
+    --------
+    >>> benchbed.verify(train, device="gpu")[["status", "reason"]]
+    """
     return to_frame([one.to_columns() for one in verify_sweep(read_sweep(sweep, options))])
 
 
 def profile(
     sweep: Source = None, *, out: PathLike | None = None, memory: bool = False, **options: Any
 ) -> "DataFrame":
-    """One case's operators or kernels, by falling time. `out` is the trace file, for Perfetto.
-    `attrs` has `case`, `trace`, `kernels_per_step`, `copies_per_step` and `gpu_busy_share`.
+    """Find where one case spends its time, or its memory.
 
-    With `memory`, its lines of source by the host bytes that they allocate, and still hold.
-    `out` is then memray's flame graph, and `attrs` has `case` and `flame_graph`.
+    Parameters
+    ----------
+    sweep : function or path, optional
+        A function under `@benchbed.subject`, a file of such functions (`bench.py`, or
+        `bench.py:train` for one of them), or a TOML sweep file. The default is the built-in model.
+    out : path, optional
+        Where to write the trace for Perfetto, or with `memory` the flame graph.
+    memory : bool, default False
+        List lines of source by the host memory that they allocate, instead of operators by time.
+    **options
+        The axes of `run`, with one value each.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each operator or kernel, slowest first. `attrs` has `case`, `trace`,
+        `kernels_per_step`, `copies_per_step` and `gpu_busy_share`. With `memory`, there is a row
+        for each line, and `attrs` has `case` and `flame_graph`.
+
+    Examples
+    --------
+    >>> benchbed.profile(train, batch_size=256).head()
     """
     try:
         if memory:

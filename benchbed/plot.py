@@ -31,69 +31,277 @@ __all__ = [
 
 
 def throughput(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """Samples a second against batch size."""
+    """Plot samples a second against batch size.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.throughput(benchbed.load("results/first"))
+    """
     return draw(charts.THROUGHPUT, _rows(frame), ax)
 
 
 def speedup(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """Each case's speed over its baseline's, with the interval."""
+    """Plot each case's speed-up over its baseline, with the interval.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.speedup(benchbed.load("results/first"))
+    """
     return draw(charts.SPEEDUP, _rows(frame), ax)
 
 
 def latency(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """The median and 99th-percentile time of a call. On `ax`, the median alone."""
+    """Plot the median and the 99th-percentile time of a call.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure. They show only the median.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.latency(benchbed.load("results/first"))
+    """
     return draw(charts.LATENCY, _rows(frame), ax)
 
 
 def peak_share(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """Useful FLOP/s as a share of the device's rate in a large matrix product."""
+    """Plot useful FLOP/s as a share of the device's rate in a large matrix product.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.peak_share(benchbed.load("results/first"))
+    """
     return draw(charts.PEAK_SHARE, _rows(frame), ax)
 
 
 def payback(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """The steps after which the GPU, or compiling, has paid for its set-up."""
+    """Plot the steps after which the GPU, or compiling, has paid for its set-up.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.payback(benchbed.load("results/first"))
+    """
     return draw(charts.PAYBACK, _rows(frame), ax)
 
 
 def time_to_target(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """Training time until the target accuracy, against batch size."""
+    """Plot the training time until the target accuracy, against batch size.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.time_to_target(benchbed.load("results/first"))
+    """
     return draw(charts.TIME_TO_TARGET, _rows(frame), ax)
 
 
 def gpu_speedup(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """GPU over CPU speed, with the break-even batch size."""
+    """Plot the GPU's speed over the CPU's, and mark the batch size at which they are equal.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.gpu_speedup(benchbed.load("results/first"))
+    """
     return draw(charts.GPU_SPEEDUP, charts.gpu_over_cpu(_rows(frame)), ax)
 
 
 def sparse_crossover(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """Sparse and masked over dense speed by density, with the crossover."""
+    """Plot sparse and masked speed over dense speed, and mark the density of equal speed.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.sparse_crossover(benchbed.load("results/first"))
+    """
     return draw(charts.SPARSE, charts.sparse_over_dense(_rows(frame)), ax)
 
 
 def allocations(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """Host bytes and allocations a step; totals, for imported rows. On `ax`, the bytes alone."""
+    """Plot the host's bytes and allocations a step. Imported rows show their totals.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure. They show only the bytes.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.allocations(benchbed.load("results/first"))
+    """
     rows = _rows(frame)
     per_step = any(row.get("alloc_bytes_per_step") is not None for row in rows)
     return draw(charts.ALLOCATIONS if per_step else charts.TOTAL_ALLOCATIONS, rows, ax)
 
 
 def gc(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """The collector's share of the time, and page faults. On `ax`, the share alone."""
+    """Plot the garbage collector's share of the time, and the page faults a step.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure. They show only the share.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.gc(benchbed.load("results/first"))
+    """
     return draw(charts.GC, _rows(frame), ax)
 
 
 def memory(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """Peak host and device memory. On `ax`, the host's alone."""
+    """Plot the peak memory of the host and of the device.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure. They show only the host's memory.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.memory(benchbed.load("results/first"))
+    """
     return draw(charts.MEMORY, _rows(frame), ax)
 
 
 def epochs(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """Memory and time by epoch, from `load_epochs`. On `ax`, host memory alone."""
+    """Plot memory and time by epoch.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.load_epochs`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure. They show only the host's memory.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.epochs(benchbed.load_epochs("results/first"))
+    """
     return draw(charts.EPOCHS, _epoch_rows(frame), ax)
 
 
 def accuracy(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
-    """Test accuracy against training time, from `load_epochs`."""
+    """Plot test accuracy against training time.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.load_epochs`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.accuracy(benchbed.load_epochs("results/first"))
+    """
     return draw(charts.ACCURACY, _epoch_rows(frame), ax)
 
 

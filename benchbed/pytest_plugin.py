@@ -17,7 +17,25 @@ def _benchbed_hosts() -> Iterator[dict]:
 
 @pytest.fixture
 def benchbed_case(benchmark: Any, _benchbed_hosts: dict) -> Callable[..., dict[str, Any]]:
-    """Call it with a subject, if any, and the axes of one case. Gives the `extra_info`."""
+    """A fixture that measures one verified case through pytest-benchmark.
+
+    Parameters
+    ----------
+    subject : function or path, optional
+        As for `benchbed.run`. The default is the built-in model.
+    **options
+        The axes of the case, with one value each.
+
+    Returns
+    -------
+    dict
+        The benchmark's `extra_info`, with the speed and the allocations.
+
+    Examples
+    --------
+    >>> def test_training(benchbed_case):
+    ...     assert benchbed_case(train, batch_size=32)["alloc_bytes_per_step"] < 50e6
+    """
     # Here, since every pytest run in the environment loads this module.
     import msgspec
 

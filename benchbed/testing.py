@@ -34,10 +34,31 @@ _VARIATIONS: list[dict[str, Any]] = [
 
 
 def check_backend(backend: str, *, device: str | None = None) -> dict[str, str]:
-    """Put an adapter through small cases on every axis, in real workers, on each of its devices.
+    """Run an adapter on small cases of every axis, in real workers.
 
-    It may decline any case with a reason, but must get right all that it accepts, and accept one.
-    Raises AssertionError if not. Gives each case's status.
+    The adapter may decline any case with a reason. It must accept at least one, and get right all
+    that it accepts.
+
+    Parameters
+    ----------
+    backend : str
+        A built-in name, a plug-in's name, or `module:attribute`.
+    device : str, optional
+        The default is every device that the adapter finds.
+
+    Returns
+    -------
+    dict
+        The status of each case, by its name.
+
+    Raises
+    ------
+    AssertionError
+        If a case fails, or if all are declined.
+
+    Examples
+    --------
+    >>> check_backend("keras_adapter:KerasBackend", device="cpu")
     """
     options = {"backend": backend, "device": device, "seconds": 0.02, "stats": False}
     statuses, faults = {}, []

@@ -43,7 +43,6 @@ def own_devices(tmp_path_factory):
     if (name := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, count = allowed_cpus(), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         os.sched_setaffinity(0, cores[int(name[2:]) % count :: count] or cores)
-    shared_servers.usual_environment.update(shared_servers.lasting(os.environ))
     yield
     shared_servers.SHARED.stop_all()
     assert not set(FRAMEWORKS) & set(sys.modules), "only a worker may import a framework"
@@ -58,6 +57,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def fork_servers(request, monkeypatch):
     if not {"own_servers", "all_cores"} & set(request.fixturenames):
         monkeypatch.setattr(host, "ServerPool", shared_servers.SharingPool)
+
+
+@pytest.fixture
+def keras_preloaded(monkeypatch):
+    """Importing Keras takes seconds, which each worker would otherwise spend again."""
+    monkeypatch.setattr(shared_servers, "extra_modules", ["keras"])
 
 
 @pytest.fixture

@@ -8,12 +8,13 @@ import os
 import sys
 from pathlib import Path
 
+from benchbed import backends
 from benchbed.spec.requests import Fork
-from benchbed.supervisor.pool import ServerPool
+from benchbed.supervisor.pool import NO_IMPORTS, Imports, ServerPool
 from benchbed.supervisor.processes import Launch
 from benchbed.worker import server as worker_server
 
-# No library reads these while it is imported.
+# No test depends on a library's having read one of these while it was imported.
 PER_TEST = (
     "PYTHONPATH",
     "PYTEST_CURRENT_TEST",
@@ -21,51 +22,70 @@ PER_TEST = (
     "MPLBACKEND",
     "GITHUB_STEP_SUMMARY",
     "PYTHONDONTWRITEBYTECODE",
+    "OPENBLAS_THREAD_TIMEOUT",
 )
-
-
-def lasting(variables):
-    return {name: value for name, value in dict(variables).items() if not name.startswith(PER_TEST)}
-
-
+# A test that sets one of these looks at the servers themselves.
+NEEDS_OWN_SERVERS = {"BENCHBED_TEST_MARK", "BENCHBED_START"}
+KINDS = (
+    "benchbed.subjects.mlp.kind",
+    "benchbed.subjects.mlp.inference",
+    "benchbed.subjects.step.kind",
+    "benchbed.subjects.step.subject",
+)
 FOLDER = str(Path(__file__).parent)
 PATH = os.pathsep.join([FOLDER, *sys.path])
 SHARED = ServerPool()
-usual_environment = {}
+extra_modules = []  # a test may name a library that all its workers import
 
 
 class SharingPool(ServerPool):
-    """Starts servers of its own only where a test has changed how they are started."""
+    def server(self, launch, imports, timeout, so_far=NO_IMPORTS):
+        variables = dict(launch.variables)
+        is_special = launch.early_variables or NEEDS_OWN_SERVERS & variables.keys()
+        has_plug_in = any(module.startswith("demo") for module in imports.modules)
+        if launch.python != sys.executable or is_special or has_plug_in:
+            return super().server(launch, imports, timeout, so_far)
+        lasting = {name: v for name, v in variables.items() if not name.startswith(PER_TEST)}
+        neutral = Launch(launch.python, FOLDER, (*lasting.items(), ("PYTHONPATH", PATH)))
+        widened = _widened(imports, variables.get("PLANTED_BACKEND"))
+        return _ForOneTest(SHARED.server(neutral, widened, timeout), variables)
 
-    def server(self, launch, imports, timeout):
-        variables = lasting(launch.variables)
-        is_usual = lasting(os.environ) == usual_environment and not launch.early_variables
-        is_usual &= (
-            launch.python == sys.executable and usual_environment.items() <= variables.items()
-        )
-        if not is_usual or any(module.startswith("demo") for module in imports.modules):
-            return super().server(launch, imports, timeout)
-        neutral = Launch(launch.python, FOLDER, (*variables.items(), ("PYTHONPATH", PATH)))
-        with_hook = imports._replace(modules=(*imports.modules, __name__))
-        return _ForOneTest(SHARED.server(neutral, with_hook, timeout), launch)
+
+def _widened(imports, planted_backend):
+    """One set of imports for each framework, so that one server does for all its tests."""
+    if imports == NO_IMPORTS:
+        return Imports((__name__,))
+    modules, variables = ["memray", __name__, *KINDS], ()
+    for name in ("numpy", *backends.FRAMEWORKS, "native"):
+        framework = backends.BUILT_IN[name]
+        is_wanted = framework.module in imports.modules or name == planted_backend
+        if is_wanted or name == "numpy":
+            modules += [framework.adapter.partition(":")[0], *framework.preloads]
+            modules += framework.compiler_preloads
+    # Keras chooses its backend as it is imported, which TensorFlow does too.
+    if "tensorflow" in modules or extra_modules:
+        variables = tuple(one for one in imports.variables if one[1] != "tensorflow")
+    if set(modules) & set(backends.FRAMEWORKS):
+        modules += extra_modules
+    return Imports(tuple(modules), variables)
 
 
 class _ForOneTest:
-    def __init__(self, server, launch):
-        self._server, self._variables = server, dict(launch.variables)
+    def __init__(self, server, variables):
+        self._server, self._variables = server, variables
 
     def __getattr__(self, name):
         return getattr(self._server, name)
 
     def ask(self, request, descriptors=()):
         if isinstance(request, Fork):
-            own = {k: v for k, v in self._variables.items() if k.startswith(PER_TEST)}
+            own = {name: v for name, v in self._variables.items() if name.startswith(PER_TEST)}
             request.environment = own | request.environment
         return self._server.ask(request, descriptors)
 
 
 def _become_worker_on_the_tests_path(*arguments, become_worker=worker_server.become_worker):
-    sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
+    sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)
     sys.dont_write_bytecode = bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
     become_worker(*arguments)
 

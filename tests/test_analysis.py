@@ -107,9 +107,10 @@ def test_a_backend_that_leads_only_between_its_stalls_is_not_called_fastest(stal
     results = results_of(store("stall", [steady, stalling]))
     speeds = {row.backend: row.samples_per_s for row in results.rows}
     assert (speeds["torch"] > speeds["numpy"]) == is_ahead
+    leader, other = ("torch", "numpy") if is_ahead else ("numpy", "torch")
     assert (
-        "too close to call between torch, numpy (torch's lead shrinks when every pause counts), "
-        f"and {'torch' if is_ahead else 'numpy'} reaches {max(speeds.values()):,.0f} samples/s"
+        f"too close to call between {leader}, {other}, "
+        f"and {leader} reaches {max(speeds.values()):,.0f} samples/s"
     ) in "\n".join(summarize(results))
 
 

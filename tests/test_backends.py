@@ -113,11 +113,12 @@ for axes in ({}, {"mode": "eager"}, {"feed": "stream"}, sparse, {"device": "cpu:
 
 
 @needs("keras", "jax")
-def test_the_documented_keras_adapter_conforms(monkeypatch):
+def test_the_documented_keras_adapter_conforms(monkeypatch, keras_preloaded):
     example = ROOT / "docs/examples/keras_adapter.py"
     assert len(example.read_text().splitlines()) < 100
     monkeypatch.syspath_prepend(example.parent)
     monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("PLANTED_BACKEND", "jax")  # so that its survey finds Keras imported too
     assert list(check_backend("keras_adapter:KerasBackend").values()).count("ok") >= 2
 
 

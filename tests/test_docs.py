@@ -1,5 +1,6 @@
 """The docs' examples and the notebooks run, and the docs name what exists."""
 
+import inspect
 import os
 import re
 import runpy
@@ -12,10 +13,12 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, needs
 
+import benchbed
 from benchbed.analysis.findings import DETECTORS
 from benchbed.spec.case import AXES
 from benchbed.spec.sweep import SETTINGS
 from benchbed.sweep.options import read_sweep
+from benchbed.testing import check_backend
 
 PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Blocks marked `console` need a GPU, a cluster or the reader's own repository.
@@ -108,3 +111,17 @@ assert 2 <= len(frame) < 500 and set(frame.status) == {{"ok"}}
     outputs = str(NotebookClient(notebook, timeout=120).execute().cells[0].outputs)
     assert "<progress" in outputs
     assert "resume=True" in outputs
+
+
+def test_every_public_function_documents_its_parameters_and_has_an_example():
+    public = [getattr(benchbed, name) for name in benchbed.__all__]
+    public += [getattr(benchbed.plot, name) for name in benchbed.plot.__all__]
+    public += [benchbed.backends.get, check_backend]
+    for function in filter(callable, public):
+        if function is benchbed.BenchbedError:
+            continue
+        text = inspect.getdoc(function)
+        described = " ".join(re.findall(r"^[*\w, ]+(?= :|$)", text, re.M))
+        for name, parameter in inspect.signature(function).parameters.items():
+            assert name in described or parameter.kind == parameter.POSITIONAL_ONLY, function
+        assert ">>> " in text and ("Returns" in text or inspect.isclass(function)), function

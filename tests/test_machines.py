@@ -56,7 +56,7 @@ def test_one_card_has_one_lock_however_it_is_named(two_cards):
 
 
 def test_doctor_names_the_card_that_is_really_busy(two_cards, monkeypatch):
-    from benchbed.sweep import doctor
+    from benchbed.diagnose import doctor
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     monkeypatch.setattr(gpu, "process_count", lambda card: int(card[0] == "T4"))

@@ -104,7 +104,8 @@ def test_an_honest_long_run_raises_no_finding(backend):
     frame = benchbed.run(backend=backend, device="cpu", workload="soak", epochs=9)
     assert frame.status[0] == "ok"
     assert frame.growth_bytes_per_step[0] == 0
-    assert set(frame.findings[0]) <= {"noisy", "slowdown"}  # these two are up to the machine
+    # These are up to the machine. TensorFlow leaves oneDNN off on some CPUs that have AVX-512.
+    assert set(frame.findings[0]) <= {"noisy", "slowdown", "handicapped"}
 
 
 def test_without_statistics_the_figures_are_null(tiny):
@@ -113,7 +114,9 @@ def test_without_statistics_the_figures_are_null(tiny):
     assert frame[["allocs", "gc_s", "peak_rss_bytes", "peak_device_bytes"]].isna().all(axis=None)
 
 
-def test_without_memray_allocations_are_null_with_the_reason(tiny, tmp_path, monkeypatch):
+def test_without_memray_allocations_are_null_with_the_reason(
+    tiny, tmp_path, monkeypatch, own_servers
+):
     (tmp_path / "memray.py").write_text("raise ImportError('no build for this platform')")
     monkeypatch.syspath_prepend(tmp_path)
     frame = benchbed.run(**tiny)

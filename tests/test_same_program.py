@@ -160,7 +160,7 @@ def test_a_loss_whose_memory_is_reused_is_copied(backend):
 def test_a_file_that_is_saved_during_a_run_stops_it(file, edit):
     Path("helper.py").write_text("")
     write(f"import helper; open({file!r}, 'a').write({edit!r} + '\\n')")
-    done = cli("run", "bench.py", out="run", **QUICK | {"rounds": 2})
+    done = cli("run", "bench.py", out="run", device="cpu", seconds=0.05, rounds=2)
     assert done.returncode == 2
     assert f"{file} changed while it was being measured" in done.stderr
     assert list(benchbed.load("run").rounds) == [1]

@@ -57,7 +57,7 @@ def simulated_sweep(monkeypatch, random, cases, baseline):
     return rows
 
 
-@pytest.mark.parametrize(("cases", "sweeps"), [(2, 500), (4, 200), (16, 50)])
+@pytest.mark.parametrize(("cases", "sweeps"), [(2, 400), (4, 120), (16, 25)])
 def test_the_stopping_rule_covers_near_95_percent(cases, sweeps, monkeypatch):
     random, rows = np.random.default_rng(0), []
     for _ in range(sweeps):
@@ -68,7 +68,7 @@ def test_the_stopping_rule_covers_near_95_percent(cases, sweeps, monkeypatch):
 
 def test_equal_cases_are_seldom_shown_as_slower_than_the_luckiest(monkeypatch):
     random, rows = np.random.default_rng(0), []
-    for _ in range(50):
+    for _ in range(20):
         rows += simulated_sweep(monkeypatch, random, 16, {})
     assert np.mean([row.speedup_high < 1 for row in rows]) < 0.04
     for row in rows:

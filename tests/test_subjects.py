@@ -11,7 +11,8 @@ from helpers import ROOT, cli, eventually, marked_processes, needs
 
 import benchbed
 from benchbed import BenchbedError
-from benchbed.supervisor import twins
+from benchbed.supervisor import host, twins
+from benchbed.supervisor.pool import ServerPool
 
 FILE = ROOT / "tests/planted_subjects.py"
 QUICK = {"device": "cpu", "seconds": 0.05, "rounds": 1}
@@ -213,7 +214,9 @@ def test_a_convnet_with_a_loader_leaves_no_process_behind(monkeypatch):
         "numpy_model",
     ],
 )
-def test_each_frameworks_example(name):
+def test_each_frameworks_example(name, monkeypatch):
+    if name == "keras_model":  # no other test would use its servers, which hold several frameworks
+        monkeypatch.setattr(host, "ServerPool", ServerPool)
     frame = benchbed.run(
         ROOT / f"benchmarks/subjects/{name}.py", batch_size=64, stats=False, **QUICK
     )

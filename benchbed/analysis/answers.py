@@ -54,18 +54,25 @@ def _speed(row: Row) -> str:
 
 def best_batch_size(rows: list[Row]) -> Iterator[str]:
     series = [one for one in alike_but_for(rows, "batch_size") if len(one) > 1]
+    if not series:
+        return
     if any(row.accuracy is not None or row.time_to_target_s for one in series for row in one):
         yield _soonest(series)
-    elif series:
-        orders = [ranked(one) for one in series]
-        clear = sum(all(beats(first, other) for other in rest) for first, *rest in orders)
-        winners = _winners([order[0] for order in orders])
-        if len(orders) > 1:
-            doubt = f"it is clear of the noise in {clear} of these {len(orders)}"
-        else:
-            close = [str(r.batch_size) for r in orders[0][1:] if not beats(orders[0][0], r)]
-            doubt = f"not shown to beat {', '.join(close[:5])}" if close else "clear of the noise"
-        yield f"Fastest batch size: {winners}; {doubt}. `benchbed tune` searches further."
+        return
+
+    winners, unbeaten_sizes, clear_wins = [], [], 0
+    for one in series:
+        first, *rest = ranked(one)
+        winners.append(first)
+        unbeaten_sizes = [str(row.batch_size) for row in rest if not beats(first, row)]
+        clear_wins += not unbeaten_sizes
+    if len(series) > 1:
+        doubt = f"it is clear of the noise in {clear_wins} of these {len(series)}"
+    elif unbeaten_sizes:
+        doubt = f"not shown to beat {', '.join(unbeaten_sizes[:5])}"
+    else:
+        doubt = "clear of the noise"
+    yield f"Fastest batch size: {_winners(winners)}; {doubt}. `benchbed tune` searches further."
 
 
 def _soonest(series: list[list[Row]]) -> str:
@@ -99,9 +106,7 @@ def _winners(rows: list[Row]) -> str:
 def comparisons(rows: list[Row], baseline: dict) -> Iterator[str]:
     """Whether the GPU, sparse weights and compiling pay, and what the baseline shows."""
     sparse = [pair for pair in payback.sparse_and_dense(rows) if pair[0].get("weights") == "sparse"]
-    named = ",".join(f"{axis}={value}" for axis, value in baseline.items())
-    against = [(row, row.baseline) for row in rows if row.baseline and row.baseline is not row]
-    for title, pairs, paid in (
+    questions: list[tuple[str, Iterable[tuple[Row, Row]], str | None]] = [
         ("The GPU against the CPU", payback.gpu_and_cpu(rows), "gpu_payback_steps"),
         ("Sparse weights against dense", sparse, None),
         (
@@ -109,14 +114,17 @@ def comparisons(rows: list[Row], baseline: dict) -> Iterator[str]:
             payback.compiled_and_eager(rows),
             "compile_payback_steps",
         ),
-        (
-            f"Against {named}",
-            against if named not in ("", "mode=eager", "device=cpu", "weights=dense") else [],
-            None,
-        ),
-    ):
-        if pairs := [pair for pair in pairs if ratio(*pair)]:
-            yield f"{title}: {_spread(pairs)}{_payback([row for row, _ in pairs], paid)}."
+    ]
+    named = ",".join(f"{axis}={value}" for axis, value in baseline.items())
+    if named not in ("", "mode=eager", "device=cpu", "weights=dense"):  # those are answered above
+        against = [(row, row.baseline) for row in rows if row.baseline and row.baseline is not row]
+        questions.append((f"Against {named}", against, None))
+
+    for title, all_pairs, payback_column in questions:
+        pairs = [pair for pair in all_pairs if ratio(*pair)]
+        if pairs:
+            paid = _payback([row for row, _ in pairs], payback_column)
+            yield f"{title}: {_spread(pairs)}{paid}."
 
 
 def _spread(pairs: list[tuple[Row, Row]]) -> str:

@@ -114,7 +114,7 @@ def _failed_resume(row: Row) -> str | None:
 
 
 def _crashes_later(row: Row) -> str | None:
-    if row.verified and row.record and row.record.crash:
+    if row.verified and row.record and row.record.crash and row.record.crashed_after:
         steps, reason = row.record.crashed_after, row.record.crash.rstrip(".")
         return f"it crashed after about {steps:,} steps, so fewer were timed: {reason}."
     return None

@@ -1,6 +1,5 @@
 """From a run's records, or another tool's figures, to rows."""
 
-import itertools
 import statistics
 from typing import Any
 
@@ -35,7 +34,7 @@ def _imported_row(columns: dict[str, Any], samples: float | None) -> Row:
 
 
 def record_row(record: Record, manifest: Manifest | None = None) -> Row:
-    """Without what takes other rows to work out: speed-ups, shared noise and findings."""
+    """The row of one record. Speed-ups and findings need other rows, and are added later."""
     sweep = manifest.sweep if manifest else Sweep()
     row = Row(
         axes=record.case.axes | record.observed_axes,
@@ -81,22 +80,32 @@ def _add_measured(row: Row, rounds: list[Round]) -> None:
 
 
 def _add_learning(row: Row, rounds: list[Round], sweep: Sweep) -> None:
-    reached = [t for one in rounds if (t := _time_to(sweep.target_accuracy, one)) is not None]
-    if len(reached) == len(rounds):
-        row.time_to_target_s = statistics.fmean(reached)
-    slowdowns = (slowdown([epoch.seconds for epoch in one.epochs]) for one in rounds)
-    row.slowdown = min(filter(None, slowdowns), default=None)
+    times_to_target, slowdowns = [], []
+    for one in rounds:
+        if (seconds := _time_to(sweep.target_accuracy, one)) is not None:
+            times_to_target.append(seconds)
+        if ratio := slowdown([epoch.seconds for epoch in one.epochs]):
+            slowdowns.append(ratio)
+    if len(times_to_target) == len(rounds):
+        row.time_to_target_s = statistics.fmean(times_to_target)
+    row.slowdown = min(slowdowns, default=None)
 
 
 def _time_to(target: float, one: Round) -> float | None:
-    times = itertools.accumulate(epoch.seconds for epoch in one.epochs)
-    by_epoch = zip(times, (epoch.accuracy or 0 for epoch in one.epochs), strict=True)
-    points = [point[1:] for point in one.curve] or by_epoch
-    return next((seconds for seconds, accuracy in points if accuracy >= target), None)
+    """The training time until the accuracy first reached the target."""
+    for _, seconds, accuracy in one.curve:
+        if accuracy >= target:
+            return seconds
+    seconds = 0.0
+    for epoch in one.epochs:
+        seconds += epoch.seconds
+        if (epoch.accuracy or 0) >= target:
+            return seconds
+    return None
 
 
 def _add_growth(row: Row, record: Record, sweep: Sweep) -> None:
-    """Of the device's memory if that grows, or else of the host's."""
+    """Add the growth of the device's memory if that grows, and otherwise that of the host's."""
     last, on_gpu = record.rounds[-1], record.case.on_gpu
     card = last.usage.gpu.memory_bytes if last.usage.gpu else None
     host = record.machine.memory_bytes if record.machine else None

@@ -23,7 +23,21 @@ FRAMEWORKS = tuple(name for name, framework in BUILT_IN.items() if framework.mod
 
 
 def get(name: str) -> Backend:
-    """The adapter for a built-in name, a plug-in's name, or `module:attribute`."""
+    """Import an adapter, and its framework with it.
+
+    Parameters
+    ----------
+    name : str
+        A built-in name, a plug-in's name, or `module:attribute`.
+
+    Returns
+    -------
+    benchbed.spec.Backend
+
+    Examples
+    --------
+    >>> benchbed.backends.get("torch").devices()
+    """
     found = resolve_name(target(name))
     is_instance = hasattr(found, "start") and not isinstance(found, type)
     return found if is_instance else found()

@@ -217,19 +217,21 @@ def _require_repository_code(sides: Sides) -> None:
 
 def _changed_mathematics(every: list[Pairs]) -> Iterator[str]:
     for pairs in every:
-        old, new = pairs.first_losses or ([], [])
-        differs = [not np.isclose(a, b, _SAME_LOSSES, 1e-6) for a, b in zip(old, new, strict=False)]
-        if any(differs):
-            at = differs.index(True)
-            yield (
-                f"{pairs.case}: the first seeded losses differ ({old[at]:.6g} → {new[at]:.6g} at "
-                f"step {at + 1}). The change altered the mathematics, unless the step is random."
-            )
+        for step, (old, new) in enumerate(zip(*pairs.first_losses, strict=False), 1):
+            if not np.isclose(old, new, _SAME_LOSSES, 1e-6):
+                yield (
+                    f"{pairs.case}: the first seeded losses differ ({old:.6g} → {new:.6g} at step "
+                    f"{step}). The change altered the mathematics, unless the step is random."
+                )
+                break
 
 
 def _restart_servers(sides: Sides, labels: set[str]) -> None:
-    """Children of one server share its addresses and hash seed, and so may share a bias.
-    It is too small to matter over a few pairs, but a long series must not close in on it."""
+    """Start new fork servers for both sides.
+
+    Workers of one server share its memory layout and hash seed, which can make them all slightly
+    faster or slower. A long series of pairs would report that as a change in the code.
+    """
 
     def restart(side: Side) -> None:
         side.host.pool.stop_all()

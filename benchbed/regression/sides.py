@@ -44,7 +44,7 @@ class Side:
 
     @property
     def has_source_file(self) -> bool:
-        """An untracked one is linked into a revision's tree, and is no part of it."""
+        """Whether the side has the file. An untracked file is only linked into a revision."""
         file, root = self.host.workspace.source_file, self._root
         if file and root and self.is_revision and file.is_relative_to(root):
             return str(file.relative_to(root)) in self._own_files
@@ -75,7 +75,7 @@ class Side:
             return None
 
     def _check_out(self, commit: str) -> None:
-        """Through an index of its own, so that the repository keeps no trace."""
+        """Check the commit out through a separate index, which leaves the repository unchanged."""
         self._root = self.host.scratch.resolve() / "tree"
         self._root.mkdir()
         env = os.environ | {"GIT_INDEX_FILE": str(self.host.scratch / "index")}

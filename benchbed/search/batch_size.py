@@ -91,7 +91,7 @@ class BatchSizeSearch:
         return next((record for record in self._fits.values() if record.uncounted), None)
 
     def _next_size(self) -> int:
-        """0 ends the search."""
+        """The next batch size to try, or 0 if the search is over."""
         if not self._fits:
             return min(self._most, min(self._too_large) // 2 if self._too_large else self._most)
         low, guess = max(self._fits), self._extrapolated_limit()
@@ -175,7 +175,7 @@ class BatchSizeSearch:
         tuning.share_of_fastest_high = shares[chosen].high
 
     def _measure_again(self, sizes: list[int]) -> list[Row]:
-        """In turns, and without the tries' own rounds, whose luck chose these sizes."""
+        """Time the finalists in turns. Their first rounds, whose luck chose them, are left out."""
         # Each is known to fit the limit, and without one they can share a group.
         host = self._tries.host.with_sweep(replace(self._sweep, memory_limit=None))
         records = [self._fits[size] for size in sizes]

@@ -117,8 +117,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     @property
     def id(self) -> str:
         """A name for files, which stays the same when a later release adds an axis."""
-        fields = msgspec.structs.fields(self)
-        chosen = {f.name: v for f in fields if (v := getattr(self, f.name)) != f.default}
+        values = msgspec.structs.asdict(self)
+        chosen = {name: value for name, value in values.items() if value != DEFAULTS[name]}
         return hashlib.sha256(msgspec.json.encode(chosen, order="sorted")).hexdigest()[:16]
 
     @property

@@ -25,7 +25,7 @@ class Gate:
     lone_noise: float = 0  # the spread assumed of a figure that only one process gave
     relative: bool = False
     more_is_better: bool = False
-    is_timing: bool = False  # so it drifts between runs, and doubt about it is `inconclusive`
+    is_timing: bool = False  # timings drift between runs, and get `slower` or `faster`
     of_round: Reading | None = None  # where it judges another figure than the column's
 
 

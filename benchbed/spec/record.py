@@ -149,7 +149,7 @@ class Round(msgspec.Struct, kw_only=True):
         return sum(self.block_seconds)
 
     def samples(self, batch_size: int) -> list[int]:
-        """Of each block."""
+        """The samples in each block."""
         return self.block_samples or [steps * batch_size for steps in self.block_steps]
 
     @property

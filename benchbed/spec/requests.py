@@ -70,6 +70,8 @@ class Prepare(Request):
 class Open(Request):
     """Build, compile and check. Opening."""
 
+    cores: int | None = None  # its share, if other workers do the same meanwhile
+
 
 class WarmUp(Request):
     """An untimed block, which also shows that the clock covers all the work. Seconds a step."""
@@ -148,6 +150,7 @@ class Close(Request):
     """Check again, after timed blocks of up to this many steps. Closing."""
 
     steps: int
+    cores: int | None = None
 
 
 class Diagnose(Request):

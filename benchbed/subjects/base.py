@@ -85,7 +85,7 @@ class Subject(ABC):
 
     @abstractmethod
     def unfinished_work(self, block_seconds: float) -> str | None:
-        """Asked straight after a block: the sign, if any, that the clock stopped too soon."""
+        """Straight after a block, give the evidence that the clock stopped too soon, or None."""
 
     @abstractmethod
     def close(self, steps: int) -> Closing:
@@ -97,7 +97,7 @@ class Subject(ABC):
 
     @abstractmethod
     def allocation_pass_steps(self) -> int:
-        """Depends on the case alone, so that two runs count the same work."""
+        """The steps whose allocations are counted. Two runs of a case get the same number."""
 
     def begin_timing(self) -> None:  # noqa: B027
         """Called before the first timed block."""
@@ -132,7 +132,7 @@ class Subject(ABC):
         self.require_finite(done.losses)
 
     def require_finite(self, losses: NDArray) -> None:
-        """Of the steps just taken."""
+        """Refuse the case if a loss of the steps just taken is not finite."""
         if not (finite := np.isfinite(losses)).all():
             step = self.steps - len(losses) + int(finite.argmin()) + 1
             raise CaseFailed(Status.DIVERGED, f"the loss is {losses[~finite][0]} at step {step}")

@@ -60,6 +60,7 @@ class _Group:
         self._room = Room(host, case)
         is_exclusive = host.is_exclusive(case)
         self._is_for_one = bool(self._sweep.epochs or self._sweep.memory_limit or is_exclusive)
+        self._cores_each: int | None = None
         self._most_at_once = 1  # of the members that were built side by side
         self._contention: str | None = None
         if (card := host.card(case)) and (others := gpu.process_count(card)):
@@ -69,7 +70,10 @@ class _Group:
 
     def fill(self, waiting: list[list[Record]], on_open: Callable[[Record], None]) -> None:
         """Open cases from the front of the list, side by side as far as cores and memory allow."""
-        with Crew(self._host.machine.cpus) as crew:
+        cpus = self._host.machine.cpus
+        if not self._is_for_one:
+            self._cores_each = max(1, cpus // sum(map(len, waiting)))
+        with Crew(cpus) as crew:
             while waiting and self._make_room(crew, waiting[0][0].case, len(waiting[0])):
                 rivals = waiting[0]
                 while rivals and self._make_room(crew, rivals[0].case, 1):
@@ -108,6 +112,7 @@ class _Group:
             self._release(member, in_company=False)
             return
         self._members.append(member)
+        member.worker.cores = self._cores_each
         crew.begin(member, member.build)
         busy = crew.busy
         self._most_at_once = max(self._most_at_once, len(busy))

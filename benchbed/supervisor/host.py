@@ -58,6 +58,7 @@ class Host:
         self._surveys: dict[str, Survey | CaseFailed] = {}
         self._preambles: dict[Launch, Preamble] = {}
         self._file_variables: Variables = {}
+        self._imported: dict[str, Imports] = {}  # by label. A survey can show that more is needed
         self._declared: dict[str, Declaration] = {}
         self._children: set[Child] = set()
         self._abandoned = threading.Event()
@@ -208,12 +209,14 @@ class Host:
 
     def server(self, label: str) -> Server:
         """The running server that has imported the backend's framework."""
-        return self._server(self._launch(label), self._imports(label))
+        imports, so_far = self._imports(label), self._imported.get(label, NO_IMPORTS)
+        self._imported[label] = imports
+        return self._server(self._launch(label), imports, so_far)
 
-    def _server(self, launch: Launch, imports: Imports) -> Server:
+    def _server(self, launch: Launch, imports: Imports, so_far: Imports = NO_IMPORTS) -> Server:
         if self._abandoned.is_set():
             raise BenchbedError("the driver has gone")
-        return self.pool.server(launch, imports, self.sweep.start_timeout)
+        return self.pool.server(launch, imports, self.sweep.start_timeout, so_far)
 
     def _launch(self, label: str) -> Launch:
         plain = self.workspace.launch(label)

@@ -31,6 +31,7 @@ class LiveWorker:
         self.child, self.case, self._job, self._lacks_device = child, job.case, job, lacks_device
         self.step_s = 0.0  # lately
         self.steps_taken = 0
+        self.cores: int | None = None  # its share while it opens and closes beside others
         self._longest_block = kind_of(job.case).longest_block(job.case)
         self._longest_timed = 1
         self._is_paused = False
@@ -50,7 +51,7 @@ class LiveWorker:
 
     def build(self) -> Opening:
         """The first half of `open`, during which other workers may run."""
-        opening: Opening = self.child.call(requests.Open(), Opening)
+        opening: Opening = self.child.call(requests.Open(self.cores), Opening)
         self.steps_taken = opening.steps_taken
         return opening
 
@@ -86,7 +87,7 @@ class LiveWorker:
 
     def close(self) -> Closing:
         """Verify again. No timing counts until this has returned."""
-        return self.child.call(requests.Close(self._longest_timed), Closing)
+        return self.child.call(requests.Close(self._longest_timed, self.cores), Closing)
 
     def begin_metering(self) -> None:
         self.child.call(requests.BeginMetering())

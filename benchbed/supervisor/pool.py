@@ -22,14 +22,18 @@ class ServerPool:
         self._servers: dict[tuple[Launch, Imports], Server] = {}
         self._lock = threading.Lock()
 
-    def server(self, launch: Launch, imports: Imports, timeout: float) -> Server:
-        """A running server that has made these imports and no others."""
+    def server(
+        self, launch: Launch, imports: Imports, timeout: float, so_far: Imports = NO_IMPORTS
+    ) -> Server:
+        """A running server that has made these imports and no others.
+
+        If one has made the imports `so_far`, it makes the rest, which saves starting another.
+        """
         with self._lock:
             self._forget_dead_servers()
             server = self._servers.get((launch, imports))
             if server is None:
-                # One that has imported nothing yet saves starting another interpreter.
-                server = self._servers.pop((launch, NO_IMPORTS), None) or Server(launch, timeout)
+                server = self._servers.pop((launch, so_far), None) or Server(launch, timeout)
                 self._servers[launch, imports] = server
         server.ask(Preload(list(imports.modules), dict(imports.variables)))
         return server

@@ -108,7 +108,7 @@ class Cluster:
             time.sleep(_POLL_S)
 
     def _take(self, one: Node, cases: int, nodes: int) -> list[Case]:
-        """Whole sets of rivals, and few enough that the other nodes get work too."""
+        """Choose a node's next group: whole sets of rivals, leaving work for the other nodes."""
         if not (possible := [case for case in self._waiting if one.can_run(case)]):
             return []
         size = min(MOST_MEMBERS, cases if nodes == 1 else max(4, math.ceil(cases / nodes / 2)))

@@ -114,8 +114,11 @@ def _apply(sweep: Sweep, options: Mapping[str, Any], folder: Path) -> Sweep:
 
 def _own_values(name: str, given: Any) -> list[Any]:
     """Typed text is kept as it is until the subject has said what kind of values it takes."""
-    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    values = [value.item() if isinstance(value, np.generic) else value for value in values]
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    values = []
+    for value in given:
+        values.append(value.item() if isinstance(value, np.generic) else value)
     if not values or not all(isinstance(value, Scalar) for value in values):
         raise BenchbedError(
             f"{name} needs one value or more, each a number, a text or a truth value"
@@ -124,15 +127,23 @@ def _own_values(name: str, given: Any) -> list[Any]:
 
 
 def parse_baseline(given: Any) -> dict[str, Any]:
-    """`AXIS=VALUE`, several with commas between them, or a mapping."""
+    """Read `AXIS=VALUE`, several of those with commas between them, or a mapping."""
+    malformed = BenchbedError("write the baseline as AXIS=VALUE, such as mode=eager")
     if isinstance(given, str):
-        pairs = [part.partition("=") for part in given.split(",")]
-        given = {axis.strip(): value.strip() for axis, _, value in pairs}
-    if not isinstance(given, Mapping) or not all(
-        isinstance(v, Scalar) and v != "" for v in given.values()
-    ):
-        raise BenchbedError("write the baseline as AXIS=VALUE, such as mode=eager")
-    baseline = {_key(axis) if _key(axis) in AXES else axis: value for axis, value in given.items()}
+        text, given = given, {}
+        for part in text.split(","):
+            axis, _, value = part.partition("=")
+            given[axis.strip()] = value.strip()
+    if not isinstance(given, Mapping):
+        raise malformed
+
+    baseline = {}
+    for axis, value in given.items():
+        if not isinstance(value, Scalar) or value == "":
+            raise malformed
+        if _key(axis) in AXES:
+            axis = _key(axis)
+        baseline[axis] = value
     if "device" in baseline:
         baseline["device"] = read_value("device", baseline["device"])
     return baseline

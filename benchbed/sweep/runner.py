@@ -42,7 +42,7 @@ def run_sweep(
 ) -> None:
     """`client` is a Dask client or a scheduler's address. Without one, cases run here.
 
-    `while_starting` runs on another thread while the frameworks are imported.
+    `while_starting` runs while the frameworks are imported, if there is a core to spare.
     """
     began = time.monotonic()
     folder.check_usable(resume)
@@ -50,7 +50,8 @@ def run_sweep(
         host = stack.enter_context(Host(sweep))
         if client is None:
             with ThreadPoolExecutor(1) as thread:
-                thread.submit(while_starting)
+                if host.machine.cpus > 1:
+                    thread.submit(while_starting)
                 cluster, cases = None, plan(host)
             _mention_missing_frameworks(sweep)
             if note := exclusive_note(host, cases):

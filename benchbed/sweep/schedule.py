@@ -64,6 +64,7 @@ class Schedule:
         self._rows: dict[Case, Row] = {}  # of the cases that are ok so far
         self._rounds = dict.fromkeys(cases, 0)  # of the cases that may get more
         self._cost_s: dict[Case, float] = {}
+        self._known_widths: dict[Case, float] | None = None  # until the next record comes in
         for case in cases:
             if record := load(case):
                 self._note(record)
@@ -92,14 +93,18 @@ class Schedule:
     def _sharpen(self, deadline: float) -> None:
         """Add the rounds that the intervals so far ask for, then look at the intervals again."""
         targets = dict.fromkeys(self._rounds, FIRST_STAGE)
-        while True:
-            if not self._owed(targets):
-                targets = self._targets()
-            due = self._affordable(self._owed(targets), deadline)
-            if not due:
+        while self._owed(targets) or self._owed(targets := self._targets()):
+            if not self._add_affordable_round(self._owed(targets), deadline):
                 return
+        # The last look may have been narrow by luck. One more round makes up for stopping there.
+        self._add_affordable_round(list(self._widths()), deadline)
+
+    def _add_affordable_round(self, wanted: list[Case], deadline: float) -> bool:
+        due = self._affordable(wanted, deadline)
+        if due:
             self._on_plan(len(due))
             self._add_round(due)
+        return bool(due)
 
     def _on_plan(self, more_rounds: int) -> None:
         if self._progress:
@@ -109,15 +114,17 @@ class Schedule:
         return [case for case, count in self._rounds.items() if count < targets.get(case, 0)]
 
     def _widths(self) -> dict[Case, float]:
-        """Of the speed-ups."""
-        rows = list(self._rows.values())
-        share_noise(rows)
-        add_speedups(rows, self._sweep.baseline)
-        return {
-            case: Interval(row.speedup, row.speedup_low, row.speedup_high).half_width or 0
-            for case, row in self._rows.items()
-            if row.speedup and row.baseline is not row
-        }
+        """The relative half-width of each speed-up's interval."""
+        if self._known_widths is None:
+            rows = list(self._rows.values())
+            share_noise(rows)
+            add_speedups(rows, self._sweep.baseline)
+            self._known_widths = {}
+            for case, row in self._rows.items():
+                if row.speedup and row.baseline is not row:
+                    interval = Interval(row.speedup, row.speedup_low, row.speedup_high)
+                    self._known_widths[case] = interval.half_width or 0
+        return self._known_widths
 
     def _targets(self) -> dict[Case, int]:
         return {
@@ -171,7 +178,7 @@ class Schedule:
         self._host.stop_light_servers()
 
     def _batches(self, due: list[Case]) -> Iterator[list[list[Case]]]:
-        """The same from round to round, so that the same cases meet."""
+        """Split the cases into groups, in the same way in every round, so that pairs repeat."""
         for sets in rival_sets(due, self._sweep):
             batch: list[list[Case]] = []
             for rivals in sets:
@@ -186,7 +193,7 @@ class Schedule:
         return stored or new_record(self._host, case)
 
     def _note(self, record: Record) -> None:
-        case = self._cases[record.id]
+        case, self._known_widths = self._cases[record.id], None
         if record.status == Status.OK:
             self._rounds[case], self._rows[case] = len(record.rounds), record_row(record)
             self._rows[case].record = None  # a long sweep's records stay on disk

@@ -16,7 +16,7 @@ _GROWTH_BLOCKS = 6
 
 
 class Meter:
-    """Begins when it is made, so that compiling and checking stay out of its figures."""
+    """Collects a round's statistics from the moment when it is made, which is after compiling."""
 
     def __init__(self, subject: Subject) -> None:
         self._subject, self._case, self._stats = subject, subject.case, subject.job.stats

@@ -57,11 +57,11 @@ class _Server:
         raise ValueError(f"{request} is not for a fork server")
 
     def _preload(self, modules: list[str]) -> None:
-        sys.path.append(self._folder)
+        if self._folder not in sys.path:
+            sys.path.append(self._folder)  # a plug-in's libraries may be there
         for module in modules:
             with contextlib.suppress(ImportError):  # the worker that needs it says so
                 importlib.import_module(module)
-        sys.path.remove(self._folder)
 
     def _start_worker(self, request: Fork) -> int:
         descriptors, self._channel.descriptors = self._channel.descriptors, []
@@ -100,7 +100,8 @@ def become_worker(folder: str, connection: int, lifeline: int, log: int, stacks:
         os.dup2(log, 2)
         os.chdir(folder)
         # Last, so that a stray jax.py in the working directory cannot shadow a library.
-        sys.path.append(folder)
+        if folder not in sys.path:
+            sys.path.append(folder)
         sys.argv = [""]  # for a user's file that parses its arguments
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1, stacks)

@@ -2,9 +2,11 @@
 
 import gc
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from time import perf_counter, process_time
+
+from threadpoolctl import threadpool_limits
 
 from benchbed import backends
 from benchbed.probes import heap
@@ -58,8 +60,9 @@ class Session:
                 return read_origin(self._job.adapter, self._job.code)
             case requests.Prepare(job):
                 self._prepare(job)
-            case requests.Open():
-                return self._open()
+            case requests.Open(cores):
+                with self._sharing(cores):
+                    return self._open()
             case requests.WarmUp(steps):
                 return self._warm_up(steps)
             case requests.BeginMetering():
@@ -93,8 +96,9 @@ class Session:
             case requests.ProfileMemory(path, steps):
                 with self._phase("checking"):
                     return profile_memory(self._watched_block(steps), steps, Path(path))
-            case requests.Close(steps):
-                return self._subject.close(steps)
+            case requests.Close(steps, cores):
+                with self._sharing(cores):
+                    return self._subject.close(steps)
             case requests.Diagnose(epochs):
                 return self._subject.diagnose(epochs)
             case requests.RepeatOnCpu(case_id):
@@ -147,6 +151,14 @@ class Session:
         os.environ["TF_NUM_INTEROP_THREADS"] = "1"
         if not process.flush_denormals():
             self._unmeasured["denormals"] = "not flushed: that needs glibc on x86-64 or Arm"
+
+    def _sharing(self, cores: int | None) -> AbstractContextManager:
+        """Keep the reference's BLAS to these cores. Its threads spin while they wait, so several
+        full pools would take many times as long as one."""
+        case = self._job.case
+        if not cores or cores >= (case.threads or 1) or kind_of(case).is_users_code:
+            return nullcontext()
+        return threadpool_limits(cores, user_api="blas")
 
     def _open(self) -> Opening:
         opening = self._subject.open()

@@ -46,7 +46,10 @@ class JaxTrainer(ToolkitTrainer):
         self.forward = self._forward
         self.step: Callable = self.network.step if self.streams else self._resident_step
         if case.mode != "eager":
-            self.forward = jax.jit(self.forward)
+            # In training only the checks predict. Tuning Triton's kernels for them takes seconds.
+            is_for_checks = case.on_gpu and case.task == "train"
+            options = {"xla_gpu_enable_triton_gemm": False} if is_for_checks else None
+            self.forward = jax.jit(self.forward, compiler_options=options)
             self.step = jax.jit(self.step, donate_argnums=0)
         self.block = jax.jit(self._block, donate_argnums=0)
         self.trace = self._trace if case.mode == "eager" else jax.jit(self._trace)

@@ -24,40 +24,61 @@ def chosen(sweep: Sweep, declarations: Sequence[Declaration]) -> list[Declaratio
 
 
 def subject_axes(sweep: Sweep, subjects: list[Declaration]) -> dict[str, Axes]:
-    """The values of each subject's axes, by its name."""
-    known = [n for one in subjects for n in [*one.axes, *one.parameters] if n not in GENERAL_AXES]
+    """The values of each subject's axes, by the subject's name."""
+    own_names = []
+    for subject in subjects:
+        own_names += [n for n in [*subject.axes, *subject.parameters] if n not in GENERAL_AXES]
+
     overrides = {}
     for written, values in sweep.own_axes.items():
         spelling = written.strip().replace("-", "_").lower()
-        if not (matches := [name for name in known if name.lower() == spelling]):
-            raise unknown(
-                f"axis of {sweep.subject}:", written, dict.fromkeys([*known, *GENERAL_AXES])
-            )
+        matches = [name for name in own_names if name.lower() == spelling]
+        if not matches:
+            choices = dict.fromkeys([*own_names, *GENERAL_AXES])
+            raise unknown(f"axis of {sweep.subject}:", written, choices)
         overrides[written if written in matches else matches[0]] = values
     return {one.name: _axes(sweep, one, overrides, subjects) for one in subjects}
 
 
 def _axes(sweep: Sweep, one: Declaration, overrides: Axes, subjects: list[Declaration]) -> Axes:
-    try:
-        axes = {n: axis_values(n, v) if n in GENERAL_AXES else v for n, v in one.axes.items()}
-    except BenchbedError as error:
-        raise BenchbedError(f"{one.name}: {error}") from None
+    axes = _declared_axes(one)
     declared_backends = axes.get("backend", [])
     axes |= sweep.axes
-    if "backend" in sweep.axes:  # in a file of several, a backend goes to those that declare it
-        taken = {str(name).lower() for other in subjects for name in other.axes.get("backend", [])}
-        axes["backend"] = [b for b in axes["backend"] if b in declared_backends or b not in taken]
+    if "backend" in sweep.axes:
+        axes["backend"] = _backends_for(sweep.axes["backend"], declared_backends, subjects)
     elif sweep.backends:
         axes["backend"] = list(sweep.backends)
     elif not declared_backends:
         raise BenchbedError(f"say which framework {one.name} uses: @benchbed.subject(backend=...)")
+
     for name, values in overrides.items():
         if name in one.axes or name in one.parameters:
-            axes[name] = [
-                v for value in values for v in _typed(name, value, one.axes.get(name, []))
-            ]
+            axes[name] = []
+            for value in values:
+                axes[name] += _typed(name, value, one.axes.get(name, []))
     _check(one, axes)
     return {name: list(dict.fromkeys(values)) for name, values in axes.items()}
+
+
+def _declared_axes(one: Declaration) -> Axes:
+    axes: Axes = dict(one.axes)
+    for name in axes:
+        if name not in GENERAL_AXES:
+            continue
+        try:
+            axes[name] = axis_values(name, axes[name])
+        except BenchbedError as error:
+            raise BenchbedError(f"{one.name}: {error}") from None
+    return axes
+
+
+def _backends_for(asked: list[str], declared: list[str], subjects: list[Declaration]) -> list[str]:
+    """In a file of several subjects, a backend that some of them declare goes to those alone."""
+    taken = set()
+    for subject in subjects:
+        for name in subject.axes.get("backend", []):
+            taken.add(str(name).lower())
+    return [name for name in asked if name in declared or name not in taken]
 
 
 def _check(one: Declaration, axes: Axes) -> None:

@@ -135,14 +135,16 @@ def _stored_form(value: Any) -> Scalar:
 
 def declare(name: str, function: Callable) -> Declaration:
     axes = {axis: list(values) for axis, values in declared_values(function).items()}
-    if "backend" not in axes and len(used := backends.imported()) < 2:
-        axes["backend"] = [used[0].name if used else "numpy"]
-    parameters = inspect.signature(function).parameters.values()
-    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
-    return Declaration(
-        name,
-        axes,
-        list(dict.fromkeys([*(p.name for p in named), *(axes if takes_all else ())])),
-        [p.name for p in named if p.default is p.empty],
-    )
+    imported = backends.imported()
+    if "backend" not in axes and len(imported) < 2:
+        axes["backend"] = [imported[0].name if imported else "numpy"]
+
+    accepted, required = [], []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind == parameter.VAR_KEYWORD:
+            accepted += list(axes)
+        elif parameter.kind != parameter.VAR_POSITIONAL:
+            accepted.append(parameter.name)
+            if parameter.default is parameter.empty:
+                required.append(parameter.name)
+    return Declaration(name, axes, list(dict.fromkeys(accepted)), required)
