@@ -149,7 +149,9 @@ def tune(
     Returns
     -------
     pandas.DataFrame
-        A row for each combination of the other axes. `attrs["path"]` is the run with the tries.
+        A row for each combination of the other axes, with `recommended_batch_size`,
+        `fastest_batch_size`, `largest_batch_size`, `samples_per_s` and `ended_by`.
+        `attrs["path"]` is the folder in which every batch size that was tried is stored.
 
     Examples
     --------

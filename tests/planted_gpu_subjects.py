@@ -67,6 +67,7 @@ def graphed(device, batch_size, fault):
     """A CUDA graph writes every step's loss to the same memory."""
     import torch
 
+    assert device.type == "cuda", "a graph needs a GPU, so there is no twin"
     weight, count = torch.ones(8, device=device), torch.zeros((), device=device)
     bad_step = 20 if fault == "one bad loss" else -1
     graph = torch.cuda.CUDAGraph()
@@ -80,4 +81,4 @@ def graphed(device, batch_size, fault):
         return loss
 
     masks = [torch.ones(batch_size, 5, device=device)] * 3
-    return benchbed.Step(step, [weight], batches=masks, tokens=lambda mask: mask.sum())
+    return benchbed.Step(step, [weight, count], batches=masks, tokens=lambda mask: mask.sum())

@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from benchbed import backends
+from benchbed.probes import sources
 from benchbed.spec.requests import Fork
 from benchbed.supervisor.pool import NO_IMPORTS, Imports, ServerPool
 from benchbed.supervisor.processes import Launch
-from benchbed.worker import server as worker_server
 
 # No test depends on a library's having read one of these while it was imported.
 PER_TEST = (
@@ -84,11 +84,12 @@ class _ForOneTest:
         return self._server.ask(request, descriptors)
 
 
-def _become_worker_on_the_tests_path(*arguments, become_worker=worker_server.become_worker):
+def _take_the_tests_path(watch_imports=sources.watch_imports):
+    """A new worker calls this once. It returns, so that it is not taken for a user's frame."""
     sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)
     sys.dont_write_bytecode = bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
-    become_worker(*arguments)
+    watch_imports()
 
 
 if "pytest" not in sys.modules:  # this is a server
-    worker_server.become_worker = _become_worker_on_the_tests_path
+    sources.watch_imports = _take_the_tests_path

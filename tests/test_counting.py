@@ -99,6 +99,11 @@ def test_stated_counts_are_used_and_their_time_is_not():
     assert header[: len(released) + 4] == [*released, "parts", "stated", "width", "tokens_per_s"]
 
 
+def test_own_axes_that_vary_keep_their_place_ahead_of_the_others_in_a_csv():
+    benchbed.run(f"{FILE}:micro_batches", parts=1, width=[1, 2], out="run", **QUICK)
+    assert ",tuning,width,parts,stated,tokens_per_s," in cli("show", "run", format="csv").stdout
+
+
 def test_a_stated_count_that_is_far_from_the_batch_size_is_named():
     Path("bench.py").write_text(
         "import benchbed, planted_timings\n"

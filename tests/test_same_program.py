@@ -31,7 +31,7 @@ def run_ok(**options):
 def test_the_collector_denormals_and_tensorflows_pool_are_left_alone():
     write("""
         import gc, os, numpy as np
-        assert gc.get_freeze_count() == 0
+        assert gc.get_freeze_count() < 2000  # Python 3.12 keeps its immortal objects there
         assert np.float32(1e-38) / np.float32(16) > 0
         assert "TF_NUM_INTEROP_THREADS" not in os.environ
     """)
@@ -217,4 +217,5 @@ def test_the_allocator_is_left_alone_unless_a_steady_heap_is_asked_for():
     plain, steady = run_ok(stats=True), run_ok(stats=True, heap="steady", out="steady")
     assert (plain.heap[0], steady.heap[0], plain.id[0]) == ("default", "steady", steady.id[0])
     assert plain.page_faults_per_step[0] > 10 * (1 + steady.page_faults_per_step[0])
-    assert "The heaps differ" in cli("compare", "steady", plain.attrs["path"]).stdout
+    timing = benchbed.compare(steady, plain).iloc[0]
+    assert (timing.verdict, timing.note) == ("inconclusive", "the heaps differ")

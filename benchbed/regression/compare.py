@@ -148,6 +148,11 @@ def _on_unlike_machines(pair: Pair) -> bool:
     return bool(old and new and old != new)
 
 
+def _have_unlike_heaps(pair: Pair) -> bool:
+    old, new = (entry.row.get("heap") for entry in pair)
+    return bool(old and new and old != new)
+
+
 def _judge(rule: Rule, name: str, base: _Entry | None, head: _Entry | None) -> list[Judgement]:
     if not base or not base.processes:
         state = _state(base) if base else "missing"
@@ -164,6 +169,8 @@ def _judge(rule: Rule, name: str, base: _Entry | None, head: _Entry | None) -> l
             continue
         if GATES[one.metric].is_timing and _on_unlike_machines((base, head)):
             one = one._replace(verdict=Verdict.INCONCLUSIVE, note="the machines differ")
+        elif GATES[one.metric].is_timing and _have_unlike_heaps((base, head)):
+            one = one._replace(verdict=Verdict.INCONCLUSIVE, note="the heaps differ")
         elif one.metric == "time" and timed:
             one = one._replace(note=f"over {timed}")
             doubt = base.row.speed_note or head.row.speed_note

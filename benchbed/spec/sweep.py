@@ -35,7 +35,8 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
         Meta(description="fresh processes for each case"),
     ] = None
     within: Annotated[
-        float, Meta(gt=0, lt=1, description="add rounds until the speed-ups are this sharp")
+        float,
+        Meta(gt=0, lt=1, description="add rounds until the speed-ups' intervals are this narrow"),
     ] = 0.03
     budget: Annotated[
         Seconds | None, Meta(description="the seconds that the whole run should take")

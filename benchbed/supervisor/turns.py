@@ -5,21 +5,31 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from benchbed.probes import machine
 from benchbed.spec.protocol import Block
 from benchbed.supervisor.member import Member
 from benchbed.supervisor.stretches import FixedStretch, Length, LongStretch, Stretch, TimedStretch
 
+
+class _TurnLength(NamedTuple):
+    usual_s: float
+    longest_s: float  # for code with periodic work
+
+
 TURN_SECONDS = 0.025
+_IN_A_SWEEP = _TurnLength(TURN_SECONDS, 0.25)
+# A cold start costs the gate's two sides alike, so they can take shorter turns, which are sharper.
+_IN_A_PAIR = _TurnLength(0.015, 0.1)
 # A pause leaves the caches cold. The built-in model then takes one untimed step, if a step is
 # shorter than this. A user's steps must all be timed, so they get longer turns instead.
 _SHORT_STEP_S = 0.05
-_LONG_TURN_S, _TURNS_A_STRETCH = 0.1, 10
+_TURNS_A_STRETCH = 8
 # A loader's reads and sleeps finish while its worker is paused. Long turns make that negligible.
 _PREFETCHING_STEPS, _PREFETCHING_SECONDS = 64, (0.5, 3.0)
 _FIRST_PASS_SHARE = 1 / 3  # of a round's length, up to which the first pass is left as warm-up
-_PAIRED_TURN_S, _LEAST_PAIRED_BLOCKS = 0.015, 5
+_LEAST_PAIRED_BLOCKS = 5
 _ENOUGH_CALLS, _CALLS_A_TURN = 1000, 250
 
 
@@ -31,7 +41,7 @@ def time_in_turns(members: Sequence[Member], length: Length) -> None:
 
     while stretches:
         wanted = {
-            member: _turn_steps(member, stretch, TURN_SECONDS)
+            member: _turn_steps(member, stretch, _IN_A_SWEEP)
             for member, stretch in stretches.items()
         }
         due = next_turns(stretches, wanted)
@@ -60,12 +70,12 @@ def next_turns(stretches: dict[Member, Stretch], turn_steps: dict[Member, int]) 
 
 def time_in_step(members: Sequence[Member], length: Length) -> None:
     """Time the very same steps of each member, in the same blocks. A failure ends it for all."""
-    _warm_up(members, length, _PAIRED_TURN_S)
+    _warm_up(members, length, _IN_A_PAIR.usual_s)
     if not all(member.ok for member in members):
         return
     stretch = _stretch(members, length, _LEAST_PAIRED_BLOCKS)
     while not stretch.is_done():
-        wanted = max(_turn_steps(member, stretch, _PAIRED_TURN_S) for member in members)
+        wanted = max(_turn_steps(member, stretch, _IN_A_PAIR) for member in members)
         # A side that is much the slower must not be given blocks that outlast its timeout.
         wanted = min(wanted, *(m.worker.block_steps(_PREFETCHING_SECONDS[1]) for m in members))
         steps, blocks = stretch.next_block(wanted), []
@@ -135,14 +145,14 @@ def _longest(passes: list[int | None]) -> int | None:
     return max(known) if len(known) == len(passes) else None
 
 
-def _turn_steps(member: Member, stretch: Stretch, usual_s: float) -> int:
+def _turn_steps(member: Member, stretch: Stretch, length: _TurnLength) -> int:
     worker, total_s = member.worker, stretch.goal() * stretch.step_s
-    turn_s = usual_s
+    turn_s = length.usual_s
     if member.opening.prefetches:
         shortest, longest = _PREFETCHING_SECONDS
         turn_s = min(max(shortest, _PREFETCHING_STEPS * stretch.step_s), longest)
     elif member.host.kind.has_periodic_work:
-        turn_s = min(max(usual_s, total_s / _TURNS_A_STRETCH), _LONG_TURN_S)
+        turn_s = min(max(turn_s, total_s / _TURNS_A_STRETCH), length.longest_s)
     return worker.block_steps(min(turn_s, total_s))
 
 

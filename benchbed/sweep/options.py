@@ -24,14 +24,14 @@ _DEFAULTS_IN_WORDS = {
     "backend": "all that are installed",
     "device": "all that are found",
     "threads": "all that may be used",
-    "heap": "steady; for your own code, default",
+    "heap": "`steady` for the built-in model, `default` for your own code",
     "seconds": "0.5; for your own code, 1,000 steps and a whole pass",
     "rounds": "3 or more, by --within; 1 with --epochs",
     "within": "3%",
     "budget": "5.5 times the cases; for your own code, 15 times",
     "baseline": "the fastest case on the device",
     "data": "MNIST",
-    **dict.fromkeys(("label", "drop", "header", "scale"), "told from the file"),
+    **dict.fromkeys(("label", "drop", "header", "scale"), "detected from the file"),
 }
 
 

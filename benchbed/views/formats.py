@@ -44,7 +44,9 @@ def to_json(value: Any) -> str:
 def as_csv(results: Results) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    names = list(dict.fromkeys([*FIRST_COLUMNS, *own_axes(results.rows), *ADDED_COLUMNS]))
+    own = set(own_axes(results.rows))
+    own_columns = [name for name in results.column_names if name in own]
+    names = list(dict.fromkeys([*FIRST_COLUMNS, *own_columns, *ADDED_COLUMNS]))
     writer.writerow(map(_csv_cell, names))
     writer.writerows([_csv_cell(row.get(name)) for name in names] for row in results.rows)
     return text.getvalue().removesuffix("\n")
