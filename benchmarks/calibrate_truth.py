@@ -2,75 +2,114 @@
 
     python benchmarks/calibrate_truth.py [SUBJECT ...]
 
-Each subject of awkward_subjects.py is measured by `benchbed run --threads 1`. Just before and just
-after, a stopwatch times a plain loop over each of its variants, in processes of their own. The
-stopwatch's two readings show how far the machine itself drifted meanwhile.
+Each subject of awkward_subjects.py is measured by benchbed with one thread, and by a stopwatch
+around a plain loop in a process of its own.
+
+A subject that sleeps gets one uninterrupted loop of 2,000 steps or more. One that computes runs at
+the speed of the machine, which can drift by a half within a minute. Its plain loop therefore goes
+on for a little after each of benchbed's blocks, on the same core, and the stopwatch adds up those
+laps.
 """
 
 import argparse
+import contextlib
+import io
 import itertools
-import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
+from unittest import mock
 
 import awkward_subjects
 
+import benchbed
 from benchbed.spec.step import AXES_ATTRIBUTE
 
 VARIANTS = ("plain", "awkward")
-WARM_UP_STEPS, STEPS, LEAST_SECONDS = 100, 2000, 3
+WARM_UP_STEPS, STEPS = 100, 2000
 TOLERANCE = 0.05
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC"), "1")
 
 
-def plain_loop(name: str, variant: str) -> float:
-    """Samples a second, with nothing of benchbed's but the Step that holds the function."""
+def serve_plain_loop(name: str, variant: str) -> None:
+    """Take as many steps as each line of input asks for, and print their seconds."""
+    if name != "torch_loader_process":  # whose loader needs the other core
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     step = getattr(awkward_subjects, name)(awkward_subjects.BATCH, variant)
     if step.batches is None:
         losses = (step.run() for _ in itertools.count())
     else:
         losses = (step.run(batch) for _ in itertools.count() for batch in step.batches)
-
-    def take(count: int) -> None:
-        for loss in itertools.islice(losses, count):
+    for line in sys.stdin:
+        began = time.perf_counter()
+        for loss in itertools.islice(losses, int(line)):
             last = loss
         getattr(last, "block_until_ready", lambda: None)()
-
-    take(WARM_UP_STEPS)
-    began, steps = time.perf_counter(), 0
-    while time.perf_counter() - began < LEAST_SECONDS:
-        take(STEPS)
-        steps += STEPS
-    samples = awkward_subjects.SAMPLES_A_STEP.get((name, variant), awkward_subjects.BATCH)
-    return steps * samples / (time.perf_counter() - began)
+        print(time.perf_counter() - began, flush=True)
 
 
-def stopwatch(name: str, variant: str) -> float:
-    command = [sys.executable, __file__, "--plain-loop", variant, name]
-    return float(subprocess.check_output(command, env=os.environ | ONE_THREAD))
+class Stopwatch:
+    def __init__(self, name: str, variant: str, stack: contextlib.ExitStack) -> None:
+        command = [sys.executable, __file__, "--plain-loop", variant, name]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        process = subprocess.Popen(command, env=os.environ | ONE_THREAD, **pipes)
+        self._loop = stack.enter_context(process)
+        self._samples = awkward_subjects.SAMPLES_A_STEP.get((name, variant), awkward_subjects.BATCH)
+        self._steps, self._seconds = 0, 0.0
+
+    def take(self, steps: int) -> float:
+        print(steps, file=self._loop.stdin, flush=True)
+        return float(self._loop.stdout.readline())
+
+    def lap(self, steps: int) -> None:
+        self._seconds += self.take(steps)
+        self._steps += steps
+
+    @property
+    def samples_per_s(self) -> float:
+        return self._steps * self._samples / self._seconds
 
 
-def benchbed_rows(name: str) -> dict[str, dict]:
-    benchbed = [sys.executable, "-m", "benchbed"]
-    options = ["--threads=1", "--device=cpu", "--baseline=variant=plain", "--no-stats"]
-    with tempfile.TemporaryDirectory() as folder:
-        subject, out = f"{awkward_subjects.__file__}:{name}", f"--out={folder}"
-        subprocess.run([*benchbed, "run", subject, *options, out], capture_output=True, check=True)
-        rows = json.loads(subprocess.check_output([*benchbed, "show", folder, "--format=json"]))
-    return {row["variant"]: row for row in rows}
+def measure(name: str) -> tuple[dict[str, dict], dict[str, float]]:
+    """benchbed's rows and the stopwatch's samples a second, both by variant."""
+    from benchbed.supervisor import turns  # here, so that the plain loop does not import it
+
+    sleeps = getattr(getattr(awkward_subjects, name), AXES_ATTRIBUTE)["backend"] == "numpy"
+    take_turn = turns._take_turn
+
+    def turn_and_lap(member, *arguments):
+        block = take_turn(member, *arguments)
+        stopwatches[member.record.case.axes["variant"]].lap(block.steps)
+        return block
+
+    with contextlib.ExitStack() as stack:
+        stopwatches = {variant: Stopwatch(name, variant, stack) for variant in VARIANTS}
+        for stopwatch in stopwatches.values():
+            stopwatch.take(WARM_UP_STEPS)
+            if sleeps:
+                stopwatch.lap(STEPS)
+        if not sleeps:
+            stack.enter_context(mock.patch.object(turns, "_take_turn", turn_and_lap))
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        frame = benchbed.run(
+            f"{awkward_subjects.__file__}:{name}",
+            out=stack.enter_context(tempfile.TemporaryDirectory()),
+            baseline={"variant": "plain"},
+            threads=1,
+            device="cpu",
+            rounds=3,
+            stats=False,
+        )
+    rows = frame.astype(object).where(frame.notna(), None).set_index("variant").to_dict("index")
+    return rows, {variant: stopwatch.samples_per_s for variant, stopwatch in stopwatches.items()}
 
 
 def compare(name: str) -> bool:
     """Print one line of the table, and say whether every figure is close enough or withheld."""
-    before = {variant: stopwatch(name, variant) for variant in VARIANTS}
-    rows = benchbed_rows(name)
-    after = {variant: stopwatch(name, variant) for variant in VARIANTS}
-    truth = {v: statistics.harmonic_mean([before[v], after[v]]) for v in VARIANTS}
+    rows, truth = measure(name)
     awkward, true_speedup = rows["awkward"], truth["awkward"] / truth["plain"]
     reason = awkward["speed_note"] or (awkward["unmeasured"] or {}).get("samples_per_s")
 
@@ -84,10 +123,9 @@ def compare(name: str) -> bool:
         else:
             cells.append(f"{found / expected - 1:+.1%}")
             passes &= abs(found / expected - 1) <= TOLERANCE
-    drift = max(abs(after[variant] / before[variant] - 1) for variant in VARIANTS)
     verdict = "ok" if passes else "MISSED"
     print(
-        f"| {name} | {true_speedup:.2f} | {' | '.join(cells)} | {drift:.1%} | {verdict} | "
+        f"| {name} | {true_speedup:.2f} | {' | '.join(cells)} | {verdict} | "
         f"{(reason or '')[:60]} |",
         flush=True,
     )
@@ -100,12 +138,12 @@ def main() -> None:
     parser.add_argument("--plain-loop", choices=VARIANTS, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.plain_loop:
-        print(plain_loop(given.subjects[0], given.plain_loop))
+        serve_plain_loop(given.subjects[0], given.plain_loop)
         return
     members = vars(awkward_subjects).items()
     names = given.subjects or [name for name, one in members if hasattr(one, AXES_ATTRIBUTE)]
-    print(f"benchbed's error against the stopwatch, for {Path(awkward_subjects.__file__).name}")
-    print("| Subject | True speed-up | Plain | Awkward | Speed-up | Stopwatch's drift | | Reason |")
+    print("benchbed's error against the stopwatch")
+    print("| Subject | True speed-up | Plain | Awkward | Speed-up | | Reason |")
     results = [compare(name) for name in names]
     sys.exit(0 if all(results) else 1)
 
