@@ -65,11 +65,13 @@ def test_a_case_whose_speed_drifts_is_named_and_not_ranked(capsys):
     assert benchbed.load("run", baseline={"order": "rising"}).speedup.isna().all()
 
 
-@pytest.mark.parametrize("period", [3, 40, 200, 333, 700])
-def test_periodic_work_is_no_drift(period):
-    seconds = 0.01 + 0.01 * period * (np.arange(12, 1012) % period == 0)
-    blocks = seconds.reshape(100, 10).sum(axis=1)
-    assert drift_of_rounds([late_over_early([10] * 100, [10] * 100, blocks, None)] * 3) is None
+@pytest.mark.parametrize("block_steps", [10, 50])
+def test_periodic_work_is_no_drift(block_steps):
+    steps = [block_steps] * (1000 // block_steps)
+    for period in range(2, 1000):
+        seconds = 0.01 + 0.01 * period * (np.arange(12, 1012) % period == 0)
+        blocks = seconds.reshape(-1, block_steps).sum(axis=1)
+        assert drift_of_rounds([late_over_early(steps, steps, blocks, None)] * 3) is None, period
 
 
 def test_drift_is_found_in_a_growing_pause_and_in_a_sudden_change():

@@ -1,6 +1,5 @@
 """Tells whether a case's speed changes over the steps that were timed."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -49,11 +48,14 @@ def late_over_early(
     are_separate = 4 * width <= total_steps
     if change and are_separate and all((b - a) / change >= 0.1 for a, b in pairwise(costs)):
         return ratio  # each quarter goes further in the same direction
+
+    # Otherwise most blocks of one end must be slower than most of the other. With periodic work,
+    # both ends have blocks with a pause and blocks without one.
     block_costs = np.divide(seconds, work)
-    early, late = (_usual_cost(edges, block_costs, window) for window in (windows[0], windows[-1]))
-    if (late > early) != (ratio > 1):
-        return 1.0
-    return min(ratio, late / early, key=lambda value: abs(math.log(value)))
+    early, late = (block_costs[_overlapping(edges, window)] for window in (windows[0], windows[-1]))
+    if ratio > 1:
+        return min(ratio, max(1.0, float(np.quantile(late, 0.25) / np.quantile(early, 0.75))))
+    return max(ratio, min(1.0, float(np.quantile(late, 0.75) / np.quantile(early, 0.25))))
 
 
 def _within(edges: NDArray, amounts: Sequence[float], window: tuple[float, float]) -> float:
@@ -62,6 +64,6 @@ def _within(edges: NDArray, amounts: Sequence[float], window: tuple[float, float
     return float(end - start)
 
 
-def _usual_cost(edges: NDArray, block_costs: NDArray, window: tuple[float, float]) -> float:
-    overlaps = (edges[1:] > window[0]) & (edges[:-1] < window[1])
-    return float(np.median(block_costs[overlaps]))
+def _overlapping(edges: NDArray, window: tuple[float, float]) -> NDArray:
+    """Which blocks have steps in the window."""
+    return (edges[1:] > window[0]) & (edges[:-1] < window[1])
