@@ -33,9 +33,13 @@ TOLERANCE = 0.05
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC"), "1")
 
 
+def sleeps(name: str) -> bool:
+    return getattr(getattr(awkward_subjects, name), AXES_ATTRIBUTE)["backend"] == "numpy"
+
+
 def serve_plain_loop(name: str, variant: str) -> None:
     """Take as many steps as each line of input asks for, and print their seconds."""
-    if name != "torch_loader_process":  # whose loader needs the other core
+    if not sleeps(name) and name != "torch_loader_process":  # whose loader needs another core
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     step = getattr(awkward_subjects, name)(awkward_subjects.BATCH, variant)
     if step.batches is None:
@@ -72,11 +76,10 @@ class Stopwatch:
         return self._steps * self._samples / self._seconds
 
 
-def measure(name: str) -> tuple[dict[str, dict], dict[str, float]]:
+def measure(name: str, rounds: int) -> tuple[dict[str, dict], dict[str, float]]:
     """benchbed's rows and the stopwatch's samples a second, both by variant."""
     from benchbed.supervisor import turns  # here, so that the plain loop does not import it
 
-    sleeps = getattr(getattr(awkward_subjects, name), AXES_ATTRIBUTE)["backend"] == "numpy"
     take_turn = turns._take_turn
 
     def turn_and_lap(member, *arguments):
@@ -88,9 +91,9 @@ def measure(name: str) -> tuple[dict[str, dict], dict[str, float]]:
         stopwatches = {variant: Stopwatch(name, variant, stack) for variant in VARIANTS}
         for stopwatch in stopwatches.values():
             stopwatch.take(WARM_UP_STEPS)
-            if sleeps:
+            if sleeps(name):
                 stopwatch.lap(STEPS)
-        if not sleeps:
+        if not sleeps(name):
             stack.enter_context(mock.patch.object(turns, "_take_turn", turn_and_lap))
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(contextlib.redirect_stderr(io.StringIO()))

@@ -101,3 +101,8 @@ def ends(batch_size, last):
         return 0.01
 
     return clocked(seconds)
+
+
+@benchbed.subject(backend="numpy", batch_size=32)
+def decays(batch_size):
+    return clocked(lambda number, _: 0.002 + 1e-5 * number)

@@ -65,6 +65,12 @@ def test_a_case_whose_speed_drifts_is_named_and_not_ranked(capsys):
     assert benchbed.load("run", baseline={"order": "rising"}).speedup.isna().all()
 
 
+def test_a_step_that_keeps_getting_slower_has_no_throughput(capsys):
+    row = run("decays").iloc[0]
+    assert (row.findings, np.isnan(row.samples_per_s), row.step_s > 0) == ({"slowdown"}, True, True)
+    assert "could not be counted" not in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("block_steps", [10, 50])
 def test_periodic_work_is_no_drift(block_steps):
     steps = [block_steps] * (1000 // block_steps)

@@ -9,7 +9,7 @@ import msgspec
 from benchbed.analysis.findings import find
 from benchbed.analysis.labels import identity, naming_axes, own_axes
 from benchbed.analysis.payback import add_payback
-from benchbed.analysis.row import AXIS_COLUMNS, COLUMNS, Row
+from benchbed.analysis.row import AXIS_COLUMNS, COLUMNS, SAMPLES, Row
 from benchbed.analysis.rows import source_rows
 from benchbed.analysis.speedups import add_speedups, check_baseline, share_noise
 from benchbed.spec.metrics import METRICS
@@ -79,7 +79,7 @@ class Results:
         for row, keys, one in self._rounds():
             for block, samples in enumerate(one.samples(keys["batch_size"])):
                 steps, seconds = one.block_steps[block], one.block_seconds[block]
-                speed = samples / seconds if row.samples_per_s else None
+                speed = samples / seconds if row.verified and row.unit == SAMPLES else None
                 timing = {"steps": steps, "seconds": seconds, "samples_per_s": speed}
                 rows.append(keys | {"block": block} | timing)
         return to_frame(rows, (*self._keys, "block", "steps", "seconds", "samples_per_s"))

@@ -85,3 +85,10 @@ def _add_doubts(row: Row, record: Record) -> None:
         row.speed_note = "no timed step updated the weights"
     elif row.drift:
         row.speed_note = "its speed changes from the first timed steps to the last"
+        # One whole pass has a true speed however its batches are ordered. One round may have
+        # drifted with the machine.
+        is_one_pass = 1 <= (row.timed_passes or 0) < 2
+        if len(record.rounds) > 1 and not is_one_pass:
+            row.samples_per_s = row.samples_per_s_low = row.samples_per_s_high = None
+            row.tokens_per_s = None
+            row.unmeasured = {"samples_per_s": row.speed_note} | (row.unmeasured or {})

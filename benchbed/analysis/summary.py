@@ -71,7 +71,7 @@ def _coverage(results: Results) -> Iterator[str]:
 
 
 def _uncounted(rows: list[Row]) -> Iterator[str]:
-    uncounted = [row for row in rows if "samples_per_s" in (row.unmeasured or {})]
+    uncounted = [row for row in rows if row.verified and row.record and row.record.uncounted]
     if not uncounted:
         return
     first, axes = uncounted[0], differing(rows)
