@@ -1,6 +1,6 @@
 """Does benchbed report the speed that a stopwatch shows?
 
-    python benchmarks/calibrate_truth.py [SUBJECT ...]
+    python benchmarks/calibrate_truth.py [SUBJECT ...] [--rounds 3]
 
 Each subject of awkward_subjects.py is measured by benchbed with one thread, and by a stopwatch
 around a plain loop in a process of its own.
@@ -103,16 +103,16 @@ def measure(name: str, rounds: int) -> tuple[dict[str, dict], dict[str, float]]:
             baseline={"variant": "plain"},
             threads=1,
             device="cpu",
-            rounds=3,
+            rounds=rounds,
             stats=False,
         )
     rows = frame.astype(object).where(frame.notna(), None).set_index("variant").to_dict("index")
     return rows, {variant: stopwatch.samples_per_s for variant, stopwatch in stopwatches.items()}
 
 
-def compare(name: str) -> bool:
+def compare(name: str, rounds: int) -> bool:
     """Print one line of the table, and say whether every figure is close enough or withheld."""
-    rows, truth = measure(name)
+    rows, truth = measure(name, rounds)
     awkward, true_speedup = rows["awkward"], truth["awkward"] / truth["plain"]
     reason = awkward["speed_note"] or (awkward["unmeasured"] or {}).get("samples_per_s")
 
@@ -138,6 +138,7 @@ def compare(name: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subjects", nargs="*")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plain-loop", choices=VARIANTS, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.plain_loop:
@@ -147,7 +148,7 @@ def main() -> None:
     names = given.subjects or [name for name, one in members if hasattr(one, AXES_ATTRIBUTE)]
     print("benchbed's error against the stopwatch")
     print("| Subject | True speed-up | Plain | Awkward | Speed-up | | Reason |")
-    results = [compare(name) for name in names]
+    results = [compare(name, given.rounds) for name in names]
     sys.exit(0 if all(results) else 1)
 
 
