@@ -100,7 +100,9 @@ def gate(base: str, head: str, flags: list[str], _: int) -> tuple[str, float, fl
         sys.exit(done.stderr)
     timing, *others = json.loads(done.stdout)["verdicts"]
     alarms = [f"{row['metric']} worse" for row in others if row["verdict"] == "worse"]
-    return ", ".join([timing["verdict"], *alarms]), timing["change"], time.monotonic() - began
+    verdict, seconds = ", ".join([timing["verdict"], *alarms]), time.monotonic() - began
+    print(f"  {verdict} {timing['change']:+.2%} after {seconds:.0f} s", file=sys.stderr, flush=True)
+    return verdict, timing["change"], seconds
 
 
 def report(title: str, truth: float, one_gate: partial, given: argparse.Namespace) -> None:
