@@ -13,6 +13,7 @@ _SHARE_OF_BUDGET = 0.75  # the rest is for building and checking
 _SHORTEST_STRETCH_S = 1.0
 # A stretch that has to be cut short is cut at a multiple of this, which most periods divide.
 _ROUND_NUMBER = 200
+_LEAST_BLOCKS_A_PASS = 16
 _LARGEST_PAUSE_SHARE = 0.05  # of a stretch. A larger pause must be met more often to be weighed
 _LEAST_TURN_S = 0.00125  # a turn counts as at least this long, or trivial steps would take for ever
 
@@ -71,6 +72,15 @@ class Stretch(ABC):
     def next_block(self, wanted_steps: int) -> int:
         """The steps of the next block, if a turn has room for so many."""
         return min(wanted_steps, self.goal() - self.steps)
+
+    def cautious_block(self) -> int:
+        """The most steps for a block while the length of a pass is still unknown.
+
+        The stretch may turn out to end within any block. It must have enough blocks by then to
+        show drift, and must not run far past its end, which is often a multiple of 1,000 steps.
+        """
+        small_share = max(LONG_STRETCH_STEPS, self.steps) // _LEAST_BLOCKS_A_PASS
+        return min(small_share, LONG_STRETCH_STEPS - self.steps % LONG_STRETCH_STEPS)
 
 
 class TimedStretch(Stretch):

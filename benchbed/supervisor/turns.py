@@ -153,6 +153,8 @@ def _turn_steps(member: Member, stretch: Stretch, length: _TurnLength) -> int:
         turn_s = min(max(shortest, _PREFETCHING_STEPS * stretch.step_s), longest)
     elif member.host.kind.has_periodic_work:
         turn_s = min(max(turn_s, total_s / _TURNS_A_STRETCH), length.longest_s)
+        if member.opening.restarts_batches and not stretch.pass_steps:
+            return min(worker.block_steps(min(turn_s, total_s)), stretch.cautious_block())
     return worker.block_steps(min(turn_s, total_s))
 
 
