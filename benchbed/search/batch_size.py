@@ -18,7 +18,7 @@ from benchbed.supervisor.groups import add_round, add_rounds
 
 MARGIN = 0.05  # below the largest that fitted: a long run needs more memory than a short one
 NEARLY = 0.95
-_CLOSE_ENOUGH = 1.045  # between a size that fits and one that does not
+_CLOSE_ENOUGH = 1.03  # between a size that fits and one that does not
 _PLATEAU_TRIES, _PLATEAU_GAIN = 3, 1.05
 _MOST_FINALISTS, _FINAL_ROUNDS = 4, 3
 
