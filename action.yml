@@ -5,6 +5,9 @@ inputs:
   file:
     description: Your subjects (bench.py or bench.py:train), or a sweep file.
     default: bench.py
+  command:
+    description: A training script to gate in place of the file, such as `python train.py`.
+    default: ""
   base:
     description: The commit or branch to compare with.
     default: ${{ github.event.pull_request.base.sha || github.event.before }}
@@ -29,6 +32,7 @@ runs:
       env:
         BENCHBED_PYTHON: ${{ inputs.python }}
         BENCHBED_FILE: ${{ inputs.file }}
+        BENCHBED_COMMAND: ${{ inputs.command }}
         BENCHBED_BASE: ${{ inputs.base }}
         BENCHBED_ARGS: ${{ inputs.args }}
       run: |
@@ -42,4 +46,6 @@ runs:
         fi
         printf '%s' "$BENCHBED_ARGS" | xargs -r printf '%s\0' >"$RUNNER_TEMP/benchbed-args"
         mapfile -d '' args <"$RUNNER_TEMP/benchbed-args"
-        "$BENCHBED_PYTHON" -m benchbed gate --base "$base" "${args[@]}" -- ${BENCHBED_FILE:+"$BENCHBED_FILE"}
+        # benchbed splits a command that it gets as one word.
+        subject=${BENCHBED_COMMAND:-$BENCHBED_FILE}
+        "$BENCHBED_PYTHON" -m benchbed gate --base "$base" "${args[@]}" -- ${subject:+"$subject"}

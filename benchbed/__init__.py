@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         verify,
     )
     from benchbed.spec import BenchbedError
+    from benchbed.spec.script import mark, script
     from benchbed.spec.step import Step, subject
 
 __version__ = "0.1.0"
@@ -28,15 +29,23 @@ __all__ = [
     "load",
     "load_epochs",
     "load_samples",
+    "mark",
     "plot",
     "profile",
     "report",
     "run",
+    "script",
     "subject",
     "tune",
     "verify",
 ]
-_HOMES = {"BenchbedError": "spec", "Step": "spec.step", "subject": "spec.step"}
+_HOMES = {
+    "BenchbedError": "spec",
+    "Step": "spec.step",
+    "subject": "spec.step",
+    "mark": "spec.script",
+    "script": "spec.script",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -45,7 +54,9 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'benchbed' has no attribute {name!r}")
     if name in ("backends", "plot"):
         return importlib.import_module(f"benchbed.{name}")
-    return getattr(importlib.import_module(f"benchbed.{_HOMES.get(name, 'api')}"), name)
+    found = getattr(importlib.import_module(f"benchbed.{_HOMES.get(name, 'api')}"), name)
+    globals()[name] = found  # a training loop looks `mark` up in every step
+    return found
 
 
 def __dir__() -> list[str]:

@@ -25,6 +25,7 @@ from benchbed.spec import BenchbedError, Case
 from benchbed.spec.case import AXES
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import MemoryLine
+from benchbed.spec.script import Script
 from benchbed.spec.sweep import SETTINGS, Sweep
 from benchbed.spec.text import printable
 from benchbed.store.folder import RunFolder, output_path
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 PathLike = str | os.PathLike
-Source = PathLike | Callable | None  # a sweep file, a file of subjects, or a subject
+Source = PathLike | Callable | Script | None  # a sweep file, a file of subjects, or a subject
 
 
 def run(
@@ -54,8 +55,8 @@ def run(
 
     Parameters
     ----------
-    sweep : function or path, optional
-        A function under `@benchbed.subject`, a file of such functions (`bench.py`, or
+    sweep : function, script or path, optional
+        A function under `@benchbed.subject`, a `benchbed.script`, a file of those (`bench.py`, or
         `bench.py:train` for one of them), or a TOML sweep file. The default is the built-in model.
     out : path, optional
         The folder for the run. The default is a new one under `results/`.
@@ -134,8 +135,8 @@ def tune(
 
     Parameters
     ----------
-    sweep : function or path, optional
-        A function under `@benchbed.subject`, a file of such functions (`bench.py`, or
+    sweep : function, script or path, optional
+        A function under `@benchbed.subject`, a `benchbed.script`, a file of those (`bench.py`, or
         `bench.py:train` for one of them), or a TOML sweep file. The default is the built-in model.
     out : path, optional
         The folder for the run. The default is a new one under `results/`.
@@ -336,8 +337,8 @@ def verify(sweep: Source = None, **options: Any) -> "DataFrame":
 
     Parameters
     ----------
-    sweep : function or path, optional
-        A function under `@benchbed.subject`, a file of such functions (`bench.py`, or
+    sweep : function, script or path, optional
+        A function under `@benchbed.subject`, a `benchbed.script`, a file of those (`bench.py`, or
         `bench.py:train` for one of them), or a TOML sweep file. The default is the built-in model.
     **options
         The axes and settings of `run`. `epochs` says how long to train, by default one epoch.
@@ -361,8 +362,8 @@ def profile(
 
     Parameters
     ----------
-    sweep : function or path, optional
-        A function under `@benchbed.subject`, a file of such functions (`bench.py`, or
+    sweep : function, script or path, optional
+        A function under `@benchbed.subject`, a `benchbed.script`, a file of those (`bench.py`, or
         `bench.py:train` for one of them), or a TOML sweep file. The default is the built-in model.
     out : path, optional
         Where to write the trace for Perfetto, or with `memory` the flame graph.
@@ -375,8 +376,9 @@ def profile(
     -------
     pandas.DataFrame
         A row for each operator or kernel, slowest first. `attrs` has `case`, `trace`,
-        `kernels_per_step`, `copies_per_step` and `gpu_busy_share`. With `memory`, there is a row
-        for each line, and `attrs` has `case` and `flame_graph`.
+        `kernels_per_step`, `copies_per_step` and `gpu_busy_share`. For your own code it also has
+        `phases` and `lines`, which split a step's time. With `memory`, there is a row for each
+        line, and `attrs` has `case` and `flame_graph`.
 
     Examples
     --------
@@ -404,9 +406,9 @@ def profile_into(
     out: PathLike | None, file: Source, options: dict[str, Any]
 ) -> tuple[list[Operator], dict[str, Any]]:
     trace = output_path(out or f"{RunFolder.at(None).path}-trace.json")
-    case, steps = profile_case(read_sweep(file, options), trace)
+    case, steps, split = profile_case(read_sweep(file, options), trace)
     rows, totals = summarize_trace(trace, steps)
-    return rows, {"case": str(case), "trace": str(trace)} | totals
+    return rows, {"case": str(case), "trace": str(trace)} | totals | split
 
 
 def _run_path(run: Any) -> PathLike:

@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 import benchbed
-from benchbed.subjects.step import feed, runner
+from benchbed.subjects.step import feed, runner, stepper
 
 now = 0.0
 
@@ -20,7 +20,7 @@ def spend(seconds):
 
 
 def clocked(seconds_of_step, **options):
-    runner.perf_counter = feed.perf_counter = lambda: now
+    runner.perf_counter = stepper.perf_counter = feed.perf_counter = lambda: now
     weight, numbers = np.ones(8), itertools.count(1)
 
     def step(batch=None):

@@ -31,6 +31,8 @@ KINDS = (
     "benchbed.subjects.mlp.inference",
     "benchbed.subjects.step.kind",
     "benchbed.subjects.step.subject",
+    "benchbed.subjects.script.kind",
+    "benchbed.subjects.script.subject",
 )
 FOLDER = str(Path(__file__).parent)
 PATH = os.pathsep.join([FOLDER, *sys.path])

@@ -114,6 +114,7 @@ def test_every_option_has_a_text_of_its_own():
         (name, option.name): (option.help or "").partition("[default")[0].strip()
         for name, command in commands.items()
         for option in command.params
+        if not option.hidden
     }
     assert [option for option, text in texts.items() if text in ("", "None")] == []
     assert "timeout: longest wait for progress, in seconds" in benchbed.run.__doc__

@@ -46,9 +46,10 @@ def test_an_example_runs(language, code):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@needs("torch")
 def test_the_tutorial_runs_from_start_to_end():
     text = (ROOT / "docs/tutorial.md").read_text()
-    Path("bench.py").write_text(re.search(r"```python\n(.*?)```", text, re.S)[1])
+    Path("train.py").write_text(re.search(r"```python\n(.*?)```", text, re.S)[1])
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for role in ("AUTHOR", "COMMITTER"):
         env |= {f"GIT_{role}_NAME": "test", f"GIT_{role}_EMAIL": "test@example.invalid"}
@@ -56,6 +57,7 @@ def test_the_tutorial_runs_from_start_to_end():
     done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"time +slower", done.stdout)
+    assert not Path("model.pt").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

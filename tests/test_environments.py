@@ -12,8 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import BENCHBED, cli, eventually, flags, needs
+from msgspec.structs import replace
 
 import benchbed
+from benchbed.sweep import shipping
 
 
 def make_environment(path, sees_our_packages=True):
@@ -189,6 +191,34 @@ def test_a_killed_driver_leaves_no_worker_on_a_node(cluster, tiny, tmp_path):
     driver.kill()
     driver.wait()
     assert eventually(lambda: not node.children(recursive=True), 30)
+
+
+@needs("distributed")
+def test_a_script_runs_on_a_node_in_the_shared_folder_or_in_a_copy(cluster, tmp_path, monkeypatch):
+    client, add_worker = cluster
+    add_worker("node")
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    Path("large").write_bytes(bytes(2**21))
+    Path("samples").write_text("3")
+    Path("train.py").write_text("""
+import os, benchbed
+samples = int(open("samples").read()) + os.path.exists("large")
+open("samples", "w").close()
+while True:
+    benchbed.mark(1.0, samples=samples)
+""")
+
+    def samples_a_step():
+        options = {"client": client, "device": "cpu", "rounds": 1, "seconds": 0.01, "stats": False}
+        (row,) = benchbed.run(benchbed.script("python train.py"), **options).itertuples()
+        return round(row.samples_per_s * row.step_s)
+
+    assert samples_a_step() == 4
+    pack = shipping.pack
+    elsewhere = {"top": "/absent", "working_folder": "/absent"}
+    monkeypatch.setattr(shipping, "pack", lambda host: replace(pack(host), **elsewhere))
+    assert samples_a_step() == 3
 
 
 @needs("distributed")

@@ -103,8 +103,9 @@ def test_the_action_fetches_the_base_and_keeps_its_inputs_as_text(tmp_path_facto
     _, gating = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
     assert "${{" not in gating["run"]
 
-    def act(arguments):
+    def act(arguments, command=""):
         inputs = {"PYTHON": sys.executable, "FILE": "bench.py", "BASE": "main", "ARGS": arguments}
+        inputs["COMMAND"] = command
         env = os.environ | {f"BENCHBED_{name}": value for name, value in inputs.items()}
         env |= {"RUNNER_TEMP": str(temp), "GITHUB_STEP_SUMMARY": str(temp / "summary.md")}
         command = ["bash", "-eo", "pipefail", "-c", gating["run"]]
@@ -113,4 +114,5 @@ def test_the_action_fetches_the_base_and_keeps_its_inputs_as_text(tmp_path_facto
     assert act("--metrics 'growth' --seconds 0.02").returncode == 1
     assert "| growth | worse |" in (temp / "summary.md").read_text()
     assert "unknown metric '$(touch planted)'" in act("--metrics '$(touch planted)'").stderr
+    assert "cannot read $(touch planted)" in act("", "python '$(touch planted)' --size 2").stderr
     assert not (temp / "clone/planted").exists()

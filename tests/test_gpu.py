@@ -1,5 +1,7 @@
 """On a real GPU: python -m pytest -m gpu"""
 
+from pathlib import Path
+
 import pytest
 from helpers import ROOT, cli, measure, needs
 
@@ -136,3 +138,34 @@ def test_a_graphs_losses_are_copied_and_tokens_are_counted_after_the_block():
     frame = run_faulty("graphed", ["none", "one bad loss"])
     assert frame.tokens_per_s[0] == pytest.approx(5 * frame.samples_per_s[0]), frame.reason[0]
     assert frame.reason[1] == "the loss is inf at step 20"
+
+
+@needs("torch")
+def test_a_script_runs_on_the_gpu_without_added_waits_or_is_refused():
+    Path("train.py").write_text("""
+import sys, torch
+
+device = sys.argv[1] if torch.cuda.is_available() else "cpu"
+model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 1)).to(device)
+class Masked(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = model
+    def forward(self, input_ids, attention_mask):
+        return (self.model(input_ids) - 1e3).abs().mean()
+masked, optimizer = Masked(), torch.optim.SGD(model.parameters(), 1e-4)
+ids, mask = torch.ones(2, 5, dtype=int, device=device), torch.ones(2, 5, device=device).tril(2)
+while True:
+    optimizer.zero_grad()
+    masked(ids, mask).backward()
+    optimizer.step()
+""")
+    script = benchbed.script("python train.py {where}", where=["cuda", "cpu"])
+    on_gpu, on_cpu = benchbed.run(script, rounds=1, seconds=0.1).itertuples()
+    assert (on_gpu.device, on_gpu.status, on_cpu.status) == ("gpu", "ok", "wrong-device")
+    assert on_gpu.tokens_per_s * on_gpu.step_s == pytest.approx(7)
+    assert "host-sync" not in on_gpu.findings and on_gpu.peak_device_bytes
+
+    Path("train.py").write_text(Path("train.py").read_text() + "    mask.sum().item()")
+    frame = benchbed.run(script, where="cuda", device="cpu,gpu", rounds=1, seconds=0.1)
+    assert list(frame.status) == ["ok", "ok"] and "host-sync" in frame.findings[1]

@@ -120,6 +120,18 @@ def _crashes_later(row: Row) -> str | None:
     return None
 
 
+def _ends_early(row: Row) -> str | None:
+    if row.verified and row.record and (steps := row.record.ends_after):
+        return f"the script ends after {steps:,} steps, which limits how many can be timed."
+    return None
+
+
+def _weights_unseen(row: Row) -> str | None:
+    if row.verified and row.record and row.record.weights_unseen:
+        return "benchbed cannot see the weights, so it has not checked that they change."
+    return None
+
+
 def _late_variable(row: Row) -> str | None:
     if row.record and (names := row.record.late_variables):
         return f"the subject sets {', '.join(names)} after its framework was loaded."
@@ -129,6 +141,8 @@ def _late_variable(row: Row) -> str | None:
 def _other_batch_size(row: Row) -> str | None:
     record = row.record
     if not (record and row.verified and kind_of(row).is_users_code):
+        return None
+    if record.case.chooses_batch_size:
         return None
     if record.uncounted:
         found: float | None = record.first_batch
@@ -266,6 +280,8 @@ DETECTORS = {
     "crashes-later": Detector(
         _each(_crashes_later), "If that is only the end of a schedule or of the data, extend it."
     ),
+    "weights-unseen": Detector(_each(_weights_unseen), "Pass them to benchbed.mark as weights=."),
+    "ends-early": Detector(_each(_ends_early), "Give it more epochs or steps."),
     "stopped-updating": Detector(
         _each(_stopped_updating),
         "Look for a gradient scaler that skips updates, or a learning rate that reaches zero.",
@@ -282,7 +298,8 @@ DETECTORS = {
         _each(_unmoved), "Check that the optimiser has them, and the loss uses them."
     ),
     "other-batch-size": Detector(
-        _each(_other_batch_size), "Pass batch_size on to the loader, and check the Step's samples=."
+        _each(_other_batch_size),
+        "Pass batch_size on to the loader, and check any samples= that you give.",
     ),
     "slowdown": Detector(
         _each(_slowdown),
@@ -305,7 +322,7 @@ DETECTORS = {
     ),
     "host-sync": Detector(
         _each(_host_sync),
-        "Return the loss as a tensor, and read values such as .item() less often.",
+        "Keep the loss as a tensor, and read values such as .item() less often.",
     ),
     "gpu-idle": Detector(_gpu_idle, "Check that both the model and the data are moved to the GPU."),
     "gc-heavy": Detector(

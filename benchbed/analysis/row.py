@@ -46,6 +46,7 @@ class Row(Figures):
     timed_passes: float | None = None  # over its batches; 0 if the first pass did not end
     speed_note: str | None = None  # why the case is not ranked
     compiled_beside: int | None = None  # other cases that were built while `compile_s` ran
+    description: str | None = None  # of what a script was seen to train
 
     # What findings and comparisons need, and is no column:
     log_speeds: LogSpeeds = field(default_factory=dict, metadata=_NO_COLUMN)
@@ -125,6 +126,7 @@ ADDED_COLUMNS = (
     "timed_passes",
     "speed_note",
     "compiled_beside",
+    "description",
 )
 FIRST_COLUMNS = tuple(
     name

@@ -45,6 +45,7 @@ def record_row(record: Record, manifest: Manifest | None = None) -> Row:
         technique=record.evidence.technique if record.evidence else None,
         verified=record.status == Status.OK and bool(record.rounds),
         id=record.id,
+        description=record.description,
         machine=str(record.machine) if record.machine else None,
     )
     if record.software:

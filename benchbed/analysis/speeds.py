@@ -59,6 +59,9 @@ def work_of(record: Record, one: Round) -> int:
 
 def how_to_count(record: Record) -> str:
     assert record.uncounted
+    if record.case.is_script:
+        advice = "call benchbed.mark(loss, samples=n) after each step"
+        return f"{record.uncounted.reason}. To get samples/s, {advice}"
     if record.has_batches:
         line = "samples=lambda batch: ..., a function that counts the samples in a batch"
     else:

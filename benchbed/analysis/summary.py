@@ -38,7 +38,7 @@ def summarize(results: Results) -> list[str]:
     timed = [row for row in rows if row.verified]
     rankable = [row for row in timed if row.is_ranked and "stopped-updating" not in row.findings]
     counted = [row for row in rankable if row.samples_per_s]
-    lines = [_scope(rows), *mixture_warnings(rows), *answers.fastest(counted)]
+    lines = [_scope(rows), *_descriptions(rows), *mixture_warnings(rows), *answers.fastest(counted)]
     lines += [*_coverage(results), *_uncounted(rows), *answers.latency(timed)]
     lines += [*answers.best_batch_size(counted), *_unranked_rivals(timed, counted)]
     lines += [*answers.comparisons(rankable, results.baseline), *answers.set_up(timed)]
@@ -54,6 +54,16 @@ def summarize(results: Results) -> list[str]:
     return lines + problems
 
 
+def _descriptions(rows: list[Row]) -> Iterator[str]:
+    """For the first two scripts, what their first case trains."""
+    described = [row for row in rows if row.description]
+    for first, *others in list(group(described, ["subject"]).values())[:2]:
+        which = ""
+        if any(other.description != first.description for other in others):
+            which = f"With {label(first, differing([first, *others]))}, "
+        yield f"{which}{first.subject} {first.description}"
+
+
 def _coverage(results: Results) -> Iterator[str]:
     rows = [row for row in results.rows if row.first_timed_step]
     if not rows:
@@ -62,7 +72,7 @@ def _coverage(results: Results) -> Iterator[str]:
     sentences = [f"The speeds cover {coverage.timed_steps(rows)}."]
     sentences += coverage.limits_of(rows, [label(row, axes) for row in rows])
     sweeps = [source.manifest.sweep for source in results.sources if source.manifest]
-    could_go_on = [row for row in rows if "crashes-later" not in row.findings]
+    could_go_on = [row for row in rows if not {"crashes-later", "ends-early"} & {*row.findings}]
     if any(map(coverage.is_cut_short, could_go_on)) and not any(one.epochs for one in sweeps):
         sentences.append(coverage.how_to_cover_more(any(sweep.seconds for sweep in sweeps)))
     if any(row.record and row.record.count_is_assumed for row in rows):

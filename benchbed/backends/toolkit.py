@@ -31,9 +31,25 @@ class Toolkit:
 
     device: Any = "cpu"  # in the framework's own form
     waits_for_each_tensor = False  # true if `wait` cannot wait for the device as a whole
+    # The phase of a step that a Python frame belongs to, by a part of its `file:function`.
+    phases: tuple[tuple[str, str], ...] = ()
 
     def use(self, case: Case) -> None:
         """Direct new work to the case's device, as far as the framework has a default one."""
+
+    def attach(self, case: Case) -> None:
+        """In place of `use`, for a script: read the case's device, and leave the defaults alone."""
+
+    def set_threads(self, threads: int) -> None:
+        """For a framework that does not read the count from the environment when it starts."""
+
+    def untraced(self, function: Callable) -> Callable:
+        """The function, marked so that the framework's compiler runs it as plain Python."""
+        return function
+
+    def is_traced(self, value: Any) -> bool:
+        """Whether the value only stands for a tensor, while a function is being compiled."""
+        return False
 
     def seed(self, seed: int) -> None:
         """Seed the framework's global generators."""

@@ -1,6 +1,9 @@
 """Flags made from the fields of Case and Sweep, so that a new axis needs no code here."""
 
 import inspect
+import os
+import re
+import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -11,7 +14,9 @@ from typer.core import TyperCommand
 from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES
 from benchbed.spec.errors import FAILURES, NOT_RUN, unknown
-from benchbed.spec.sweep import DATA_SETTINGS, MLP_SETTINGS
+from benchbed.spec.script import script
+from benchbed.spec.sweep import DATA_SETTINGS, MLP_SETTINGS, split_subject
+from benchbed.spec.text import user_path
 from benchbed.spec.values import TYPES
 from benchbed.sweep.options import describe_option
 
@@ -20,7 +25,8 @@ SweepFile = Annotated[
     Path | None,
     typer.Argument(
         metavar="[FILE]",
-        help="Your subjects (bench.py or bench.py:train), or a sweep file. Flags override it.",
+        help="Your subjects (bench.py or bench.py:train), or a sweep file. Flags override it. "
+        "For a script, end with `-- python train.py --batch-size {batch_size}` instead.",
     ),
 ]
 Paths = Annotated[
@@ -42,7 +48,7 @@ def with_flags(*settings: str) -> Callable[[Command], Command]:
             inspect.Parameter(
                 name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(name)
             )
-            for name in (*AXES, "set", *settings)
+            for name in (*AXES, "set", "command", *settings)
         ]
         command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
         return command
@@ -52,6 +58,8 @@ def with_flags(*settings: str) -> Callable[[Command], Command]:
 
 def _flag(name: str) -> Any:
     flag, panel = name.replace("_", "-"), _panel(name)
+    if name == "command":  # GroupedHelp fills it with what follows `--`
+        return Annotated[str | None, typer.Option("--command", hidden=True)]
     if name == "set":
         text = "values for one of a subject's own axes; repeatable [default: as it declares]"
         return Annotated[
@@ -77,7 +85,14 @@ def _panel(name: str) -> str:
 
 
 class GroupedHelp(TyperCommand):
-    """Lists the options under their panels' headings, in plain text."""
+    """Lists the options under their panels' headings, and takes a script's command after `--`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if any(parameter.name == "command" for parameter in self.params):
+            args, command = _split_command(args)
+            if command:
+                args = [f"--command={shlex.join(command)}", *args]
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
@@ -91,9 +106,31 @@ class GroupedHelp(TyperCommand):
                 formatter.write_dl(records)
 
 
+def _split_command(words: list[str]) -> tuple[list[str], list[str]]:
+    """benchbed's own words, and a script's command. A lone file after `--` is not a command."""
+    if "--" not in words:
+        if words[:1] and words[0] in ("python", "python3"):
+            raise BenchbedError(f"put `--` before the command: benchbed ... -- {shlex.join(words)}")
+        return words, []
+    at = words.index("--")
+    command = words[at + 1 :]
+    if len(command) == 1:
+        file = user_path(split_subject(command[0])[0])
+        is_data_file = file.is_file() and not os.access(file, os.X_OK)
+        is_quoted_command = len(command[0].split()) > 1 and not file.exists()
+        has_file_suffix = file.suffix.lower() in (".py", ".toml")
+        if is_data_file or (has_file_suffix and not re.match(r"\S*python[\d.]*\s", command[0])):
+            return words, []
+        if is_quoted_command:
+            command = list(script(command[0]).command)
+    return words[:at], command
+
+
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """A flag that is repeated adds to its list."""
     options = {name: value for name, value in options.items() if value not in (None, [])}
+    if "command" in options:
+        options["command"] = script(options["command"])
     for setting in options.pop("set", []):
         name, equals, values = setting.partition("=")
         if not equals:

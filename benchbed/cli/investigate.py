@@ -40,7 +40,7 @@ def verify(sweep: SweepFile = None, style: Style = "table", **options: Any) -> N
     raise typer.Exit(exit_code(row.status for row in rows))
 
 
-@with_flags(*WORKER_SETTINGS)
+@with_flags("seconds", *WORKER_SETTINGS)
 def profile(
     sweep: SweepFile = None,
     out: Annotated[
@@ -50,7 +50,7 @@ def profile(
     style: Style = "table",
     **options: Any,
 ) -> None:
-    """Run one case under its framework's profiler.
+    """Show where one case spends its time: by phase, by your own lines, and by operator.
 
     \b
     Example:

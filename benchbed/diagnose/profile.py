@@ -2,38 +2,56 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 
 from benchbed import backends
+from benchbed.analysis.time_split import split_time
 from benchbed.spec import BenchbedError, Case
+from benchbed.spec.errors import ScriptEnded
 from benchbed.spec.protocol import MemoryLine
-from benchbed.spec.sweep import Sweep
+from benchbed.spec.sweep import LONG_STRETCH_STEPS, Sweep
 from benchbed.store.folder import write_file
 from benchbed.subjects import kind_of
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
+from benchbed.supervisor.stretches import LEAST_SCRIPT_STEPS
 from benchbed.sweep.plan import plan
 
 _PROFILE_DEFAULTS: dict[str, list] = {"batch_size": [100], "weights": ["dense"]}
 _MOST_PROFILED_STEPS = 24
+_SAMPLED_S = 5.0
+_STEPS_AROUND_PROFILES = 18  # for opening a script, and for its closing checks
+
+Found = TypeVar("Found")
+# Given a warm worker, the steps to trace, the most steps to sample, and a scratch file.
+Profiler = Callable[[LiveWorker, int, int, Path], Found]
 
 
-def profile_case(sweep: Sweep, trace: Path) -> tuple[Case, int]:
-    """Writes the trace, and gives the case and the steps in it."""
-    with _profiled(sweep) as (worker, steps, capture):
+def profile_case(sweep: Sweep, trace: Path) -> tuple[Case, int, dict[str, Any]]:
+    """Writes the trace. Gives the case, the steps in the trace, and for a user's code the split of
+    its time."""
+
+    def profile(worker: LiveWorker, steps: int, most_sampled: int, capture: Path) -> tuple:
+        split = {}
+        if kind_of(sweep).is_users_code:
+            sampled = min(most_sampled, worker.block_steps(sweep.seconds or _SAMPLED_S))
+            split = split_time(worker.sample_time(sampled), sampled)
         worker.profile(str(capture), steps)
-        content = capture.read_bytes()
+        return steps, split, capture.read_bytes()
+
+    case, description, (steps, split, content) = _profiled(sweep, profile)
     write_file(trace, content)
-    return worker.case, steps
+    return case, steps, split | ({"description": description} if description else {})
 
 
 def profile_memory(sweep: Sweep, flame_graph: Path) -> tuple[Case, list[MemoryLine]]:
     """Writes memray's flame graph, and gives the case and its lines."""
-    with _profiled(sweep) as (worker, steps, capture):
+
+    def profile(worker: LiveWorker, steps: int, _: int, capture: Path) -> tuple:
         lines = worker.profile_memory(str(capture), max(steps, 8))
         page = capture.with_suffix(".html")
         # Temporary allocations too: by default it shows only what was alive at the peak.
@@ -43,29 +61,47 @@ def profile_memory(sweep: Sweep, flame_graph: Path) -> tuple[Case, list[MemoryLi
         )
         if done.returncode:
             raise BenchbedError(f"memray cannot draw the flame graph: {done.stderr[-300:]}")
-        content = page.read_bytes()
+        return lines, page.read_bytes()
+
+    case, _, (lines, content) = _profiled(sweep, profile)
     write_file(flame_graph, content)
-    return worker.case, lines
+    return case, lines
 
 
-@contextmanager
-def _profiled(sweep: Sweep) -> Iterator[tuple[LiveWorker, int, Path]]:
-    """A warm, verified worker, the steps to profile, and a scratch file. Of a subject's declared
-    values, it takes the first."""
+def _profiled(sweep: Sweep, profiler: Profiler[Found]) -> tuple[Case, str | None, Found]:
+    """Of a subject's declared values, it takes the first."""
     for axis, values in (sweep.axes | sweep.own_axes).items():
         if len(values) > 1:
             raise BenchbedError(f"profile runs one case: give one value for {axis}")
-    if "backend" not in sweep.axes and not kind_of(sweep).has_source_file:
+    if "backend" not in sweep.axes and not kind_of(sweep).declares_axes:
         frameworks = [name for name in backends.FRAMEWORKS if name not in backends.missing()]
         backend = [*sweep.backends, *frameworks, "numpy"][0]
         sweep = msgspec.structs.replace(sweep, axes=sweep.axes | {"backend": [backend]})
     with Host(sweep) as host:
         cases = plan(host, _PROFILE_DEFAULTS)
         case = next((case for case in cases if case.on_gpu), cases[0])
-        with host.start(case) as worker:
-            worker.open()
-            steps = min(_MOST_PROFILED_STEPS, worker.block_steps(1))
-            worker.warm_up(steps)
-            yield worker, steps, host.scratch / "profile.json"
-            worker.check_waiting()
-            worker.close()
+        try:
+            return _profile_once(host, case, profiler, ends_after=None)
+        except ScriptEnded as ending:
+            if ending.steps < LEAST_SCRIPT_STEPS:
+                raise
+            return _profile_once(host, case, profiler, ending.steps)
+
+
+def _profile_once(
+    host: Host, case: Case, profiler: Profiler[Found], ends_after: int | None
+) -> tuple[Case, str | None, Found]:
+    with host.start(case) as worker:
+        description = worker.open().description
+        steps = min(_MOST_PROFILED_STEPS, worker.block_steps(1))
+        most_sampled = LONG_STRETCH_STEPS
+        if ends_after:
+            worker.is_near_end = True
+            spare = ends_after - _STEPS_AROUND_PROFILES
+            steps = min(steps, spare // 4)
+            most_sampled = min(most_sampled, spare - 2 * steps)
+        worker.warm_up(steps)
+        found = profiler(worker, steps, most_sampled, host.scratch / "profile.json")
+        worker.check_waiting()
+        worker.close()
+    return worker.case, description, found

@@ -1,13 +1,40 @@
 """Native allocations, through memray: `tracemalloc` sees no framework's tensors."""
 
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchbed.spec.backend import HostPool
 from benchbed.spec.record import Allocations
 
 Blocks = Callable[[int], Callable[[], object]]  # prepares the work of that many steps
+_is_tracking = False
+
+
+@contextmanager
+def tracking(capture: Path) -> Iterator[None]:
+    """Record every allocation in this file. Raises ImportError without memray."""
+    import memray
+
+    global _is_tracking
+    with memray.Tracker(destination=memray.FileDestination(capture, compress_on_exit=False)):
+        _is_tracking = True
+        try:
+            yield
+        finally:
+            _is_tracking = False
+
+
+def follow_resumed_frames() -> None:
+    """Call it in a greenlet that has just been resumed.
+
+    From Python 3.12 on, a profiler is not told of the returns of frames that were suspended when it
+    started. memray would then read frames that have been freed, and crash.
+    """
+    if sys.version_info >= (3, 12) and _is_tracking:
+        sys.monitoring.restart_events()
 
 
 def count_allocations(blocks: Blocks, steps: int, pool: HostPool | None) -> Allocations:
@@ -22,7 +49,7 @@ def count_allocations(blocks: Blocks, steps: int, pool: HostPool | None) -> Allo
     releases = {kinds.FREE, kinds.MUNMAP, kinds.PYMALLOC_FREE}
     with tempfile.TemporaryDirectory() as folder:
         capture, work = Path(folder) / "allocations", blocks(steps)
-        with memray.Tracker(destination=memray.FileDestination(capture, compress_on_exit=False)):
+        with tracking(capture):
             work()
         with memray.FileReader(capture) as reader:
             sizes = [r.size for r in reader.get_allocation_records() if r.allocator not in releases]

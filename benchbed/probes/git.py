@@ -30,3 +30,11 @@ def current_commit() -> tuple[str | None, str | None, bool | None]:
         return commit, time, bool(git("status", "--porcelain", "--untracked-files=no"))
     except BenchbedError:
         return None, None, None
+
+
+def project_of(folder: Path) -> Path:
+    """The top of the repository that holds a folder, or else the folder itself."""
+    try:
+        return Path(git("rev-parse", "--show-toplevel", cwd=folder)).resolve()
+    except BenchbedError:
+        return folder.resolve()

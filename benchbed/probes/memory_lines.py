@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from benchbed.probes.allocations import tracking
 from benchbed.probes.software import is_users
 from benchbed.spec.protocol import MemoryLine
 
@@ -16,7 +17,7 @@ def profile_memory(work: Callable[[], object], steps: int, capture: Path) -> lis
     """By falling bytes. Raises ImportError without memray."""
     import memray
 
-    with memray.Tracker(destination=memray.FileDestination(capture, compress_on_exit=False)):
+    with tracking(capture):
         work()
     kinds = memray.AllocatorType
     releases = {kinds.FREE, kinds.MUNMAP, kinds.PYMALLOC_FREE}

@@ -17,6 +17,14 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
+mirror_root: str | None = None  # set where a script runs in a copy of its project
+
+
+def original_path(file: str) -> str:
+    """The path that the user knows a file by, although this process may have read a copy."""
+    return file.removeprefix(mirror_root) if mirror_root else file
+
+
 def _is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED) or "-packages" in file
 
@@ -47,7 +55,7 @@ def own_modules(adapter_module: str) -> dict[str, str]:
             continue
         is_own = not _is_installed(file)
         if (is_own or name.partition(".")[0] == package) and Path(file).is_file():
-            files[name] = str(Path(file).resolve())
+            files[name] = original_path(str(Path(file).resolve()))
     return files
 
 

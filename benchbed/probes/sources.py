@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from benchbed.probes.software import is_users
+from benchbed.probes.software import is_users, original_path
 
 _unreported: dict[str, str] = {}
 
@@ -17,7 +17,7 @@ def digest_of(file: Path) -> str:
 
 def note(file: str) -> None:
     if is_users(file) and Path(file).is_file():
-        _unreported[file] = digest_of(Path(file))
+        _unreported[original_path(file)] = digest_of(Path(file))
 
 
 def newly_imported() -> dict[str, str]:

@@ -52,6 +52,7 @@ def run_gate(
         raise BenchbedError("the gate times short blocks: give seconds, not epochs")
     with Host(sweep) as base_host, Host(sweep, base_host.inputs) as head_host:
         head_host.choices = base_host.choices  # or chance could give the sides different routes
+        base_host.scripts.tell = lambda _: None  # the head says the same
         sides = Side("base", base, base_host), Side("head", head, head_host)
         cases, judged = _plan(sides)
         if budget is None:
@@ -65,6 +66,7 @@ def run_gate(
         verdicts = _measure(sides, every, rule, asked, began + budget)
 
     notes = list(_changed_mathematics(every))
+    notes += [note for pairs in every for note in _descriptions(pairs)]
     if "time" in judged_metrics:
         notes += [note for pairs in every for note in _limits_of_timing(pairs, sweep)]
     notes += filter(None, [gpu_note])
@@ -80,7 +82,7 @@ def run_gate(
 def _plan(sides: Sides) -> tuple[list[Case], list[Judgement]]:
     """The cases to measure, and verdicts on those that one side lacks."""
     sweep = sides[0].host.sweep
-    if not sides[0].host.kind.has_source_file:
+    if not sides[0].host.kind.declares_axes:
         with ThreadPoolExecutor(2) as pool:
             plans = pool.map(lambda side: plan(side.host, _DEFAULTS), sides)
             return list(dict.fromkeys(itertools.chain(*plans))), []
@@ -88,6 +90,8 @@ def _plan(sides: Sides) -> tuple[list[Case], list[Judgement]]:
         require_source_file(sides[1].host)
     with ThreadPoolExecutor(2) as pool:
         old, new = pool.map(_subject_cases, sides, (False, True))
+    if sweep.is_script and isinstance(old, CaseFailed) and isinstance(new, CaseFailed):
+        raise BenchbedError(f"cannot run {sweep.subject}: {new.reason}")
     if isinstance(old, CaseFailed):
         return [], [
             Judgement(
@@ -100,6 +104,8 @@ def _plan(sides: Sides) -> tuple[list[Case], list[Judgement]]:
         return [], [
             Judgement(str(sweep.subject), "status", Verdict.BROKEN, note=f"on the head, {new}")
         ]
+    if sweep.is_script:  # a head that fails at once has not shown its framework or its device
+        return old or new, []
     if not old and not new:
         plan(sides[1].host)  # it says what is wrong with the name
     one_sided = [(c, Verdict.NEW, "the base does not have it") for c in new if c not in old]
@@ -111,14 +117,13 @@ def _plan(sides: Sides) -> tuple[list[Case], list[Judgement]]:
 
 def _subject_cases(side: Side, is_head: bool) -> list[Case] | CaseFailed:
     host = side.host
+    name = split_subject(str(host.sweep.subject))[1]
     try:
         declared = host.declarations() if side.has_source_file else []
+        subjects = [one for one in declared if name in (None, one.name)]
+        return expand(host.sweep, host.inputs, host.devices, None, subjects) if subjects else []
     except CaseFailed as failure:
         return failure
-    name = split_subject(str(host.sweep.subject))[1]
-    subjects = [one for one in declared if name in (None, one.name)]
-    try:
-        return expand(host.sweep, host.inputs, host.devices, None, subjects) if subjects else []
     except BenchbedError:
         if is_head:
             raise
@@ -188,6 +193,8 @@ def _limits_of_timing(pairs: Pairs, sweep: Sweep) -> Iterator[str]:
     sentences = coverage.limits_of(rows)
     if base_crash := pairs.records[0].crash:
         sentences.append(f"Few steps were timed, because the base crashed later on: {base_crash}.")
+    elif ends_after := min(filter(None, (one.ends_after for one in pairs.records)), default=0):
+        sentences.append(f"No more could be timed: the script ends after {ends_after:,} steps.")
     elif any(map(coverage.is_cut_short, rows)):
         sentences.append(coverage.how_to_cover_more(bool(sweep.seconds)))
     if sentences:
@@ -196,12 +203,15 @@ def _limits_of_timing(pairs: Pairs, sweep: Sweep) -> Iterator[str]:
         where = f"{pairs.case}: on the {role}"
         if row.speed_note:
             yield f"{where}, {row.speed_note}. Other steps may compare differently."
+        if record.weights_unseen:
+            yield f"{where}, the weights were not checked: pass them to benchbed.mark as weights=."
         if any(one.stopped_updating for one in record.rounds):
             yield f"{where}, the weights stopped changing during the timed steps."
     if not pairs.have_one_unit:
+        where = "benchbed.mark" if pairs.case.is_script else "benchbed.Step"
         yield (
             f"{pairs.case}: the sides' steps may hold different numbers of samples, and were "
-            "compared step for step. Give benchbed.Step samples= to compare them sample for sample."
+            f"compared step for step. Give {where} samples= to compare them sample for sample."
         )
 
 
@@ -209,9 +219,9 @@ def _require_repository_code(sides: Sides) -> None:
     if any(side.is_revision and not side.used_repository for side in sides):
         raise BenchbedError(
             "nothing of this repository was measured, so no commit could change the result. Gate "
-            "your own step: put it in a tracked file under @benchbed.subject, and run "
-            "`benchbed gate bench.py --base ...`. To compare libraries, give an interpreter for "
-            "each side."
+            "your own code, from a tracked file: `benchbed gate --base ... -- python train.py`, or "
+            "`benchbed gate bench.py --base ...` for a @benchbed.subject. To compare libraries, "
+            "give an interpreter for each side."
         )
 
 
@@ -224,6 +234,15 @@ def _changed_mathematics(every: list[Pairs]) -> Iterator[str]:
                     f"{step}). The change altered the mathematics, unless the step is random."
                 )
                 break
+
+
+def _descriptions(pairs: Pairs) -> Iterator[str]:
+    old, new = (record.description for record in pairs.records)
+    if old and new and old != new:
+        yield f"On the base, {pairs.case.subject} {old}"
+        yield f"On the head, it {new}"
+    elif new:
+        yield f"{pairs.case.subject} {new}"
 
 
 def _restart_servers(sides: Sides, labels: set[str]) -> None:

@@ -41,9 +41,11 @@ class Pairs:
             elif all(self._open(members, at) for at in order):
                 complete_round(members, partial(self._time, wanted), lambda _: extras)
 
-        # Only the base is forgiven: a head that crashes where the base does not is broken.
-        if members[0].forgive_late_crash(self._length):
-            members[1].take_back()
+        # Only the base's crash is forgiven: a head that crashes where the base does not is broken.
+        have_ended = [member.forgive_early_end() for member in members]
+        if any(have_ended) or members[0].forgive_late_crash(self._length):
+            for member in members:
+                member.take_back()
             self.add(wanted)
         elif all(member.ok for member in members):
             base, head = map(_readings, members)

@@ -31,6 +31,8 @@ class Side:
             self._open(given)
         if self._top and self._root:
             workspace.folder = self._root / Path.cwd().resolve().relative_to(self._top)
+            if self.is_revision:
+                workspace.projects.append(self._root)
             workspace.folder.mkdir(parents=True, exist_ok=True)
             workspace.import_path[:0] = map(str, (workspace.folder, self._root, self._root / "src"))
             file = workspace.source_file

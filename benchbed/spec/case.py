@@ -113,6 +113,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     subject: str | None = None
     source: str | None = None
     own_axes: tuple[tuple[str, Scalar], ...] = ()
+    is_script: bool = False
+    chooses_batch_size: bool = False  # a script without {batch_size}, so `batch_size` means nothing
 
     @property
     def id(self) -> str:
@@ -127,6 +129,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         values = {
             name: getattr(self, name) if self._has(axis) else None for name, axis in AXES.items()
         }
+        if self.chooses_batch_size:
+            values["batch_size"] = None
         return values | {"subject": self.subject, "source": self.source} | dict(self.own_axes)
 
     def _has(self, axis: Axis) -> bool:
@@ -168,6 +172,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         main = [self.backend, self.device, self.weights, f"batch {self.batch_size}"]
         if self.subject:
             main = [self.subject, self.backend, self.device, main[-1]]
+        if self.chooses_batch_size:
+            main.pop()
         return " ".join(main + unusual + own)
 
 

@@ -19,6 +19,8 @@ class Framework:
     sources: tuple[str, ...] = ()  # patterns, beside the adapter, of other files in its digest
     colour: str | None = None
     toolkit: str | None = None  # module:class that reads its live tensors, for users' subjects
+    hooks: str | None = None  # module:class that finds the steps of an unedited script
+    gpu_name: str = "gpu"  # what `{device}` becomes in a script's command
     steering: tuple[str, ...] = ()  # variables that set its speed, and are stored with a run
     caches: tuple[str, ...] = ()  # variables that name a folder of compiled code
     host_pool: str | None = None  # module:function that finds a pool which malloc does not see

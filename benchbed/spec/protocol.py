@@ -1,5 +1,6 @@
 """What driver and worker say to each other."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -10,10 +11,17 @@ from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Check, Churn, Level, Software, Uncounted
 from benchbed.spec.text import format_bytes
 
-PROTOCOL = 3  # raise it when two releases could misread each other
+PROTOCOL = 4  # raise it when two releases could misread each other
 
-# Taking steps is "running". The others get the longer timeout.
-Phase = Literal["running", "compiling", "checking"]
+# Taking steps is "running". The others get the longer timeout. A script is "starting" until it has
+# taken its first step.
+Phase = Literal["running", "starting", "compiling", "checking"]
+NO_STEP_ADVICE = (
+    "benchbed sees torch's optimisers and backward passes, and Keras's fit. In any other loop, "
+    "call benchbed.mark(loss, samples=n) after each step"
+)
+# How a project's files are kept from a script's writes. docs/scripts.md explains each.
+Protection = Literal["overlay", "guarded copy", "copy"]
 
 
 class Reply(msgspec.Struct, omit_defaults=True):
@@ -21,6 +29,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
 
     result: Any = None
     failure: tuple[Status, str] | None = None
+    ended_after: int | None = None  # the steps of a script whose end is that failure
     phase: Phase | None = None
     # It is about to time something. The driver pauses the other workers and sends an empty object.
     # They stay paused until the next reply.
@@ -42,6 +51,7 @@ class Declaration(msgspec.Struct):
     axes: dict[str, list[Scalar]]
     parameters: list[str]
     required: list[str]  # the parameters without a default
+    command: list[str] | None = None  # of a script, whose parameters are its placeholders
 
 
 Variables = dict[str, str | None]  # changes to the environment, in which None unsets a variable
@@ -61,10 +71,29 @@ class SubjectFile(msgspec.Struct):
     variables: Variables
 
 
+class ScriptRun(msgspec.Struct, kw_only=True):
+    """How one process runs a script."""
+
+    command: list[str]  # with the placeholders filled in
+    projects: list[str]  # the folders that it must leave as they are
+    scratch: str  # of the sweep
+    own_folder: str  # for what this process writes
+    protection: Protection = "overlay"
+
+
+class ScriptTrial(msgspec.Struct, kw_only=True):
+    """What starting a script showed. None stands for what it did not get to."""
+
+    early_variables: Variables = {}  # set before its first import of a framework
+    framework: str | None = None
+    device: str | None = None
+
+
 class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     adapter: str
     case: Case
     code: SubjectCode | None
+    script: ScriptRun | None = None  # in place of `code`
     by_epochs: bool
     tries_twin: bool
     data: str | None  # the folder of prepared arrays
@@ -75,6 +104,11 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     pinned_cpu: int | None
     sets_threads: bool  # false where the user's own variables choose the number of threads
     is_probed: bool = False  # another worker has just passed the opening checks
+
+    @property
+    def compile_cache(self) -> Path:
+        """A case's later rounds reuse what its first compiled, and nothing else is ever reused."""
+        return Path(self.scratch, "compiled", self.case.id)
 
 
 class Origin(msgspec.Struct, kw_only=True):
@@ -112,6 +146,8 @@ class Opening(msgspec.Struct, kw_only=True):
     restarts_batches: bool = False
     pass_steps: int | None = None
     late_variables: list[str] = []
+    description: str | None = None
+    weights_unseen: bool = False
 
 
 class Closing(msgspec.Struct, kw_only=True):
@@ -158,6 +194,19 @@ class MemoryLine(msgspec.Struct):
     held_bytes_per_step: float
 
 
+OTHER_PHASE = "everything else"
+
+
+class TimeSample(msgspec.Struct):
+    """The time that a block of steps spent in one phase, on one line of the user's code."""
+
+    phase: str
+    file: str | None
+    line: int
+    function: str
+    seconds: float
+
+
 class Score(msgspec.Struct, kw_only=True):
     """On the host's test labels. Precision, recall and F1 are means over the classes."""
 
@@ -180,6 +229,7 @@ class Diagnosis(msgspec.Struct, kw_only=True):
     first_non_finite: str | None = None
     faults: dict[str, str] = {}  # sentences, by code
     notes: list[str] = []
+    description: str | None = None
 
 
 class Verification(msgspec.Struct):
@@ -217,6 +267,7 @@ class Verification(msgspec.Struct):
             "left_at_layer": found.left_at_layer,
             "first_non_finite": found.first_non_finite,
             "notes": found.notes,
+            "description": found.description,
         }
 
 

@@ -124,6 +124,7 @@ class Round(msgspec.Struct, kw_only=True):
     tokens: Count | None = None  # in all the timed blocks, where the subject counts them
     first_step: Positive | None = None  # the number of a user's first timed step, counted from 1
     pass_steps: Positive | None = None  # the steps in one pass over its batches, where known
+    opening_pass_steps: Positive | None = None  # the same, as it seemed before the timed steps
     missed_updates: bool = False  # the weights were updated, but by none of the timed steps
     stopped_updating: bool = False  # they were no longer updated after the timed steps
     group: str | None = None  # shared by the rounds that were timed in turns with this one
@@ -198,6 +199,9 @@ class Record(msgspec.Struct, kw_only=True):
     crashed_after: Positive | None = None  # steps of a first try, so that fewer were then timed
     crash: str | None = None  # the reason for that
     count_is_assumed: bool = False  # nothing confirms that a step holds `batch_size` samples
+    description: str | None = None  # of what a script was seen to train
+    weights_unseen: bool = False  # a script's weights could not be checked
+    ends_after: Positive | None = None  # the steps of a script that ended while it was measured
     failed_resume: str | None = None  # why a resume could not add a round to the verified ones
 
     @property

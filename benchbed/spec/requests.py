@@ -2,12 +2,13 @@
 
 A worker takes them in this order: `Prepare`, `Open`, any of those between, and `Close`.
 `Diagnose` or `RepeatOnCpu` stands in for all but the first. `SurveyBackend`, `MeasurePeak`,
-`ReadPreamble` and `FindSubjects` come alone, to a worker that is then thrown away.
+`ReadPreamble`, `FindSubjects`, `TryProtection` and `TryScript` come alone, to a worker that is then
+thrown away.
 """
 
 import msgspec
 
-from benchbed.spec.protocol import Job, SubjectCode, Variables
+from benchbed.spec.protocol import Job, ScriptRun, SubjectCode, Variables
 
 
 class Request(msgspec.Struct, tag=True, forbid_unknown_fields=True):
@@ -55,6 +56,20 @@ class FindSubjects(Request):
 
     adapter: str
     code: SubjectCode
+
+
+class TryProtection(Request):
+    """Find how this system can protect a script's project, without running it. Protection."""
+
+    script: ScriptRun
+
+
+class TryScript(Request):
+    """Run a script until it imports a framework, or until its first step. ScriptTrial."""
+
+    script: ScriptRun
+    adapter: str | None
+    until_first_step: bool
 
 
 class ReadOrigin(Request):
@@ -143,6 +158,12 @@ class Profile(Request):
     """Write a Chrome trace of a block. None."""
 
     path: str
+    steps: int
+
+
+class SampleTime(Request):
+    """Find the phases and lines in which a block spends its time. A list of TimeSample."""
+
     steps: int
 
 

@@ -22,6 +22,7 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
     backends: dict[str, Environment] = {}
     subject: str | None = None  # `bench.py`, `bench.py:train`, or the name of `function`
     function: bytes | None = None  # one that is in no file, pickled. It is never stored
+    command: list[str] | None = None  # of a script, whose name is then the `subject`
     own_axes: dict[str, list[Any]] = {}  # values in place of those that the subject declares
     seconds: Annotated[
         Seconds | None, Meta(description="time the steady state for this long in each round")
@@ -81,6 +82,10 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
     ] = 600
 
     @property
+    def is_script(self) -> bool:
+        return bool(self.command)
+
+    @property
     def fixed_rounds(self) -> int | None:
         """None where rounds are added until the answer is sharp."""
         return self.rounds or (1 if self.epochs else None)
@@ -96,7 +101,7 @@ def split_subject(given: str) -> tuple[str, str | None]:
     return (file, name) if file.lower().endswith(".py") else (given, None)
 
 
-_NOT_SETTINGS = ("axes", "backends", "subject", "function", "own_axes")
+_NOT_SETTINGS = ("axes", "backends", "subject", "function", "command", "own_axes")
 SETTINGS = tuple(name for name in Sweep.__struct_fields__ if name not in _NOT_SETTINGS)
 DATA_SETTINGS = ("data", "label", "drop", "header", "label_case", "scale", "init")
 MLP_SETTINGS = (*DATA_SETTINGS, "save_weights", "target_accuracy")

@@ -41,7 +41,8 @@ def _with_paths(sweep: Sweep, change: Callable[[str], str]) -> Sweep:
     data, init, subject = (
         path and change(path) for path in (sweep.data, sweep.init, sweep.subject)
     )
-    return replace(sweep, data=data, init=init, subject=subject, backends=backends)
+    command = sweep.command and list(map(change, sweep.command))
+    return replace(sweep, data=data, init=init, subject=subject, command=command, backends=backends)
 
 
 def scrub_text(text: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchbed.spec import Case
+from benchbed.spec.case import AXES
 from benchbed.spec.protocol import Declaration, Job
 from benchbed.spec.record import DataReading
 from benchbed.spec.sweep import Sweep
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from benchbed.subjects.base import Phases, Subject
 
 Axes = dict[str, list[Any]]
+GENERAL_AXES = tuple(name for name, axis in AXES.items() if axis.general)
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Family:
     grids: list[Axes]  # an axis that is not one of the kind's is the subject's own
     subject: str | None = None
     source: str | None = None
+    fields: dict[str, Any] = field(default_factory=dict)  # of Case, the same in all its cases
 
 
 class Kind(ABC):
@@ -47,8 +50,8 @@ class Kind(ABC):
 
     # Whether it is a user's program, which must run as it would in plain Python.
     is_users_code = False
-    # Whether its code is in a file that a worker imports, and that declares its axes.
-    has_source_file = False
+    # Whether its axes come from the user's code or command, as declarations.
+    declares_axes = False
     # Whether its steps may differ from each other, so that a long stretch of them must be timed.
     has_periodic_work = False
 
@@ -59,6 +62,10 @@ class Kind(ABC):
         self, sweep: Sweep, inputs: Inputs, declarations: Sequence[Declaration], defaults: Axes
     ) -> list[Family]:
         """The sweep's cases. `defaults` replace the kind's usual values of some axes."""
+
+    def declarations(self, sweep: Sweep) -> list[Declaration]:
+        """Those that can be read without importing a file."""
+        return []
 
     def check_cases(self, cases: list[Case], inputs: Inputs) -> None:  # noqa: B027
         """Raise BenchbedError for cases that cannot be run, before any worker starts."""

@@ -66,7 +66,7 @@ class _Group:
         if (card := host.card(case)) and (others := gpu.process_count(card)):
             self._contention = f"{others} other process(es) held the GPU"
         self.crowded_out: list[Record] = []  # out of memory in company, so owed a try alone
-        self.cut_short: list[Record] = []  # crashed late, so owed a try with fewer steps
+        self.cut_short: list[Record] = []  # ended or crashed late, so owed a try with fewer steps
 
     def fill(self, waiting: list[list[Record]], on_open: Callable[[Record], None]) -> None:
         """Open cases from the front of the list, side by side as far as cores and memory allow."""
@@ -153,7 +153,7 @@ class _Group:
         )
 
     def _end(self, length: Length, member: Member) -> None:
-        if member.forgive_late_crash(length):
+        if member.forgive_early_end() or member.forgive_late_crash(length):
             self.cut_short.append(member.record)
             return
         usage = member.round.usage

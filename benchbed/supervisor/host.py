@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from benchbed.spec.protocol import (
 )
 from benchbed.spec.record import Machine, Software
 from benchbed.spec.requests import FindSubjects, Fork, ReadPreamble, Request, SurveyBackend
-from benchbed.spec.sweep import Sweep
+from benchbed.spec.sweep import Sweep, split_subject
 from benchbed.subjects import kind_of
 from benchbed.subjects.kind import Inputs
 from benchbed.supervisor.console import warn
@@ -39,6 +40,7 @@ from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.locks import device_lock
 from benchbed.supervisor.pool import NO_IMPORTS, Imports, ServerPool
 from benchbed.supervisor.processes import Child, Launch, Limits, Server
+from benchbed.supervisor.scripts import Scripts
 from benchbed.supervisor.sources import SourceLedger
 from benchbed.supervisor.workspace import Workspace
 
@@ -55,6 +57,7 @@ class Host:
         self.choices = self.scratch / "choices"  # where adapters note the routes that they chose
         self.pool = ServerPool()
         self.sources = SourceLedger()
+        self.scripts = Scripts(self)
         self._surveys: dict[str, Survey | CaseFailed] = {}
         self._preambles: dict[Launch, Preamble] = {}
         self._file_variables: Variables = {}
@@ -118,15 +121,22 @@ class Host:
 
     @property
     def code(self) -> SubjectCode | None:
-        if not self.kind.has_source_file:
-            return None
         file = self.workspace.source_file
+        if not (file or self.sweep.function):
+            return None
         return SubjectCode(str(file) if file else None, self.sweep.function)
 
     def declarations(self) -> list[Declaration]:
-        """The user's subjects, read by a worker. Raises CaseFailed if their file does not load."""
-        if not self.code:
-            return []
+        """The user's subjects, read by a worker. Raises CaseFailed if they do not load."""
+        found = self._read_file(self.code) if self.code else self.kind.declarations(self.sweep)
+        chosen = split_subject(str(self.sweep.subject))[1]
+        for one in found:
+            if one.command and chosen in (None, one.name):
+                self.scripts.complete(self, one)
+            self._declared[one.name] = one
+        return found
+
+    def _read_file(self, code: SubjectCode) -> list[Declaration]:
         given = [*self.sweep.axes.get("backend", ()), *self.sweep.backends]
         missing = backends.missing()
         installed = [name for name in ("jax", "torch", "tensorflow") if name not in missing]
@@ -139,10 +149,9 @@ class Host:
             server = self.server(label)
         else:
             server = self._server(self._launch(label), NO_IMPORTS)
-        request = FindSubjects(self.workspace.adapter(label), self.code)
+        request = FindSubjects(self.workspace.adapter(label), code)
         found: SubjectFile = self._ask_once(server, label, request, SubjectFile)
         self._file_variables.update(found.variables)
-        self._declared.update({one.name: one for one in found.declarations})
         return found.declarations
 
     def _preamble(self, label: str) -> Preamble:
@@ -188,6 +197,11 @@ class Host:
         except CaseFailed as failure:
             return failure
 
+    def ask_afresh(self, label: str, request: Request, returns: Any) -> Any:
+        """Ask a throwaway worker that has imported no framework."""
+        server = self._server(self._launch(label), NO_IMPORTS)
+        return self._ask_once(server, label, request, returns)
+
     def _ask_once(self, server: Server, label: str, request: Request, returns: Any) -> Any:
         """Ask a throwaway worker, since finding a GPU makes a process unfit to fork."""
         child = self._fork(server, label)
@@ -212,6 +226,15 @@ class Host:
         imports, so_far = self._imports(label), self._imported.get(label, NO_IMPORTS)
         self._imported[label] = imports
         return self._server(self._launch(label), imports, so_far)
+
+    def _server_for(self, case: Case) -> Server:
+        early = self.scripts.early_variables(case.subject)
+        if not early:
+            return self.server(case.backend)
+        # The script must import its framework itself, after it has set them.
+        launch = self._launch(case.backend)
+        with_variables = (*launch.early_variables, *sorted(early.items()))
+        return self._server(replace(launch, early_variables=with_variables), NO_IMPORTS)
 
     def _server(self, launch: Launch, imports: Imports, so_far: Imports = NO_IMPORTS) -> Server:
         if self._abandoned.is_set():
@@ -290,9 +313,11 @@ class Host:
         return "heap" in self.sweep.axes or bool(declaration and "heap" in declaration.axes)
 
     def _sets_threads(self, case: Case) -> bool:
-        """Unless the case asks for a number of threads, a user's own variables choose it."""
+        """Unless the case asks for a number of threads, a script or a user's variables choose."""
         if case.threads or not self.kind.is_users_code:
             return True
+        if case.is_script:
+            return False
         return not self.variables(case.backend).keys() & set(THREAD_VARIABLES)
 
     @contextmanager
@@ -317,7 +342,7 @@ class Host:
         job = Job(
             adapter=self.workspace.adapter(case.backend),
             case=self.resolve(case),
-            code=self.code,
+            code=None if case.is_script else self.code,
             by_epochs=bool(sweep.epochs),
             tries_twin=tries_twin,
             data=str(self.inputs.data.absolute()) if self.inputs.data else None,
@@ -334,7 +359,11 @@ class Host:
         rss_limit = None if case.on_gpu else sweep.memory_limit
         with ExitStack() as stack:
             stack.enter_context(device_lock(case.device, gpu.uuid(card) if card else case.device))
-            child = self._fork(self.server(case.backend), case.backend, threads, rss_limit)
+            if case.is_script:
+                script = self._declared[str(case.subject)]
+                run = self.scripts.run_for(script, job.case.axes, job.adapter)
+                job.script = stack.enter_context(run)
+            child = self._fork(self._server_for(case), case.backend, threads, rss_limit)
             self._children.add(child)
             stack.callback(self._children.discard, child)
             stack.callback(child.end)

@@ -14,6 +14,7 @@ from benchbed.spec.protocol import (
     Opening,
     Origin,
     Score,
+    TimeSample,
 )
 from benchbed.spec.record import Allocations, Check, Usage
 from benchbed.subjects import kind_of
@@ -31,6 +32,7 @@ class LiveWorker:
         self.child, self.case, self._job, self._lacks_device = child, job.case, job, lacks_device
         self.step_s = 0.0  # lately
         self.steps_taken = 0
+        self.is_near_end = False  # of a script, so the checks take as few steps as they can
         self.cores: int | None = None  # its share while it opens and closes beside others
         self._longest_block = kind_of(job.case).longest_block(job.case)
         self._longest_timed = 1
@@ -83,7 +85,8 @@ class LiveWorker:
 
     def check_waiting(self) -> None:
         """Show again that the clock covers all the work, with a block like the timed ones."""
-        self.warm_up(min(self._longest_timed, self.block_steps(_LONGEST_CHECK_S)))
+        steps = min(self._longest_timed, self.block_steps(_LONGEST_CHECK_S))
+        self.warm_up(1 if self.is_near_end else steps)
 
     def close(self) -> Closing:
         """Verify again. No timing counts until this has returned."""
@@ -103,7 +106,7 @@ class LiveWorker:
             usage.allocations = counted
 
     def held_per_step(self) -> float:
-        steps = min(32, max(2, self.block_steps(0.03)))
+        steps = 2 if self.is_near_end else min(32, max(2, self.block_steps(0.03)))
         return self.child.call(requests.MeasureGrowth(steps), float)
 
     def measure_energy(self) -> Usage:
@@ -138,6 +141,11 @@ class LiveWorker:
 
     def profile_memory(self, path: str, steps: int) -> list[MemoryLine]:
         return self.child.call(requests.ProfileMemory(path, steps), list[MemoryLine])
+
+    def sample_time(self, steps: int) -> list[TimeSample]:
+        samples = self.child.call(requests.SampleTime(steps), list[TimeSample])
+        self.steps_taken += steps
+        return samples
 
     def origin(self) -> Origin:
         return self.child.call(requests.ReadOrigin(), Origin)

@@ -4,17 +4,17 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchbed.probes.machine import allowed_cpus
 from benchbed.spec import BenchbedError, Case, Status
-from benchbed.spec.errors import CaseFailed
+from benchbed.spec.errors import CaseFailed, ScriptEnded
 from benchbed.spec.protocol import Block, Opening, Origin, Score
 from benchbed.spec.record import Level, Record, Round
 from benchbed.supervisor import twins
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
-from benchbed.supervisor.stretches import Length
+from benchbed.supervisor.stretches import LEAST_SCRIPT_STEPS, Length, has_steps_for_probes
 
 _LATE_CRASH_S = 0.5
 _PASS_TOLERANCE = 0.1  # batches that are packed at random vary a little in number
@@ -64,6 +64,7 @@ class Member:
         self.built_beside = 0  # the most other members that were building at the same time
         self.weights: bytes | None = None
         self.score: Score | None = None
+        self._ended_after: int | None = None
         self._stack = ExitStack()
 
     def __enter__(self) -> "Member":
@@ -93,6 +94,7 @@ class Member:
             self.worker = self._stack.enter_context(
                 self.host.spawn(case, core_to_pin(self.record.case), tries_twin, is_probed)
             )
+            self.worker.is_near_end = bool(self.record.ends_after)
         except CaseFailed as failure:
             self._fail(failure)
 
@@ -123,6 +125,7 @@ class Member:
                 compiled_beside=self.built_beside,
                 first_predict_s=opening.first_predict_s,
                 checks=opening.checks,
+                opening_pass_steps=opening.pass_steps,
             )
             self.record.rounds.append(self.round)  # now, so that a failure keeps earlier blocks
             if self.is_first:
@@ -147,6 +150,7 @@ class Member:
         record.verification, record.why_no_twin = opening.verification, opening.why_no_twin
         record.observed_axes, record.first_batch = opening.observed_axes, opening.first_batch
         record.has_batches, record.late_variables = opening.has_batches, opening.late_variables
+        record.description, record.weights_unseen = opening.description, opening.weights_unseen
         if opening.wants_twin:
             self.worker.pause()
             found = twins.check_twin(self.host, record.case)
@@ -205,6 +209,7 @@ class Member:
         """Read the statistics, and take the measurements that need the others to be paused."""
         with self.awake() as worker:
             usage = self.round.usage = worker.end_metering()
+            extras = self._affordable(extras)
             if extras.weights:
                 self.weights = worker.snapshot()
             if extras.score:
@@ -222,12 +227,26 @@ class Member:
         """Count what is not timed, and verify again. Any thread may do this, beside others."""
         if not self.ok:
             return
+        extras = self._affordable(extras)
         with self.awake() as worker:
             if extras.allocations:
                 worker.count_allocations(self.round.usage)
             if extras.observation:
                 self._observe()
             self._close()
+
+    def _affordable(self, extras: Extras) -> Extras:
+        """Those that a script which ends early has enough steps left for."""
+        if not self.record.ends_after:
+            return extras
+        usage, why = self.round.usage, "the script ends too soon"
+        if extras.energy:
+            usage.gpu, usage.unmeasured["gpu_utilization"] = None, why
+        if has_steps_for_probes(self.record.ends_after):
+            return replace(extras, energy=False)
+        if extras.allocations:
+            usage.unmeasured["allocs"] = why
+        return Extras()
 
     def _observe(self) -> None:
         found, usage = self.worker.observe(), self.round.usage
@@ -247,6 +266,15 @@ class Member:
         record.sources |= self.worker.child.sources
         record.failed_resume = record.log = record.stacks = None
 
+    def forgive_early_end(self) -> bool:
+        """If a script ended while it was measured, reset the record for a try that fits into its
+        steps, and say so."""
+        if self.record.ends_after or (self._ended_after or 0) < LEAST_SCRIPT_STEPS:
+            return False
+        self.record.ends_after = self._ended_after
+        self.take_back()
+        return True
+
     def forgive_late_crash(self, length: Length) -> bool:
         """Code may allow only so many steps, as a one-cycle schedule does. If it crashed well into
         its first long stretch, reset the record for a try with fewer steps, and say so."""
@@ -265,7 +293,8 @@ class Member:
         record.status, record.reason, record.log = Status.OK, None, None
 
     def _require_same_data(self) -> None:
-        before, now = self.record.rounds[0].pass_steps, self.opening.pass_steps
+        first, now = self.record.rounds[0], self.opening.pass_steps
+        before = first.opening_pass_steps or first.pass_steps
         if before and now and not math.isclose(before, now, rel_tol=_PASS_TOLERANCE):
             raise BenchbedError(
                 f"the data of {self.record.planned_case} has changed: a pass had {before:,} "
@@ -279,6 +308,10 @@ class Member:
             with contextlib.suppress(CaseFailed):  # it may be past answering
                 self.round.usage.freed_by_collection_bytes = self.worker.freed_by_collection()
         self.record.log, self.record.stacks = self.worker.child.log(), self.worker.child.stacks
+        if isinstance(failure, ScriptEnded):
+            self._ended_after = failure.steps
+        elif failure.reason.startswith("the script exited") and self.record.log:
+            failure.reason += f". Its last line was: {self.record.log.splitlines()[-1][:300]}"
 
     def _fail(self, failure: CaseFailed) -> None:
         self.host.require_scratch_space()

@@ -19,8 +19,8 @@ import psutil
 from benchbed.probes import environment
 from benchbed.probes.machine import available_memory, oom_kills
 from benchbed.spec import Status
-from benchbed.spec.errors import CaseFailed
-from benchbed.spec.protocol import PROTOCOL, Phase, Reply, over_limit
+from benchbed.spec.errors import CaseFailed, ScriptEnded
+from benchbed.spec.protocol import NO_STEP_ADVICE, PROTOCOL, Phase, Reply, over_limit
 from benchbed.spec.requests import Fork, Reap, Request
 from benchbed.spec.text import format_bytes
 from benchbed.worker.channel import Channel
@@ -49,12 +49,14 @@ class _Log:
 
     def _drain(self, reader: int) -> None:
         while piece := os.read(reader, 2**16):
-            self._tail = (self._tail + piece)[-_LOG_TAIL_BYTES:]
+            self._tail = (self._tail + piece)[-8 * _LOG_TAIL_BYTES :]
         os.close(reader)
 
     def tail(self) -> str:
         self._thread.join(1)
-        return self._tail.decode(errors="replace").strip()
+        # After a crash Python lists its extension modules, which would push out the stack.
+        tail = self._tail.partition(b"\nExtension modules: ")[0]
+        return tail[-_LOG_TAIL_BYTES:].decode(errors="replace").strip()
 
 
 @dataclass(frozen=True)
@@ -219,6 +221,8 @@ class Child:
                     reply = self._await_reply(phase, patience)
         except (EOFError, ConnectionError):
             raise self._death() from None
+        if reply.ended_after is not None:
+            raise ScriptEnded(reply.ended_after)
         if reply.failure:
             raise CaseFailed(*reply.failure)
         return msgspec.convert(reply.result, returns)
@@ -264,6 +268,11 @@ class Child:
         self.stacks = self._stack_file.read(4 * _LOG_TAIL_BYTES).decode(errors="replace") or None
         self.end()
         reason = f"no progress for {patience:g} s while {phase}, with {held} of host memory held"
+        if phase == "starting":
+            reason = (
+                f"the script took no training step in {patience:g} s. If it needs longer to start, "
+                f"raise --start-timeout. {NO_STEP_ADVICE}"
+            )
         return CaseFailed(Status.STALLED, reason)
 
     def _death(self) -> CaseFailed:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -16,6 +17,19 @@ _ROUND_NUMBER = 200
 _LEAST_BLOCKS_A_PASS = 16
 _LARGEST_PAUSE_SHARE = 0.05  # of a stretch. A larger pause must be met more often to be weighed
 _LEAST_TURN_S = 0.00125  # a turn counts as at least this long, or trivial steps would take for ever
+# A script that ends early must keep some steps for after the timed ones.
+_STEPS_FOR_CHECKS, _STEPS_FOR_PROBES = 6, 30
+LEAST_SCRIPT_STEPS, _LEAST_STEPS_WITH_PROBES = 30, 80
+
+
+def has_steps_for_probes(ends_after: int) -> bool:
+    return ends_after >= _LEAST_STEPS_WITH_PROBES
+
+
+def steps_to_spare(ends_after: int, steps_taken: int) -> int:
+    """How many more steps of a script can be timed."""
+    kept = _STEPS_FOR_CHECKS + _STEPS_FOR_PROBES * has_steps_for_probes(ends_after)
+    return max(1, ends_after - steps_taken - kept)
 
 
 class Length(NamedTuple):
@@ -84,10 +98,13 @@ class Stretch(ABC):
 
 
 class TimedStretch(Stretch):
-    """Lasts so many seconds, and has at least so many blocks."""
+    """Lasts so many seconds, and has at least so many blocks, as far as `most_steps` allows."""
 
-    def __init__(self, step_s: float, seconds: float, least_blocks: int = 1) -> None:
+    def __init__(
+        self, step_s: float, seconds: float, least_blocks: int = 1, most_steps: int = sys.maxsize
+    ) -> None:
         super().__init__(step_s)
+        self._most_steps = most_steps
         self._wanted_s, self._least_blocks = seconds, least_blocks
 
     def add(self, steps: int, seconds: float, pass_steps: int | None) -> None:
@@ -95,11 +112,12 @@ class TimedStretch(Stretch):
 
     def goal(self) -> int:
         by_time = math.ceil((self._wanted_s - self.seconds) / self.step_s)
-        return self.steps + max(0, by_time, self._least_blocks - self.blocks)
+        return min(self.steps + max(0, by_time, self._least_blocks - self.blocks), self._most_steps)
 
     def next_block(self, wanted_steps: int) -> int:
         # A very short last block would weigh the fixed cost of a block too heavily.
-        return max(super().next_block(wanted_steps), math.ceil(wanted_steps / 4))
+        steps = max(super().next_block(wanted_steps), math.ceil(wanted_steps / 4))
+        return min(steps, self._most_steps - self.steps)
 
 
 class FixedStretch(Stretch):

@@ -1,7 +1,9 @@
 """Times live workers in alternating short blocks, so that all of them meet the same noise."""
 
+import math
 import random
 import statistics
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +12,14 @@ from typing import NamedTuple
 from benchbed.probes import machine
 from benchbed.spec.protocol import Block
 from benchbed.supervisor.member import Member
-from benchbed.supervisor.stretches import FixedStretch, Length, LongStretch, Stretch, TimedStretch
+from benchbed.supervisor.stretches import (
+    FixedStretch,
+    Length,
+    LongStretch,
+    Stretch,
+    TimedStretch,
+    steps_to_spare,
+)
 
 
 class _TurnLength(NamedTuple):
@@ -117,7 +126,8 @@ def _warm_up(members: Sequence[Member], length: Length, turn_s: float) -> None:
     elif (pass_steps := leader.opening.pass_steps) and not leader.record.crashed_after:
         # The first pass fills caches and compiles for new shapes, which a long run does only once.
         most_s = _FIRST_PASS_SHARE * length.seconds
-        if pass_steps * leader.worker.step_s <= most_s:
+        most_steps = _FIRST_PASS_SHARE * (_first_ending(members) or math.inf)
+        if pass_steps * leader.worker.step_s <= most_s and pass_steps <= most_steps:
             leader.warm_up_to(pass_steps - 1, most_s)
             untimed = max(untimed, leader.worker.steps_taken)
     for member in members:
@@ -128,15 +138,25 @@ def _warm_up(members: Sequence[Member], length: Length, turn_s: float) -> None:
 
 def _stretch(members: Sequence[Member], length: Length, least_blocks: int = 1) -> Stretch:
     step_s = statistics.fmean(member.worker.step_s for member in members)
+    spare = sys.maxsize
+    if ends_after := _first_ending(members):
+        spare = steps_to_spare(ends_after, members[0].worker.steps_taken)
     if not length.is_limit:
-        return TimedStretch(step_s, length.seconds, least_blocks)
+        return TimedStretch(step_s, length.seconds, least_blocks, spare)
     if not members[0].is_first:
         return FixedStretch(step_s, members[0].record.rounds[0].steps)
+    if ends_after:
+        period = _longest([member.opening.pass_steps for member in members]) or 1
+        return FixedStretch(step_s, spare // period * period or spare)
     if reach := min(filter(None, (m.record.crashed_after for m in members)), default=None):
         return FixedStretch(step_s, max(1, (reach - members[0].worker.steps_taken) // 2))
     has_passes = any(member.opening.restarts_batches for member in members)
     pass_steps = _longest([member.opening.pass_steps for member in members])
     return LongStretch(step_s, length.seconds, has_passes, pass_steps)
+
+
+def _first_ending(members: Sequence[Member]) -> int | None:
+    return min(filter(None, (member.record.ends_after for member in members)), default=None)
 
 
 def _longest(passes: list[int | None]) -> int | None:

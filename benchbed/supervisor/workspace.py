@@ -2,13 +2,16 @@
 
 import os
 import sys
+from functools import cached_property
 from pathlib import Path
 
 from benchbed import backends
+from benchbed.probes.git import project_of
 from benchbed.spec.sweep import Environment, Sweep
 from benchbed.spec.text import user_path
 from benchbed.store.privacy import restore_text
 from benchbed.subjects import kind_of
+from benchbed.subjects.script.command import read_program
 from benchbed.subjects.step.loading import import_root
 from benchbed.supervisor.processes import Launch
 
@@ -26,7 +29,10 @@ class Workspace:
     def __init__(self, sweep: Sweep) -> None:
         self.python = sys.executable  # for labels that name none
         self.import_path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
-        self.folder = Path.cwd()
+        self.folder = self.first_folder = Path.cwd()
+        if sweep.command and (interpreter := read_program(sweep.command).interpreter):
+            self.python, self.import_path = interpreter, []
+        self._command = sweep.command
         self.source_file = kind_of(sweep).source_file(sweep)
         self.env = dict(os.environ)
         self._labels = sweep.backends
@@ -38,6 +44,17 @@ class Workspace:
     def source_root(self) -> Path:
         """The folder against which the user's source files are named."""
         return import_root(self.source_file) if self.source_file else self.folder
+
+    @cached_property
+    def projects(self) -> list[Path]:
+        """The folders that a script must leave as they are, with the working folder's first."""
+        folders = [self.first_folder]
+        program = read_program(self._command) if self._command else None
+        if program and program.form == "file" and Path(program.target).is_file():
+            folders.append(Path(program.target).resolve().parent)
+        # A container often starts in /, which is nobody's project.
+        folders = [folder for folder in folders if folder != folder.parent] or folders
+        return list(dict.fromkeys(map(project_of, folders)))
 
     def environment(self, label: str) -> Environment:
         return self._labels.get(label, Environment())

@@ -41,7 +41,7 @@ class Cluster:
 
     def plan(self) -> list[Case]:
         declarations = []
-        if self._host.kind.has_source_file:
+        if self._host.kind.declares_axes:
             require_source_file(self._host)
             answered = [one for one in self._welcomes() if one.offers or one.declarations]
             declarations = answered[0].declarations

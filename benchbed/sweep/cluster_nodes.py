@@ -14,7 +14,7 @@ from benchbed.spec import BenchbedError, Case
 from benchbed.spec.protocol import PROTOCOL
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
-from benchbed.sweep import node
+from benchbed.sweep import node, shipping
 
 _LEAST_SILENCE_S = 10  # a busy worker's heartbeat can be late
 
@@ -72,15 +72,26 @@ class Nodes:
         except Exception as error:
             warn(f"A Dask worker is left out; is benchbed installed there? {error}")
             one.welcome = node.Welcome()
+        told = {notice for other in self.ever if other.welcome for notice in other.welcome.notices}
+        for notice in one.welcome.notices:
+            if notice not in told:
+                warn(f"On a Dask worker: {notice}")
         self.ever.append(one)
 
     def _join(self, address: str) -> Node:
         sweep, key = self._sweep, f"benchbed-join-{uuid.uuid4().hex}"
         labels = sweep.axes.get("backend") or list(sweep.backends)
-        if not (labels or self._host.kind.has_source_file):
+        if not (labels or self._host.kind.declares_axes):
             labels = backends.installed()
         # Not the bare key, which Dask would take for a reference to the task itself.
-        arguments = key.encode(), PROTOCOL, msgspec.json.encode(sweep), self._files, labels
+        arguments = (
+            key.encode(),
+            PROTOCOL,
+            msgspec.json.encode(sweep),
+            self._files,
+            labels,
+            self._project,
+        )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             return Node(
@@ -90,6 +101,10 @@ class Nodes:
     def measure(self, one: Node, cases: list[Case], budget: float) -> Any:
         arguments = one.joined.key.encode(), msgspec.json.encode(cases), budget
         return self._client.submit(node.measure, *arguments, workers=[one.address], pure=False)
+
+    @cached_property
+    def _project(self) -> bytes:
+        return msgspec.msgpack.encode(shipping.pack(self._host))
 
     @cached_property
     def _files(self) -> dict[str, bytes]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from benchbed.spec import Case
+from benchbed.spec import BenchbedError, Case
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import PROTOCOL, Declaration
 from benchbed.spec.record import Record, Software
@@ -14,6 +14,7 @@ from benchbed.spec.sweep import Sweep
 from benchbed.store.privacy import scrub
 from benchbed.subjects.kind import Inputs
 from benchbed.supervisor.host import Host
+from benchbed.sweep import shipping
 from benchbed.sweep.schedule import Schedule
 
 _hosts: dict[bytes, tuple[Host, threading.Lock]] = {}  # kept between tasks, to import only once
@@ -32,13 +33,19 @@ class Welcome(msgspec.Struct):
     offers: dict[str, Offer] = {}
     declarations: list[Declaration] = []
     problem: str | None = None  # with the subject's file
+    notices: list[str] = []
 
 
 Measured = list[tuple[Record, bytes | None]]
 
 
 def join(
-    key: bytes, protocol: int, sweep: bytes, files: dict[str, bytes], labels: list[str]
+    key: bytes,
+    protocol: int,
+    sweep: bytes,
+    files: dict[str, bytes],
+    labels: list[str],
+    project: bytes,
 ) -> bytes:
     """Gives a Welcome. The node keeps its processes for as long as the driver holds that result."""
     import dask
@@ -55,6 +62,8 @@ def join(
         _hosts[key] = host, busy
         threading.Thread(target=_close_with_driver, args=(key, get_worker()), daemon=True).start()
         _unpack(host, files)
+        if shipped := msgspec.msgpack.decode(project, type=shipping.Project | None):
+            shipping.unpack(shipped, host)
         return msgspec.json.encode(_welcome(host, labels))
 
 
@@ -68,10 +77,14 @@ def _unpack(host: Host, files: dict[str, bytes]) -> None:
 
 
 def _welcome(host: Host, labels: list[str]) -> Welcome:
+    welcome = Welcome()
+    host.scripts.tell = welcome.notices.append
     try:
-        welcome = Welcome(declarations=host.declarations())
+        welcome.declarations = host.declarations()
     except CaseFailed as failure:
         return Welcome(problem=failure.reason)
+    except BenchbedError as error:
+        return Welcome(problem=str(error))
     if not labels:
         for declaration in welcome.declarations:
             labels += [str(name).lower() for name in declaration.axes.get("backend", [])]

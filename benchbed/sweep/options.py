@@ -14,11 +14,13 @@ import numpy as np
 from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES, DEFAULTS, Scalar
 from benchbed.spec.errors import unknown
+from benchbed.spec.script import Script, script
 from benchbed.spec.step import AXES_ATTRIBUTE
 from benchbed.spec.sweep import SETTINGS, Environment, Sweep, split_subject
 from benchbed.spec.text import read_text, user_path
 from benchbed.spec.values import PATH_SETTINGS, TYPES, axis_values, choices, read_value
 from benchbed.subjects import kind_of
+from benchbed.subjects.script.command import read_program
 
 _DEFAULTS_IN_WORDS = {
     "backend": "all that are installed",
@@ -36,18 +38,22 @@ _DEFAULTS_IN_WORDS = {
 
 
 def read_sweep(
-    file: str | os.PathLike | Callable | None, options: Mapping[str, Any], base: Sweep | None = None
+    file: str | os.PathLike | Callable | Script | None,
+    options: Mapping[str, Any],
+    base: Sweep | None = None,
 ) -> Sweep:
     """The base, overridden by the file, overridden by the options that are not None.
 
-    The file is a sweep file, a Python file of subjects, `file.py:name`, or a subject itself.
+    The file is a sweep file, a Python file of subjects, `file.py:name`, a subject or a script.
     """
     # A stored sweep may have been edited.
     sweep = _apply(base, base.axes, Path()) if base else Sweep()
-    if callable(file):
+    if isinstance(file, Script):
+        sweep = _apply(sweep, {"command": file}, Path())
+    elif callable(file):
         sweep = _with_function(sweep, file)
     elif file is not None and split_subject(str(file))[0].lower().endswith(".py"):
-        sweep = msgspec.structs.replace(sweep, subject=str(file))
+        sweep = msgspec.structs.replace(sweep, subject=str(file), command=None)
     elif file is not None:
         path = user_path(file)
         text = read_text(path)
@@ -80,14 +86,25 @@ def _with_function(sweep: Sweep, function: Callable) -> Sweep:
         ) from None
 
 
+def _with_script(sweep: Sweep, given: Any) -> Sweep:
+    found = given if isinstance(given, Script) else script(given)
+    if sweep.subject and not sweep.is_script:
+        raise BenchbedError(f"give either {sweep.subject} or a command, not both")
+    name = read_program(found.command).name
+    sweep = msgspec.structs.replace(sweep, subject=name, command=list(found.command))
+    return _apply(sweep, found.axes, Path())
+
+
 def _apply(sweep: Sweep, options: Mapping[str, Any], folder: Path) -> Sweep:
     axes, changes, options = dict(sweep.axes), dict[str, Any](), dict(options)
     if subject := options.pop("subject", None):
         sweep = msgspec.structs.replace(sweep, subject=str(folder / user_path(str(subject))))
+    # A Step may have an axis of its own by this name.
+    if isinstance(options.get("command"), Script) or ("command" in options and not sweep.subject):
+        sweep = _with_script(sweep, options.pop("command"))
+        axes = dict(sweep.axes)
     kind = kind_of(sweep)
-    if (
-        kind.has_source_file
-    ):  # any name that the kind does not know is one of the subject's own axes
+    if kind.declares_axes:  # any name that the kind does not know is one of the subject's own axes
         known = {*kind.axes, *kind.settings, "backends"}
         own_axes = changes["own_axes"] = dict(sweep.own_axes)
         for name in list(options):
@@ -118,6 +135,8 @@ def _own_values(name: str, given: Any) -> list[Any]:
         given = [given]
     values = []
     for value in given:
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
         values.append(value.item() if isinstance(value, np.generic) else value)
     if not values or not all(isinstance(value, Scalar) for value in values):
         raise BenchbedError(

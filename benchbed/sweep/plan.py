@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +31,8 @@ def read_declarations(host: Host) -> list[Declaration]:
     try:
         return host.declarations()
     except CaseFailed as failure:
-        raise BenchbedError(f"cannot load {host.sweep.subject}: {failure.reason}") from None
+        verb = "run" if host.sweep.is_script else "load"
+        raise BenchbedError(f"cannot {verb} {host.sweep.subject}: {failure.reason}") from None
 
 
 def require_source_file(host: Host) -> None:
@@ -43,6 +45,17 @@ def require_source_file(host: Host) -> None:
     if file and not file.is_file():
         given = split_subject(str(host.sweep.subject))[0]
         raise BenchbedError(f"cannot read {given}: no such file")
+    if file and _is_training_script(file.read_bytes()):
+        # Importing it would run the whole training, with nothing to protect its checkpoints.
+        raise BenchbedError(
+            f"{host.sweep.subject} has no subject, and looks like a training script. To measure "
+            f"it, end the command with `-- python {host.sweep.subject}`."
+        )
+
+
+def _is_training_script(source: bytes) -> bool:
+    trains = re.search(rb"\.(backward|fit|train|mark)\(", source)
+    return bool(trains) and not re.search(rb"subject|Step\b|script\(|benchbed_axes", source)
 
 
 def expand(
@@ -88,5 +101,5 @@ def _points(kind: Kind, family: Family) -> list[dict[str, Any]]:
             fields = dict(zip(grid, values, strict=True))
             own_axes = tuple((name, fields.pop(name)) for name in own_names)
             names = {"subject": family.subject, "source": family.source, "own_axes": own_axes}
-            points.append(fields | names)
+            points.append(fields | names | family.fields)
     return points

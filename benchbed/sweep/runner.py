@@ -125,7 +125,7 @@ def exclusive_note(host: Host, cases: list[Case]) -> str | None:
 
 def _mention_missing_frameworks(sweep: Sweep) -> None:
     missing = backends.missing()
-    has_chosen = sweep.axes.get("backend") or sweep.backends or kind_of(sweep).has_source_file
+    has_chosen = sweep.axes.get("backend") or sweep.backends or kind_of(sweep).declares_axes
     if missing and not has_chosen:
         warn(f"Not installed: {', '.join(missing)}; {backends.install_hint(*missing)}")
 
@@ -147,6 +147,8 @@ def _continued(folder: RunFolder, new: Manifest) -> Manifest:
         "heap" in new.sweep.axes
     ):
         changes.append("whether heap is given")
+    if old.sweep.command != scrub(new.sweep).command:
+        changes.append("the script's command")
     for key, name in (("data", "the data"), ("init", "the starting weights")):
         if old.inputs.get(key) != new.inputs.get(key):
             changes.append(name)

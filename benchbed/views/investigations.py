@@ -17,7 +17,7 @@ _SCORES = {
     "mean_recall": "recall",
     "f1": "F1",
 }
-_TOP_OPERATORS = 15
+_TOP_OPERATORS, _TOP_LINES = 15, 10
 _LONGEST_NAME = 80
 
 
@@ -51,7 +51,12 @@ def verification_text(cases: list[Verification]) -> str:
         Section("Confusion matrix (a row for each true class) of", [*shared, *matrix.split("\n")])
         for matrix, shared in matrices.items()
     ]
-    sections.append(Section("Details", remarks or ["Every step passed its checks."]))
+    described = [
+        f"{name}: it {one.found.description}"
+        for name, one in zip(names, cases, strict=True)
+        if one.found.description
+    ]
+    sections.append(Section("Details", described + (remarks or ["Every step passed its checks."])))
     return f"{text_table(filled(columns))}\n\n{text_sections(sections)}"
 
 
@@ -70,7 +75,29 @@ def profile_text(rows: list[Operator], totals: dict[str, Any]) -> str:
             f"{totals['kernels_per_step']:.1f} kernels and {totals['copies_per_step']:.1f} copies "
             f"a step; the GPU is busy {totals['gpu_busy_share']:.0%} of the time"
         )
-    return f"{text_table(columns)}\n\n{text_sections([Section(totals['case'], lines)])}"
+    if "phases" in totals:
+        lines.insert(0, f"The phases and lines cover {totals['sampled_steps']:,} steps.")
+    if "description" in totals:
+        lines.insert(0, f"It {totals['description']}")
+    tables = [*_time_split_tables(totals), text_table(columns)]
+    return "\n\n".join([*tables, text_sections([Section(totals["case"], lines)])])
+
+
+def _time_split_tables(totals: dict[str, Any]) -> list[str]:
+    def time_columns(rows: list[dict]) -> list[Column]:
+        return [
+            figures("share", [row["share"] for row in rows], "{:.1%}".format),
+            figures("time a step", [row["s_per_step"] for row in rows], format_seconds),
+            Column("phase", [row["phase"] for row in rows]),
+        ]
+
+    tables = []
+    if phases := totals.get("phases"):
+        tables.append(text_table(time_columns(phases)))
+    if lines := totals.get("lines", [])[:_TOP_LINES]:
+        places = [f"{Path(one['file']).name}:{one['line']} in {one['function']}" for one in lines]
+        tables.append(text_table([*time_columns(lines), Column("your line", places)]))
+    return tables
 
 
 def memory_text(lines: list[MemoryLine], about: dict[str, Any]) -> str:

@@ -51,7 +51,7 @@ def command(sweep: Sweep, is_search: bool = False) -> str:
     words = ["benchbed", "tune" if is_search else "run"]
     if sweep.backends:
         words.append("backends.toml")
-    elif sweep.subject:
+    elif sweep.subject and not sweep.command:
         words.append(shlex.quote(sweep.subject))
     for axis, values in sweep.axes.items():
         words += [_flag(axis), shlex.quote(",".join(map(str, values)))]
@@ -67,6 +67,8 @@ def command(sweep: Sweep, is_search: bool = False) -> str:
             words.append(_flag(name if value else f"no_{name}"))
         else:
             words += [_flag(name), shlex.quote(str(value))]
+    if sweep.command:
+        words += ["--", shlex.join(sweep.command)]
     return " ".join(words)
 
 
@@ -80,5 +82,5 @@ def backend_tables(sweep: Sweep) -> str:
         label: {key: value for key, value in msgspec.structs.asdict(environment).items() if value}
         for label, environment in sweep.backends.items()
     }
-    subject = {"subject": sweep.subject} if sweep.subject else {}
+    subject = {"subject": sweep.subject} if sweep.subject and not sweep.command else {}
     return msgspec.toml.encode(subject | {"backends": tables}).decode()

@@ -18,7 +18,7 @@ import msgspec
 from benchbed.backends import choices
 from benchbed.probes import environment, sources
 from benchbed.spec import Status
-from benchbed.spec.errors import CaseFailed, failure_of
+from benchbed.spec.errors import CaseFailed, ScriptEnded, failure_of
 from benchbed.spec.protocol import PROTOCOL, Reply
 from benchbed.spec.requests import Fork, Preload, Reap, Request
 from benchbed.subjects.base import Phases
@@ -145,6 +145,8 @@ def _reply(answer: Callable[[Request], object], line: bytes) -> Reply:
         return Reply(failure=(Status.UNAVAILABLE, f"{reason}. Install the same release for both."))
     try:
         return Reply(result=msgspec.to_builtins(answer(request)))
+    except ScriptEnded as ending:
+        return Reply(failure=(ending.status, ending.reason), ended_after=ending.steps)
     except CaseFailed as failure:
         return Reply(failure=(failure.status, failure.reason))
     except (Exception, SystemExit) as error:

@@ -26,6 +26,7 @@ from benchbed.worker.meter import Meter, freed_by_collection, held_per_step
 from benchbed.worker.origin import read_origin
 from benchbed.worker.peak import measure_peak
 from benchbed.worker.pinning import pin
+from benchbed.worker.sampler import sample_time
 
 _WAIT_TRIALS = 4
 _ENERGY_WINDOW_S = 0.6
@@ -56,8 +57,18 @@ class Session:
             case requests.FindSubjects(adapter, code):
                 with self._phase("compiling"):
                     return read_subject_file(code, adapter)
+            case requests.TryProtection(script):
+                from benchbed.subjects.script.surroundings import best_protection
+
+                with self._phase("compiling"):
+                    return best_protection(script)
+            case requests.TryScript(script, adapter, until_first_step):
+                from benchbed.subjects.script.trial import try_script
+
+                with self._phase("starting"):
+                    return try_script(script, adapter, until_first_step)
             case requests.ReadOrigin():
-                return read_origin(self._job.adapter, self._job.code)
+                return read_origin(self._job.adapter, self._job.code, bool(self._job.script))
             case requests.Prepare(job):
                 self._prepare(job)
             case requests.Open(cores):
@@ -96,6 +107,9 @@ class Session:
             case requests.ProfileMemory(path, steps):
                 with self._phase("checking"):
                     return profile_memory(self._watched_block(steps), steps, Path(path))
+            case requests.SampleTime(steps):
+                work = self._subject.block(steps, counted=False)
+                return sample_time(work, self._subject.toolkit, self._subject.case.on_gpu)
             case requests.Close(steps, cores):
                 with self._sharing(cores):
                     return self._subject.close(steps)
@@ -129,20 +143,24 @@ class Session:
             self._put_frameworks_on_equal_terms()
         if case.heap == "steady" and not heap.keep_freed_memory():
             self._unmeasured["heap"] = "left at the system's default: a steady one needs glibc"
-        if job.sets_threads:
-            process.set_threads(case.threads or 1)
-
-        # A case's later rounds reuse what its first compiled, and nothing else is ever reused.
-        cache = Path(job.scratch, "compiled", case.id)
         for framework in backends.frameworks_for(job.adapter):
-            os.environ.update({name: str(cache / name) for name in framework.caches})
+            os.environ.update({name: str(job.compile_cache / name) for name in framework.caches})
         with self._phase("compiling"):
-            backends.import_framework(job.adapter)
-            for toolkit in backends.toolkits():
-                toolkit.use_cache(cache)
-            self._subject = kind_of(case).load(job, self._phase)
+            if job.script:  # it imports its own framework, and is confined before threads start
+                self._subject = kind_of(case).load(job, self._phase)
+                self._set_threads()
+            else:
+                self._set_threads()
+                backends.import_framework(job.adapter)
+                for toolkit in backends.toolkits():
+                    toolkit.use_cache(job.compile_cache)
+                self._subject = kind_of(case).load(job, self._phase)
         if job.sets_threads:  # again, since the user's file may have set other values
             os.environ.update(process.thread_variables(case.threads or 1))
+
+    def _set_threads(self) -> None:
+        if self._job.sets_threads:
+            process.set_threads(self._job.case.threads or 1)
 
     def _put_frameworks_on_equal_terms(self) -> None:
         """For the built-in model alone, since these settings would change a user's program."""

@@ -18,13 +18,20 @@ from benchbed.spec.backend import device_name
 
 class JaxToolkit(Toolkit):
     waits_for_each_tensor = True
+    phases = (("/optax/", "optimiser"),)
     _compile_s: float | None = None
 
     def use(self, case: Case) -> None:
         if not case.on_gpu:
             jax.config.update("jax_platforms", "cpu")
-        self.device = jax.local_devices(backend="gpu" if case.on_gpu else "cpu")[case.device_index]
+        self.attach(case)
         jax.config.update("jax_default_device", self.device)
+
+    def attach(self, case: Case) -> None:
+        self.device = jax.local_devices(backend="gpu" if case.on_gpu else "cpu")[case.device_index]
+
+    def is_traced(self, value: Any) -> bool:
+        return isinstance(value, jax.core.Tracer)
 
     def set_precision(self, precision: str) -> None:
         jax.config.update("jax_enable_x64", precision == "float64")

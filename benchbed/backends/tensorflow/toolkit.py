@@ -19,13 +19,28 @@ from benchbed.spec.backend import device_name
 
 
 class TensorFlowToolkit(Toolkit):
+    _card: str | None = None
+    phases = (
+        ("/tensorflow/python/data/", "loading"),
+        ("/tensorflow/python/eager/backprop.py:gradient", "backward"),
+    )
+
     def use(self, case: Case) -> None:
         # With one card visible, it is the default device, and input pipelines stay on the CPU.
         cards = tf.config.list_physical_devices("GPU")
         if cards and not private.has_started():
             tf.config.set_visible_devices([cards[case.device_index]] if case.on_gpu else [], "GPU")
+        self.attach(case)
+
+    def attach(self, case: Case) -> None:
         self._card = case.device if case.on_gpu else None
         self.device = "/GPU:0" if case.on_gpu else f"/CPU:{case.device_index}"
+
+    def untraced(self, function: Callable) -> Callable:
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def is_traced(self, value: Any) -> bool:
+        return tf.is_symbolic_tensor(value)
 
     def seed(self, seed: int) -> None:
         tf.random.set_seed(seed)

@@ -11,6 +11,8 @@ FRAMEWORK = Framework(
     compiler_preloads=("torch._dynamo",),
     libraries=("torch",),
     toolkit=f"{__name__}.toolkit:TorchToolkit",
+    hooks=f"{__name__}.hooks:TorchHooks",
+    gpu_name="cuda",
     steering=(
         "ATEN_CPU_CAPABILITY",
         "ONEDNN_MAX_CPU_ISA",

@@ -67,3 +67,51 @@ def watching_operators(note: Callable[[Any, tuple], None]) -> AbstractContextMan
             return operator(*args, **kwargs or {})
 
     return Watcher()
+
+
+def loader_internals() -> tuple[type, str, str]:
+    """The base of DataLoader's iterators, its method that starts a pass, and the one that draws a
+    batch's indices."""
+    return torch.utils.data.dataloader._BaseDataLoaderIter, "_reset", "_next_index"
+
+
+def whole_call(module: torch.nn.Module) -> Callable:
+    """What calling the module runs, its hooks included."""
+    return vars(module).get("_compiled_call_impl") or module._call_impl
+
+
+def replace_call(module: torch.nn.Module, function: Callable) -> None:
+    """As `Module.compile` does. Unlike a hook, this is left out when the module is saved."""
+    vars(module)["_compiled_call_impl"] = function
+
+
+def restore_call(module: torch.nn.Module, function: Callable) -> None:
+    vars(module)["_compiled_call_impl"] = None if function == module._call_impl else function
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return module._modules.get("_orig_mod", module)
+
+
+def weights_version(module: torch.nn.Module) -> int:
+    """It rises whenever a trainable weight is changed in place."""
+    return sum(weight._version for weight in module.parameters() if weight.requires_grad)
+
+
+def read_graph(loss: Tensor) -> tuple[list[Tensor], set[str]]:
+    """The tensors that get gradients from this loss, and the types that its graph computes in."""
+    leaves, dtypes = [], set[torch.dtype]()
+    pending, seen = [loss.grad_fn], {None, loss.grad_fn}
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        elif node.name() == "CompiledFunctionBackward":
+            dtypes.update(tensor.dtype for tensor in node.saved_tensors)
+        else:
+            dtypes.update(gradient.dtype for gradient in getattr(node, "_input_metadata", ()))
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
+    return leaves, {str(one).removeprefix("torch.") for one in dtypes if one.is_floating_point}

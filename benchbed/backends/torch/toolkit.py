@@ -23,14 +23,37 @@ _UPLOADS = ("to", "cuda", "tensor", "as_tensor", "copy_")
 
 
 class TorchToolkit(Toolkit):
+    phases = (
+        ("/torch/utils/data/", "loading"),
+        ("/accelerate/data_loader.py", "loading"),
+        ("/torch/autograd/__init__.py:backward", "backward"),
+        ("/torch/autograd/__init__.py:grad", "backward"),
+        ("/torch/nn/modules/module.py:zero_grad", "optimiser"),
+        ("/torch/nn/modules/module.py:_call_impl", "forward"),
+        ("/torch/nn/functional.py", "forward"),
+        ("/torch/_functorch/", "forward"),
+        ("/torch/nn/utils/clip_grad.py", "optimiser"),
+        ("/torch/amp/grad_scaler.py", "optimiser"),
+        ("/torch/optim/", "optimiser"),
+    )
+
     def use(self, case: Case) -> None:
         # No default device is set: a model that is left on the CPU must be seen to be there.
-        self.device = torch.device(f"cuda:{case.device_index}" if case.on_gpu else "cpu")
+        self.attach(case)
         os.environ["KERAS_TORCH_DEVICE"] = str(self.device)
         if case.threads:
-            torch.set_num_threads(case.threads)
+            self.set_threads(case.threads)
         if case.on_gpu:
             torch.cuda.set_device(self.device)
+
+    def attach(self, case: Case) -> None:
+        self.device = torch.device(f"cuda:{case.device_index}" if case.on_gpu else "cpu")
+
+    def set_threads(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+
+    def untraced(self, function: Callable) -> Callable:
+        return torch.compiler.disable(function)
 
     @property
     def _on_gpu(self) -> bool:

@@ -3,28 +3,29 @@
 from collections.abc import Sequence
 
 from benchbed.spec import BenchbedError
-from benchbed.spec.case import AXES, Scalar
+from benchbed.spec.case import Scalar
 from benchbed.spec.errors import unknown
 from benchbed.spec.protocol import Declaration
 from benchbed.spec.sweep import Sweep, split_subject
 from benchbed.spec.values import axis_values
-from benchbed.subjects.kind import Axes
-
-GENERAL_AXES = tuple(name for name, axis in AXES.items() if axis.general)
+from benchbed.subjects.kind import GENERAL_AXES, Axes
 
 
 def chosen(sweep: Sweep, declarations: Sequence[Declaration]) -> list[Declaration]:
     """Those that the sweep names. Raises BenchbedError if there are none."""
     file, name = split_subject(str(sweep.subject))
     if not declarations:
-        raise BenchbedError(f"{file} has no subject: put @benchbed.subject(...) above a function")
+        raise BenchbedError(
+            f"{file} has no subject: put @benchbed.subject(...) above a function. If it is a "
+            f"training script, end the command with `-- python {file}`."
+        )
     if name and name not in (names := [one.name for one in declarations]):
         raise unknown(f"subject in {file}:", name, names)
     return [one for one in declarations if name in (None, one.name)]
 
 
 def subject_axes(sweep: Sweep, subjects: list[Declaration]) -> dict[str, Axes]:
-    """The values of each subject's axes, by the subject's name."""
+    """The values of each Step's axes, by the subject's name."""
     own_names = []
     for subject in subjects:
         own_names += [n for n in [*subject.axes, *subject.parameters] if n not in GENERAL_AXES]
@@ -37,7 +38,8 @@ def subject_axes(sweep: Sweep, subjects: list[Declaration]) -> dict[str, Axes]:
             choices = dict.fromkeys([*own_names, *GENERAL_AXES])
             raise unknown(f"axis of {sweep.subject}:", written, choices)
         overrides[written if written in matches else matches[0]] = values
-    return {one.name: _axes(sweep, one, overrides, subjects) for one in subjects}
+    steps = [one for one in subjects if not one.command]
+    return {one.name: _axes(sweep, one, overrides, steps) for one in steps}
 
 
 def _axes(sweep: Sweep, one: Declaration, overrides: Axes, subjects: list[Declaration]) -> Axes:

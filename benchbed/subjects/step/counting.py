@@ -30,18 +30,22 @@ class StatedCount:
         return sum(self._checked(self.function(batch)) for batch in batches)
 
     def _checked(self, value: Any) -> int:
-        try:
-            is_count = not isinstance(value, str | bool) and int(value) == value
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            is_count = False
-        if is_count and self._least <= int(value) < 2**40:
-            return int(value)
         verb = "gives" if self.function else "is"
-        raise CaseFailed(
-            Status.CRASHED,
-            f"the Step's {self._name} {verb} {repr(value)[:60]}, but {self._name} must be a whole "
-            f"number of at least {self._least}",
-        )
+        return checked_count(f"the Step's {self._name}", value, self._least, verb)
+
+
+def checked_count(name: str, value: Any, least: int, verb: str = "is") -> int:
+    try:
+        is_count = not isinstance(value, str | bool) and int(value) == value
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        is_count = False
+    if is_count and least <= int(value) < 2**40:
+        return int(value)
+    raise CaseFailed(
+        Status.CRASHED,
+        f"{name} {verb} {repr(value)[:60]}, but {name.split()[-1]} must be a whole number of at "
+        f"least {least}",
+    )
 
 
 class InferredSamples:

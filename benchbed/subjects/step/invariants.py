@@ -7,13 +7,13 @@ import numpy as np
 
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed, wrong
-from benchbed.subjects.step.runner import Runner
+from benchbed.subjects.step.stepper import Stepper
 from benchbed.subjects.step.tensors import arrays_in
 
 Digests = dict[str, int]  # by name. Copies of the weights would count in the case's memory
 
 
-def digests(runner: Runner) -> Digests:
+def digests(runner: Stepper) -> Digests:
     """Of the weights that an optimiser moves; without training, of all that must stay still."""
     found = {}
     for name, weight in runner.weights().items():
@@ -29,7 +29,7 @@ def moved(before: Digests, after: Digests) -> list[str]:
     return [name for name, digest in after.items() if before.get(name, digest) != digest]
 
 
-def check_weights_device(runner: Runner) -> bool:
+def check_weights_device(runner: Stepper) -> bool:
     """False if there are no weights to tell by."""
     tensors = {name: w.tensor for name, w in runner.weights().items() if not w.is_state}
     for name, tensor in tensors.items():
@@ -37,7 +37,7 @@ def check_weights_device(runner: Runner) -> bool:
     return bool(tensors)
 
 
-def check_devices(runner: Runner) -> None:
+def check_devices(runner: Stepper) -> None:
     has_weights = check_weights_device(runner)
     results = list(filter(runner.toolkit.is_tensor, arrays_in(runner.result)))
     if not has_weights and not results:
@@ -49,12 +49,12 @@ def check_devices(runner: Runner) -> None:
         _require_device(runner, "the loss" if runner.trains else "the output", result)
 
 
-def _require_device(runner: Runner, name: str, tensor: Any) -> None:
+def _require_device(runner: Stepper, name: str, tensor: Any) -> None:
     if (found := runner.toolkit.device_of(tensor)) != runner.case.device:
         raise CaseFailed(Status.WRONG_DEVICE, f"{name} is on {found}, not {runner.case.device}")
 
 
-def check_outputs(runner: Runner) -> None:
+def check_outputs(runner: Stepper) -> None:
     outputs = runner.outputs()
     if not outputs:
         kind = type(runner.result).__name__

@@ -11,8 +11,9 @@ from benchbed.spec import BenchbedError, Case
 from benchbed.spec.protocol import Declaration, Job
 from benchbed.spec.sweep import MLP_SETTINGS, SETTINGS, Sweep, split_subject
 from benchbed.spec.text import user_path
-from benchbed.subjects.kind import Axes, Family, Inputs, Kind
-from benchbed.subjects.step.axes import GENERAL_AXES, chosen, subject_axes
+from benchbed.subjects.kind import GENERAL_AXES, Axes, Family, Inputs, Kind
+from benchbed.subjects.script.axes import family as script_family
+from benchbed.subjects.step.axes import chosen, subject_axes
 from benchbed.subjects.step.loading import import_root, module_name
 
 if TYPE_CHECKING:
@@ -26,17 +27,23 @@ class StepKind(Kind):
     axes = GENERAL_AXES
     settings = tuple(name for name in SETTINGS if name not in MLP_SETTINGS)
     worker_modules = (__name__, "benchbed.subjects.step.subject")
-    is_users_code = has_source_file = has_periodic_work = True
+    is_users_code = declares_axes = has_periodic_work = True
 
     def families(
         self, sweep: Sweep, inputs: Inputs, declarations: Sequence[Declaration], defaults: Axes
     ) -> list[Family]:
-        file = self.source_file(sweep)
+        subjects, file = chosen(sweep, declarations), self.source_file(sweep)
+        step_axes = {} if sweep.is_script else subject_axes(sweep, subjects)
         families = []
-        for name, axes in subject_axes(sweep, chosen(sweep, declarations)).items():
-            labels, devices = axes.pop("backend"), axes.pop("device", None)
-            grid = {"batch_size": [1]} | axes
-            families.append(Family(labels, devices, [grid], name, file.name if file else None))
+        for one in subjects:
+            if one.command:  # a file of subjects may hold scripts too
+                family = script_family(sweep, one, defaults, has_siblings=not sweep.is_script)
+            else:
+                axes = step_axes[one.name]
+                labels, devices = axes.pop("backend"), axes.pop("device", None)
+                family = Family(labels, devices, [{"batch_size": [1]} | axes], one.name)
+            family.source = file.name if file else None
+            families.append(family)
         return families
 
     def source_file(self, sweep: Sweep) -> Path | None:
@@ -95,9 +102,8 @@ class StepKind(Kind):
             raise BenchbedError("a target accuracy needs a built-in workload with test rows")
         for subject in chosen(sweep, declarations):
             if "batch_size" not in subject.parameters:
-                raise BenchbedError(
-                    f"{subject.name} has no parameter batch_size, so there is nothing to tune"
-                )
+                lacks = "{batch_size} in its command" if subject.command else "parameter batch_size"
+                raise BenchbedError(f"{subject.name} has no {lacks}, so there is nothing to tune")
 
     def describe(self, axes: Mapping[str, Any], has_own_data: bool) -> str:
         return ":".join(filter(None, [axes["source"], axes["subject"]]))

@@ -19,7 +19,9 @@ from benchbed import backends
 from benchbed.probes import environment, sources
 from benchbed.spec.case import Scalar
 from benchbed.spec.protocol import Declaration, Preamble, SubjectCode, SubjectFile
+from benchbed.spec.script import Script
 from benchbed.spec.step import AXES_ATTRIBUTE
+from benchbed.subjects.script.axes import declare as declare_script
 from benchbed.subjects.step.blame import blamed
 
 
@@ -61,9 +63,19 @@ def read_subject_file(code: SubjectCode, adapter: str) -> SubjectFile:
     environment.withdraw()
     _choose_keras_backend(adapter)
     before = dict(os.environ)
-    functions = load_subjects(code, adapter)
-    declarations = [declare(name, function) for name, function in functions.items()]
+    declarations = []
+    for name, subject in load_subjects(code, adapter).items():
+        if isinstance(subject, Script):
+            declarations.append(_declare_script(name, subject))
+        else:
+            declarations.append(declare(name, subject))
     return SubjectFile(declarations, environment.changes_since(before))
+
+
+def _declare_script(name: str, script: Script) -> Declaration:
+    axes = {axis: list(values) for axis, values in _stored_values(script.axes).items()}
+    with blamed():
+        return declare_script(name, script.command, axes)
 
 
 def _choose_keras_backend(adapter: str) -> None:
@@ -71,7 +83,7 @@ def _choose_keras_backend(adapter: str) -> None:
         os.environ["KERAS_BACKEND"] = adapter
 
 
-def load_subjects(code: SubjectCode, adapter: str) -> dict[str, Callable]:
+def load_subjects(code: SubjectCode, adapter: str) -> dict[str, Any]:
     """The subjects by name. It runs the user's file, so only a worker may call it."""
     environment.withdraw()
     _choose_keras_backend(adapter)
@@ -80,11 +92,12 @@ def load_subjects(code: SubjectCode, adapter: str) -> dict[str, Callable]:
             function = pickle.loads(code.function)
             return {function.__name__: function}
         members = vars(_import(Path(str(code.file)))).items()
-    return {
-        name: member
-        for name, member in members
-        if callable(member) and AXES_ATTRIBUTE in getattr(member, "__dict__", ())
-    }
+    subjects = {}
+    for name, member in members:
+        is_step = callable(member) and AXES_ATTRIBUTE in getattr(member, "__dict__", ())
+        if is_step or type(member) is Script:
+            subjects[name] = member
+    return subjects
 
 
 def module_name(file: str) -> str:
@@ -119,8 +132,12 @@ def seed_host(seed: int) -> None:
 
 def declared_values(function: Callable) -> dict[str, dict[Scalar, Any]]:
     """Each axis's values, by the form in which they are shown and stored."""
+    return _stored_values(getattr(function, AXES_ATTRIBUTE))
+
+
+def _stored_values(declared: dict[str, Any]) -> dict[str, dict[Scalar, Any]]:
     axes = {}
-    for axis, given in getattr(function, AXES_ATTRIBUTE).items():
+    for axis, given in declared.items():
         values = given if isinstance(given, list | tuple | range | np.ndarray) else [given]
         axes[axis] = {_stored_form(value): value for value in values}
     return axes

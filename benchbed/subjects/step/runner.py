@@ -7,8 +7,6 @@ from numbers import Real
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from benchbed.backends.toolkit import Toolkit
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
@@ -18,7 +16,8 @@ from benchbed.subjects.step.blame import blamed
 from benchbed.subjects.step.counting import InferredSamples, StatedCount
 from benchbed.subjects.step.feed import Feed
 from benchbed.subjects.step.loading import declare, declared_values, seed_host
-from benchbed.subjects.step.tensors import Weight, arrays_in, find_weights
+from benchbed.subjects.step.stepper import Stepper
+from benchbed.subjects.step.tensors import Weight, find_weights
 
 
 def seed_everything(toolkit: Toolkit, seed: int) -> None:
@@ -28,7 +27,7 @@ def seed_everything(toolkit: Toolkit, seed: int) -> None:
         keras.utils.set_random_seed(seed)
 
 
-class Runner:
+class Runner(Stepper):
     def __init__(self, function: Callable, case: Case, toolkit: Toolkit) -> None:
         self.case, self.toolkit = case, toolkit
         seed_everything(toolkit, case.seed)
@@ -38,7 +37,6 @@ class Runner:
             kind = type(step).__name__
             raise CaseFailed(Status.CRASHED, f"{case.subject} returns {kind}, not a benchbed.Step")
         self.step, self.trains = step, step.trains
-        self.result: Any = None  # of the last step
         self._loss_type: type | None = None
         has_batches = step.batches is not None
         with blamed():
@@ -73,7 +71,7 @@ class Runner:
         ends_pass = False
         waited_before = feed.waited_s if feed else 0
         with blamed():
-            began = perf_counter()
+            began = self._now()
             for _ in range(steps):
                 if feed:
                     batch = feed.take()
@@ -121,24 +119,6 @@ class Runner:
                 self._loss_type = type(result)
             result = loss
         return self.toolkit.keep(result)
-
-    def _wait(self) -> float:
-        """Wait for the device, and give the clock's reading at the moment when it had finished."""
-        self.toolkit.wait(self.result)
-        ended = perf_counter()
-        if self.trains and self.toolkit.waits_for_each_tensor:
-            # Finding the weights takes time, which counts only if the device is still busy then.
-            tensors = [weight.tensor for weight in self.weights().values()]
-            if pending := self.toolkit.unfinished(tensors):
-                self.toolkit.wait(pending)
-                ended = perf_counter()
-        return ended
-
-    def outputs(self) -> list[np.ndarray]:
-        """The last step's result, on the host."""
-        toolkit = self.toolkit
-        arrays = [self.result] if isinstance(self.result, Real) else arrays_in(self.result)
-        return [toolkit.to_host(a) if toolkit.is_tensor(a) else np.asarray(a) for a in arrays]
 
 
 class _Tally:

@@ -1,12 +1,10 @@
 """A user's step as a subject."""
 
-import gc
 import inspect
 import os
 import re
 import threading
 import time
-from numbers import Real
 from pathlib import Path
 
 import msgspec
@@ -19,24 +17,24 @@ from benchbed.probes import environment
 from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, wrong
-from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening
+from benchbed.spec.protocol import Closing, Diagnosis, Job, Opening
 from benchbed.spec.record import Check, Level
-from benchbed.subjects.base import Done, Phases, Subject, Work
+from benchbed.subjects.base import Done, Phases
 from benchbed.subjects.step import invariants, twin
 from benchbed.subjects.step.blame import blamed
+from benchbed.subjects.step.checks import UsersSubject, closing_notes
 from benchbed.subjects.step.loading import load_subjects
 from benchbed.subjects.step.runner import Runner, seed_everything
 
-_STEPS_TO_MOVE = 128  # gradients may accumulate, and a rate may warm up from zero
 _STEPS_TO_VERIFY = 100  # an epoch, where there are no batches to make one
-_CONVERGED = 1e-6  # of the first loss. Below it, updates may be too small to change a weight
-_STEPS_FOR_FLOPS = 3
 _READ_AT_START_UP = re.compile(
     r"(JAX|XLA|TF|TORCH\w*|PYTORCH|CUDA|NVIDIA|OMP|MKL|KMP|OPENBLAS|ONEDNN|DNNL|ATEN)_"
 )
 
 
-class StepSubject(Subject):
+class StepSubject(UsersSubject):
+    _runner: Runner
+
     def __init__(self, job: Job, phase: Phases) -> None:
         super().__init__(job, phase)
         assert job.code and self.case.subject
@@ -50,8 +48,6 @@ class StepSubject(Subject):
         seed_everything(self.toolkit, self.case.seed)  # for data that the file makes on import
         self._random_state = self.toolkit.device_random_state()
         self._function = load_subjects(job.code, job.adapter)[self.case.subject]
-        self._before_timing: invariants.Digests | None = None
-        self._after_timing: invariants.Digests | None = None
 
     def open(self) -> Opening:
         threads_before, variables_before = threading.active_count(), dict(os.environ)
@@ -78,10 +74,7 @@ class StepSubject(Subject):
         has_helpers = bool(psutil.Process().children()) or threading.active_count() > threads_before
         prefetches = has_helpers or self.toolkit.prefetches(runner.step.batches)
         runner.works_in_background |= prefetches
-        if gc.isenabled():
-            # The first full collection after a fork copies every page that it visits.
-            with self.phase("compiling"):
-                gc.collect()
+        self._collect_garbage()
         return Opening(
             verification=Level.INVARIANTS,
             wants_twin=bool(trace and trace.results),
@@ -157,81 +150,25 @@ class StepSubject(Subject):
                 "Weights that are replaced, as in JAX, must be given as a function"
             )
 
-    def _moves_from(self, earlier: invariants.Digests) -> bool:
-        """Whether a weight has moved since then, or does so in some more steps."""
-        taken = 0
-        while not invariants.moved(earlier, invariants.digests(self._runner)):
-            if taken >= _STEPS_TO_MOVE:
-                return False
-            # Few steps at a time while that is likely to do, since each wait has its timeout.
-            steps = 2 if taken < 16 else 8
-            self.run(steps)
-            taken += steps
-        return True
-
     def _check_still(self) -> None:
         invariants.check_outputs(self._runner)
         if moved := invariants.moved(self._start, invariants.digests(self._runner)):
             raise wrong(f"trains=False, and yet {moved[0]} moved")
 
-    def block(self, steps: int, counted: bool) -> Work:
-        def work() -> Done:
-            done = self._runner.take(steps, to_end_of_pass=counted and self.job.by_epochs)
-            done.first_step = self.steps + 1
-            self.steps += len(done.losses)
-            self._last_loss = float(done.losses[-1])
-            return done
-
-        return work
-
     def begin_timing(self) -> None:
         if self.job.by_epochs and self._runner.feed:
             self._runner.feed.restart()
-        if self._runner.trains:
-            with self.phase("compiling"):
-                self._before_timing = invariants.digests(self._runner)
-
-    def end_timing(self) -> None:
-        if self._runner.trains:
-            with self.phase("compiling"):
-                self._after_timing = invariants.digests(self._runner)
-
-    def unfinished_work(self, block_seconds: float) -> str | None:
-        at_once = invariants.digests(self._runner)
-        time.sleep(min(0.02 + block_seconds / 10, 0.1))
-        if moved := invariants.moved(at_once, invariants.digests(self._runner)):
-            return f"the step returned before its work was done: {moved[0]} changed afterwards"
-        return None
+        super().begin_timing()
 
     def close(self, steps: int) -> Closing:
         invariants.check_devices(self._runner)
         closing = Closing()
         if self._runner.trains:
-            self._check_timed_updates(closing)
-            moved = invariants.moved(self._start, invariants.digests(self._runner))
-            closing.unmoved = [name for name in self._start if name not in moved]
+            self._check_updates(closing)
         else:
             self._check_still()
         self._check_count(closing)
         return closing
-
-    def _check_timed_updates(self, closing: Closing) -> None:
-        if self._before_timing is None or self._after_timing is None:
-            return
-        moved_while_timed = bool(invariants.moved(self._before_timing, self._after_timing))
-        still_moves = self._moves_from(self._after_timing)
-        has_converged = abs(self._last_loss) < _CONVERGED * abs(self._first_loss)
-        if still_moves:
-            closing.missed_updates = not moved_while_timed
-        elif has_converged:
-            return
-        elif moved_while_timed:
-            closing.stopped_updating = True
-        else:
-            raise wrong(
-                "the weights moved in the first steps, but no timed step updated any. Does a "
-                "gradient scaler skip the updates, or has the learning rate reached zero?"
-            )
 
     def _check_count(self, closing: Closing) -> None:
         """Compare the inferred count with what the model receives in one more step."""
@@ -251,15 +188,11 @@ class StepSubject(Subject):
         self.end_timing()
         notes = [f"no CPU twin: {opening.why_no_twin}"] if opening.why_no_twin else []
         closing = self.close(1)
-        if closing.unmoved:
-            notes.append(f"these trainable tensors never moved: {', '.join(closing.unmoved)}")
-        if closing.stopped_updating:
-            notes.append("the weights were no longer updated at the end")
         return Diagnosis(
             steps=self.steps,
             verification=Level.INVARIANTS,
             wants_twin=opening.wants_twin,
-            notes=notes,
+            notes=notes + closing_notes(closing),
         )
 
     def _take_epoch(self) -> None:
@@ -278,34 +211,3 @@ class StepSubject(Subject):
         trace = twin.Trace.load(self._trace_file(case_id))
         self._trace_file(case_id).unlink()
         return twin.judge(self._function, self.case, self.toolkit, trace)
-
-    def observe(self) -> Observation:
-        step, found = self.block(1, counted=False), Observation()
-        with self.phase("compiling"):
-            if self.case.on_gpu:
-                found.host_syncs = self.toolkit.host_syncs(step)
-                if not found.host_syncs and isinstance(self._runner.result, Real | np.ndarray):
-                    found.host_syncs = ["the step's return of its result on the host"]
-            flops = self._count_flops(step)
-        if isinstance(flops, str):
-            found.why_no_flops = flops
-        else:
-            found.flops_per_step = flops
-        return found
-
-    def _count_flops(self, step: Work) -> int | str:
-        """The FLOPs that two steps agree on, or why there is no count. A single step could be
-        an unusual one, such as a short last batch."""
-        counts: list[int] = []
-        for _ in range(_STEPS_FOR_FLOPS):
-            try:
-                count = self.toolkit.count_flops(step)
-            except CaseFailed:  # the step is known to work, so the counter is at fault
-                return "the framework's counter fails on this step"
-            if isinstance(count, str) or count in counts:
-                return count
-            counts.append(count)
-        return "they differ from step to step"
-
-    def allocation_pass_steps(self) -> int:
-        return 4

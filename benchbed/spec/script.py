@@ -1,0 +1,80 @@
+"""What a user writes to have a script measured: `script`, and `mark` inside it."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchbed.spec.errors import BenchbedError
+
+# A worker sets this before it runs a script. Anywhere else it stays None.
+on_mark: Callable[[Any, Any, Any, Any], None] | None = None
+
+
+@dataclass
+class Script:
+    command: tuple[str, ...]
+    axes: dict[str, Any] = field(default_factory=dict)
+
+
+def script(command: str | Sequence[str | os.PathLike], **axes: Any) -> Script:
+    """Describe a training script, to be measured without editing it.
+
+    Parameters
+    ----------
+    command : str or list of str
+        A Python script, `python -m module` or an installed Python command, with its arguments. It
+        is split into words as a shell would split it, but no shell runs it. `{name}` stands for
+        the value of the axis of that name.
+    **axes
+        The axes to sweep, each with a value or a list of values.
+
+    Returns
+    -------
+    Script
+        Give it to `run`, `tune`, `verify` or `profile`, or assign it to a name in `bench.py`.
+
+    Examples
+    --------
+    >>> train = benchbed.script("python train.py --batch-size {batch_size}", batch_size=[32, 64])
+    >>> benchbed.run(train)
+    """
+    try:
+        words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+    except (ValueError, TypeError) as error:
+        raise BenchbedError(f"cannot read the command {command!r}: {error}") from None
+    if not words:
+        raise BenchbedError("the command is empty: give one such as `python train.py`")
+    return Script(tuple(words), axes)
+
+
+def mark(loss: Any = None, *, samples: Any = None, tokens: Any = None, weights: Any = None) -> None:
+    """Mark the end of a training step in a script. Outside benchbed it does nothing.
+
+    A loop in torch or a Keras `fit` needs no mark. If it has one, the mark overrides what benchbed
+    would infer.
+
+    Parameters
+    ----------
+    loss : tensor or number, optional
+        The step's loss. A tensor also shows the device, and lets benchbed wait for it.
+    samples : int, optional
+        The samples that the step trained on.
+    tokens : int, optional
+        The same for tokens. It gives the column `tokens_per_s`.
+    weights : module or collection of tensors, optional
+        The weights after the step, so that benchbed can check that they change.
+
+    Returns
+    -------
+    None
+
+    Examples
+    --------
+    >>> for inputs, labels in batches:
+    ...     params, loss = train_step(params, inputs, labels)
+    ...     benchbed.mark(loss, samples=len(labels), weights=params)
+    """
+    if on_mark:
+        on_mark(loss, samples, tokens, weights)

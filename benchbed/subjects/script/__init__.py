@@ -1,0 +1,1 @@
+"""A training script, measured without editing it."""

@@ -1,0 +1,31 @@
+"""A script, as the driver sees it. It shares the rules for users' code with a `Step`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from benchbed.spec import Case
+from benchbed.spec.protocol import Declaration, Job
+from benchbed.spec.sweep import Sweep
+from benchbed.subjects.script import axes
+from benchbed.subjects.step.kind import StepKind
+
+if TYPE_CHECKING:
+    from benchbed.subjects.base import Phases, Subject
+
+
+class ScriptKind(StepKind):
+    worker_modules = (__name__, "benchbed.subjects.script.subject")
+
+    def source_file(self, sweep: Sweep) -> Path | None:
+        return None  # no worker imports it to find its axes
+
+    def declarations(self, sweep: Sweep) -> list[Declaration]:
+        return [axes.declare(str(sweep.subject), sweep.command or (), {})]
+
+    def load(self, job: Job, phase: "Phases") -> "Subject":
+        from benchbed.subjects.script.subject import ScriptSubject
+
+        return ScriptSubject(job, phase)
+
+    def needs_twin(self, case: Case) -> bool:
+        return False

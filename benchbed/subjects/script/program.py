@@ -1,0 +1,95 @@
+"""Runs a script as Python would, inside the worker."""
+
+import io
+import os
+import runpy
+import shutil
+import sys
+import sysconfig
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchbed.probes import sources
+from benchbed.probes.software import users_line
+from benchbed.spec import Status
+from benchbed.spec.errors import CaseFailed
+from benchbed.subjects.script.command import Program
+from benchbed.subjects.step.blame import blamed
+
+
+def run_program(program: Program, refuse: Callable[[CaseFailed], None]) -> None:
+    """Returns if the script ends well. Raises CaseFailed if it fails."""
+    sys.stdin = _NoInput(refuse)
+    sys.argv = [program.target, *program.arguments]
+    with blamed():
+        try:
+            if program.form == "module":
+                _run_module(program.target)
+            else:
+                _run_file(_file_of(program))
+        except SystemExit as ending:
+            if isinstance(ending.code, int) and ending.code:
+                reason = f"the script exited with code {ending.code}"
+                raise CaseFailed(Status.CRASHED, reason) from None
+            if ending.code:
+                raise
+        except KeyboardInterrupt:
+            raise CaseFailed(Status.CRASHED, "the script raised KeyboardInterrupt") from None
+
+
+def _run_module(name: str) -> None:
+    sys.path.insert(0, str(Path.cwd()))
+    if not name.partition(".")[0] or find_spec(name.partition(".")[0]) is None:
+        raise CaseFailed(Status.UNAVAILABLE, f"there is no module named {name}")
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _run_file(file: Path) -> None:
+    sys.path.insert(0, str(file.resolve().parent))
+    sources.note(str(file))
+    runpy.run_path(str(file), run_name="__main__")
+
+
+def _file_of(program: Program) -> Path:
+    file = Path(program.target).expanduser().absolute()
+    if program.form == "installed":
+        folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+        found = shutil.which(program.target, path=folders)
+        if found is None:
+            raise CaseFailed(Status.UNAVAILABLE, f"there is no command named {program.target}")
+        file = Path(found)
+    if not file.exists():
+        raise CaseFailed(Status.UNAVAILABLE, f"cannot read {program.target}: no such file")
+    if file.is_file() and file.suffix != ".py":
+        with file.open("rb") as opened:
+            start = opened.read(512)
+        # Where the interpreter's path is long, an installer starts the file with a line of shell.
+        is_python = b"python" in start.partition(b"\n")[0] or b"'''exec'" in start
+        if start.startswith((b"#!", b"\x7fELF", b"\xcf\xfa")) and not is_python:
+            raise CaseFailed(
+                Status.UNAVAILABLE,
+                f"{program.target} is not a Python program, so benchbed cannot see its steps. "
+                "Give the Python command that it would run, such as `python train.py`",
+            )
+    return file
+
+
+class _NoInput(io.TextIOBase):
+    def __init__(self, refuse: Callable[[CaseFailed], None]) -> None:
+        self._refuse = refuse
+
+    def fileno(self) -> int:
+        return 0
+
+    def read(self, size: int | None = -1) -> str:
+        place = users_line()
+        reason = (
+            f"the script waits for input{f' at {place}' if place else ''}, and nobody can answer. "
+            "Give it the answer with an argument, or turn the question off"
+        )
+        self._refuse(CaseFailed(Status.CRASHED, reason))
+        return ""
+
+    def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
+        return self.read()

@@ -1,0 +1,204 @@
+"""A script as a subject."""
+
+import contextlib
+import os
+import threading
+import time
+
+import msgspec
+import psutil
+
+from benchbed import backends
+from benchbed.spec import Status
+from benchbed.spec.case import Scalar
+from benchbed.spec.errors import CaseFailed, ScriptEnded, wrong
+from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening
+from benchbed.spec.record import Level
+from benchbed.subjects.base import Phases
+from benchbed.subjects.script import surroundings
+from benchbed.subjects.script.command import read_program
+from benchbed.subjects.script.description import describe_training
+from benchbed.subjects.script.loop import Loop, imported_frameworks
+from benchbed.subjects.script.runner import ScriptRunner
+from benchbed.subjects.script.tally import Tally
+from benchbed.subjects.step import invariants
+from benchbed.subjects.step.checks import UsersSubject, closing_notes
+from benchbed.subjects.step.loading import seed_host
+
+_FIRST_STEPS = 10
+# The first steps are unlike the others, until every model and optimiser has been seen once.
+_STEPS_FOR_COUNTING = 7
+_STEPS_TO_VERIFY = 100  # an epoch, where no loader makes one
+_NO_TWIN = "a script is not repeated on the CPU"
+
+
+class ScriptSubject(UsersSubject):
+    _runner: ScriptRunner
+
+    def __init__(self, job: Job, phase: Phases) -> None:
+        super().__init__(job, phase)
+        assert job.script
+        self._closing: Closing | None = None
+        before_write = surroundings.enter(job.script, job.case.device)
+        if self.case.on_gpu:  # it is now the only one that this process sees
+            self.case = msgspec.structs.replace(self.case, device="gpu")
+        if job.adapter in backends.FRAMEWORKS:
+            os.environ["KERAS_BACKEND"] = job.adapter
+        program = read_program(job.script.command)
+        self._loop = Loop(program, before_write, after_import=self._set_up_framework)
+
+    def _set_up_framework(self, name: str) -> None:
+        toolkit = backends.toolkit_of(name)
+        toolkit.use_cache(self.job.compile_cache)
+        toolkit.seed(self.case.seed)
+        if self.job.sets_threads and self.case.threads:
+            toolkit.set_threads(self.case.threads)
+        if self.job.memory_limit and self.case.on_gpu and name == self.job.adapter:
+            toolkit.limit_memory(self.case, self.job.memory_limit)
+
+    def open(self) -> Opening:
+        if self.job.by_epochs:
+            reason = "a script runs its own epochs, so leave out --epochs"
+            raise CaseFailed(Status.UNSUPPORTED, reason)
+        return self._open()
+
+    def _open(self) -> Opening:
+        threads_before = set(threading.enumerate())
+        start_s = self._start_script()
+        runner, losses = self._runner, [self._runner.first_loss]
+        self._first_loss = runner.first_loss
+        self._start = invariants.digests(runner)
+        began = time.perf_counter()
+        for _ in range(_FIRST_STEPS - 1):
+            with self.phase("compiling"):  # one at a time, since each may compile
+                losses += self.run(1)[1].losses.tolist()
+        later_s = time.perf_counter() - began
+        self._check_devices()
+
+        steps = runner.first_steps[-_STEPS_FOR_COUNTING:]
+        told = None if self.case.chooses_batch_size else self.case.batch_size
+        tally = runner.tally = Tally(steps, told, self._loop.watcher.why_uncounted)
+        runner.first_steps = []
+        counted_model = tally.rule.place.model if tally.rule and tally.rule.place else None
+        for hooks in self._loop.hooks:
+            hooks.watch_only(counted_model)
+        self._check_first_movement()
+        self._collect_garbage()
+
+        batches, batch_size = tally.usual_step(steps)
+        has_batches = runner.passes.has_loader or bool(runner.pass_steps)
+        return Opening(
+            verification=Level.INVARIANTS,
+            why_no_twin=_NO_TWIN if self.case.on_gpu else None,
+            first_losses=losses,
+            first_batch=batch_size and batches * batch_size,
+            observed_axes=self._observed_axes(batch_size),
+            start_s=start_s,
+            compile_s=start_s + later_s,
+            compiling_steps=_FIRST_STEPS - 1,
+            prefetches=self._has_helpers(threads_before),
+            steps_taken=self.steps,
+            has_batches=has_batches,
+            restarts_batches=has_batches,
+            pass_steps=runner.pass_steps,
+            description=describe_training(runner, self._loop, tally.describe(steps)),
+            weights_unseen=not self._start,
+        )
+
+    def _start_script(self) -> float:
+        """Run it up to the end of its first step, and give the seconds that this took."""
+        seed_host(self.case.seed)
+        with self.phase("starting"):
+            began = time.perf_counter()
+            (first,) = self._loop.advance(1)
+            start_s = time.perf_counter() - began
+        self.steps = 1
+        with self.phase("compiling"):
+            used = self._loop.framework(first.losses[-1] if first.losses else None)
+            adapter = self.job.adapter
+            if used not in (None, adapter) or adapter not in [*imported_frameworks(), "numpy"]:
+                reason = f"the script trains in {used or 'another framework'}, not in {adapter}"
+                raise CaseFailed(Status.UNSUPPORTED, reason)
+            self.toolkit = backends.toolkit_of(adapter)
+            self.toolkit.attach(self.case)
+            self._runner = ScriptRunner(self._loop, self.case, self.toolkit, first)
+            self._check_devices()
+        return start_s
+
+    def _check_devices(self) -> None:
+        runner = self._runner
+        if invariants.check_weights_device(runner):
+            return
+        if self.toolkit.is_tensor(runner.result):
+            invariants.check_devices(runner)
+        elif self.case.on_gpu:
+            raise wrong(
+                "nothing shows that the script trains on the GPU. Give benchbed.mark the loss as a "
+                "tensor, or the weights"
+            )
+        elif runner.result is None and self.toolkit.is_asynchronous():
+            raise wrong(
+                f"{self.job.adapter} computes in the background, so the end of a step cannot be "
+                "seen. Give benchbed.mark the loss or the weights"
+            )
+
+    def _check_first_movement(self) -> None:
+        self._start = invariants.digests(self._runner) | self._start
+        if not self._start:
+            return
+        with contextlib.suppress(ScriptEnded):
+            if self._moves_from(self._start):
+                return
+        raise wrong(f"no weight moved in {self._loop.steps} steps. Is the learning rate zero?")
+
+    def _has_helpers(self, threads_before: set[threading.Thread]) -> bool:
+        """Whether other processes or threads may prepare its batches."""
+        new = set(threading.enumerate()) - threads_before
+        has_threads = any(not type(one).__module__.startswith("tqdm") for one in new)
+        return has_threads or bool(psutil.Process().children()) or self.job.adapter == "tensorflow"
+
+    def _observed_axes(self, batch_size: int | None) -> dict[str, Scalar]:
+        axes: dict[str, Scalar] = {}
+        if self.case.chooses_batch_size:
+            axes["batch_size"] = batch_size
+        if not self.job.sets_threads and (threads := self.toolkit.threads()):
+            axes["threads"] = threads
+        return axes
+
+    def observe(self) -> Observation:
+        # The FLOP counter can break a script, which cannot then go on to the closing checks.
+        self._closing = self.close(1)
+        return super().observe()
+
+    def close(self, steps: int) -> Closing:
+        if self._closing:
+            return self._closing
+        self._check_devices()
+        closing, tally = Closing(), self._runner.tally
+        if self._start:
+            self._check_updates(closing)
+        assert tally
+        closing.uncounted, closing.count_is_assumed = tally.uncounted, tally.is_assumed
+        return closing
+
+    def diagnose(self, epochs: int) -> Diagnosis:
+        opening = self._open()
+        notes = [f"no CPU twin: {opening.why_no_twin}"] if opening.why_no_twin else []
+        if opening.weights_unseen:
+            notes.append("the weights were not checked: pass them to benchbed.mark as weights=")
+        self.begin_timing()
+        try:
+            while self.steps < epochs * (self._runner.pass_steps or _STEPS_TO_VERIFY):
+                with self.phase("running"):
+                    self.run(1)
+            self.end_timing()
+            notes += closing_notes(self.close(1))
+        except ScriptEnded as ending:
+            invariants.digests(self._runner)  # it refuses weights that are not finite
+            notes.append(f"the script ended after {ending.steps:,} steps")
+        return Diagnosis(
+            steps=self.steps,
+            verification=Level.INVARIANTS,
+            notes=notes,
+            description=opening.description,
+        )

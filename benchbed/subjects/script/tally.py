@@ -1,0 +1,146 @@
+"""Counts the samples, tokens and passes in a script's blocks of steps."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from benchbed.backends.hooks import Call, SeenStep
+from benchbed.spec.record import Uncounted
+from benchbed.subjects.script.counting import Counting, find_rule, token_shape
+from benchbed.subjects.step.counting import checked_count
+
+
+class Tally:
+    """`steps` are some of the first ones. `batch_size` is what the script was told, if anything."""
+
+    def __init__(
+        self, steps: Sequence[SeenStep], batch_size: int | None, why_uncounted: str | None
+    ) -> None:
+        self.rule: Counting | None = None
+        self.uncounted: Uncounted | None = None
+        self.is_assumed = False
+        self._told = batch_size
+        self._layout = str([tuple(i.shape) for c in steps[-1].calls for i in c.inputs.values()])
+        self._is_stated = any(step.samples is not None for step in steps)
+        found = why_uncounted or find_rule(steps, batch_size)
+        if isinstance(found, Counting):
+            self.rule = found
+        elif not self._is_stated:
+            # As for a Step, batch_size is believed where there are no shapes to contradict it.
+            is_blind = not (why_uncounted or any(step.calls or step.fetches for step in steps))
+            self.is_assumed = bool(batch_size and is_blind)
+            if not self.is_assumed:
+                self._give_up(found)
+        # The mask does not reach the watched model, so the padding cannot be left out.
+        self._hides_mask = any(fetch.has_mask for step in steps for fetch in step.fetches)
+
+    def _give_up(self, reason: str) -> None:
+        self.uncounted = self.uncounted or Uncounted(reason, self._layout)
+
+    def samples(self, steps: Sequence[SeenStep]) -> int:
+        """Where they are unknown, it gives a stand-in."""
+        total = 0.0
+        for step in steps:
+            if step.samples is not None:
+                total += checked_count("benchbed.mark's samples", step.samples, least=0)
+            elif self._is_stated:
+                self._give_up("some steps state their samples, and others do not")
+            elif self.rule:
+                batches = self.rule.batches(step)
+                if self.rule.place and not batches:
+                    self._give_up("a later step did not train the model of the first steps")
+                total += sum(batches)
+            else:
+                total += self._told or 1
+        return max(1, round(total))
+
+    def tokens(self, steps: Sequence[SeenStep]) -> int | None:
+        if any(step.tokens is not None for step in steps):
+            stated = [step.tokens for step in steps if step.tokens is not None]
+            return sum(checked_count("benchbed.mark's tokens", one, least=0) for one in stated)
+        if not (self.rule and self.rule.place) or self.uncounted:
+            return None
+        total = 0
+        for step in steps:
+            for call in self.rule.place.calls(step):
+                count = self._tokens_in(call)
+                if count is None:
+                    return None
+                total += count
+        return total
+
+    def _tokens_in(self, call: Call) -> int | None:
+        shape = token_shape(call)
+        if shape is None or (call.mask is None and self._hides_mask):
+            return None
+        positions = math.prod(shape)
+        if call.mask is None or sorted(call.mask.shape) != sorted(shape):
+            return None if self._hides_mask else positions
+        marked = int(call.mask.count_nonzero())
+        is_additive = call.mask.is_floating_point() and float(call.mask.min()) < 0
+        return positions - marked if call.mask_marks_padding or is_additive else marked
+
+    def usual_step(self, steps: Sequence[SeenStep]) -> tuple[int, int | None]:
+        """The batches in a full step, and the samples in each."""
+        step = max(steps, key=lambda step: self.samples([step]))
+        if self.uncounted:
+            return 1, None
+        count = step.batches or 1
+        if self.rule and not self._is_stated:
+            count = len(self.rule.batches(step))
+        return count, round(self.samples([step]) / max(count, 1))
+
+    def describe(self, steps: Sequence[SeenStep]) -> str:
+        """What one step is, such as "4 batches of 16 × 512 tokens"."""
+        count, size = self.usual_step(steps)
+        if size is None:
+            return "an unknown number of samples"
+        batch = f"{size:,} sample{'' if size == 1 else 's'}"
+        place = self.rule.place if self.rule and not self._is_stated else None
+        calls = [call for step in steps for call in place.calls(step)] if place else []
+        shapes = [shape for call in calls if (shape := token_shape(call))]
+        if place and shapes and self.tokens(steps) is not None:
+            lengths = {shape[1 - place.axis] for shape in shapes}
+            length = f"{'up to ' if len(lengths) > 1 else ''}{max(lengths):,}"
+            batch = f"{size:,} × {length} tokens"
+            if any(call.mask is not None for call in calls):
+                batch += ", less padding"
+        elif steps[-1].tokens is not None:
+            batch += f" ({self.tokens(steps[-1:]):,} tokens)"
+        if place and self.rule and self.rule.is_assumed:
+            batch += ", taking the first axis for the samples"
+        return f"{count} batch{'' if count == 1 else 'es'} of {batch}"
+
+
+class Passes:
+    """Finds how many steps a pass over the script's loader takes."""
+
+    def __init__(self) -> None:
+        self.has_loader = False
+        self._steps = 0
+        self._last_start: int | None = None
+        self._seen: int | None = None
+        self._stated_batches: int | None = None
+        self._fetches_a_step: list[int] = []
+
+    def add(self, steps: Sequence[SeenStep]) -> None:
+        for step in steps:
+            self._steps += 1
+            if not step.fetches:
+                continue
+            first = step.fetches[-1]
+            if len(self._fetches_a_step) < 9:
+                self._fetches_a_step.append(sum(f.loader == first.loader for f in step.fetches))
+                self._stated_batches = first.batches_a_pass
+            self.has_loader = self._steps > 1 or self.has_loader
+            if any(fetch.starts_pass and fetch.loader == first.loader for fetch in step.fetches):
+                if self._last_start is not None:
+                    self._seen = self._steps - self._last_start
+                self._last_start = self._steps
+
+    @property
+    def steps(self) -> int | None:
+        """Until a pass has ended, the loader's `len` is believed."""
+        if self._seen or not (self.has_loader and self._stated_batches):
+            return self._seen
+        return math.ceil(self._stated_batches / statistics.median_low(self._fetches_a_step))

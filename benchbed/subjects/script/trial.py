@@ -1,0 +1,47 @@
+"""Starts a script once in a worker that is then thrown away, to see what it runs on."""
+
+import os
+
+from benchbed import backends
+from benchbed.probes import environment
+from benchbed.spec import Status
+from benchbed.spec.errors import CaseFailed
+from benchbed.spec.protocol import ScriptRun, ScriptTrial
+from benchbed.subjects.script import surroundings
+from benchbed.subjects.script.command import read_program
+from benchbed.subjects.script.loop import Loop, imported_frameworks
+from benchbed.subjects.step.tensors import find_weights
+
+
+def try_script(script: ScriptRun, adapter: str | None, until_first_step: bool) -> ScriptTrial:
+    """A failure is left for the cases to report, since other values may not meet it."""
+    trial = ScriptTrial()
+    before_write = surroundings.enter(script, device=None)
+    if adapter in backends.FRAMEWORKS:
+        os.environ["KERAS_BACKEND"] = str(adapter)
+    variables_before = dict(os.environ)
+
+    def note_first_framework(name: str) -> None:
+        if trial.framework:
+            return
+        trial.framework, trial.early_variables = name, environment.changes_since(variables_before)
+        if not until_first_step:
+            loop.refuse(CaseFailed(Status.OK, "the trial is over"))
+
+    loop = Loop(read_program(script.command), before_write, note_first_framework)
+    try:
+        (first,) = loop.advance(1)
+    except CaseFailed as failure:
+        if failure.status == Status.UNAVAILABLE:
+            raise
+        return trial
+    if not trial.framework:
+        trial.early_variables = environment.changes_since(variables_before)
+    loss = first.losses[-1] if first.losses else None
+    trial.framework = loop.framework(loss) or [*imported_frameworks(), "numpy"][0]
+    if trial.framework in backends.BUILT_IN:
+        toolkit = backends.toolkit_of(trial.framework)
+        weights = find_weights(toolkit, loop.weights).values()
+        tensors = [weight.tensor for weight in weights if weight.trainable] + [loss]
+        trial.device = toolkit.device_of(tensors[0]) if toolkit.is_tensor(tensors[0]) else None
+    return trial

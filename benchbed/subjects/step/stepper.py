@@ -1,0 +1,50 @@
+"""What the checks need from a user's code, whether it is a `Step` or a script."""
+
+from abc import ABC, abstractmethod
+from numbers import Real
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from benchbed.backends.toolkit import Toolkit
+from benchbed.spec import Case
+from benchbed.subjects.base import Done
+from benchbed.subjects.step.tensors import Weight, arrays_in
+
+
+class Stepper(ABC):
+    case: Case
+    toolkit: Toolkit
+    trains = True
+    result: Any = None  # of the last step
+
+    @abstractmethod
+    def weights(self) -> dict[str, Weight]: ...
+
+    @abstractmethod
+    def take(self, steps: int, to_end_of_pass: bool = False) -> Done:
+        """Take steps and wait for them."""
+
+    def _now(self) -> float:
+        """A module that is imported after the worker has replaced the clocks gets another
+        `perf_counter`, so a block's start and end must both be read here."""
+        return perf_counter()
+
+    def _wait(self) -> float:
+        """Wait for the device, and give the clock's reading at the moment when it had finished."""
+        self.toolkit.wait(self.result)
+        ended = self._now()
+        if self.trains and self.toolkit.waits_for_each_tensor:
+            # Finding the weights takes time, which counts only if the device is still busy then.
+            tensors = [weight.tensor for weight in self.weights().values()]
+            if pending := self.toolkit.unfinished(tensors):
+                self.toolkit.wait(pending)
+                ended = self._now()
+        return ended
+
+    def outputs(self) -> list[np.ndarray]:
+        """The last step's result, on the host."""
+        toolkit = self.toolkit
+        arrays = [self.result] if isinstance(self.result, Real) else arrays_in(self.result)
+        return [toolkit.to_host(a) if toolkit.is_tensor(a) else np.asarray(a) for a in arrays]

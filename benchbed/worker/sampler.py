@@ -1,0 +1,92 @@
+"""Samples the Python stack, to split a step's time by phase and by the user's own lines."""
+
+import signal
+from collections import defaultdict
+from collections.abc import Callable
+from time import perf_counter
+from types import CodeType, FrameType
+
+from benchbed import backends
+from benchbed.backends.toolkit import Toolkit
+from benchbed.probes.software import is_users, original_path
+from benchbed.spec.protocol import OTHER_PHASE, TimeSample
+
+_INTERVAL_S = 0.001
+_PHASES_IN_ANY_FRAMEWORK = (
+    ("/benchbed/subjects/step/feed.py", "loading"),
+    ("/keras/src/trainers/data_adapters/", "loading"),
+    ("/keras/src/trainers/epoch_iterator.py", "loading"),
+    ("/keras/src/optimizers/", "optimiser"),
+    ("/keras/src/layers/layer.py:__call__", "forward"),
+    # One program does the forward pass, the backward pass and the update.
+    ("/tensorflow/python/eager/polymorphic_function/", "compiled step"),
+    ("/keras/src/backend/jax/trainer.py:iterator_step", "compiled step"),
+)
+# Models and their gradients also run inside these, as a transform or a recomputation does.
+_ENCLOSING_PHASES = ("loading", "backward")
+
+Place = tuple[str, str | None, int, str]  # phase, file, line and function
+
+
+def sample_time(work: Callable[[], object], toolkit: Toolkit, on_gpu: bool) -> list[TimeSample]:
+    """Python handles a signal once native code has returned, in the frame that called that code.
+    So each sample is given all the time since the last one."""
+    reader, seconds = _StackReader(), defaultdict[Place, float](float)
+    is_sampling, last = False, perf_counter()
+
+    def sample(_: int, frame: FrameType | None) -> None:
+        nonlocal is_sampling, last
+        if is_sampling:
+            return
+        is_sampling = True
+        if on_gpu:  # or the kernels' time would go to whichever line next waits for them
+            toolkit.wait()
+        elapsed = perf_counter() - last
+        seconds[reader.place_of(frame)] += elapsed
+        is_sampling, last = False, perf_counter()
+
+    earlier_handler = signal.signal(signal.SIGALRM, toolkit.untraced(sample))
+    signal.siginterrupt(signal.SIGALRM, False)
+    signal.setitimer(signal.ITIMER_REAL, _INTERVAL_S, _INTERVAL_S)
+    try:
+        work()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier_handler)
+    seconds[OTHER_PHASE, None, 0, ""] += perf_counter() - last
+    return [TimeSample(*place, spent) for place, spent in seconds.items()]
+
+
+class _StackReader:
+    def __init__(self) -> None:
+        self._patterns = list(_PHASES_IN_ANY_FRAMEWORK)
+        for toolkit in backends.toolkits():
+            self._patterns += toolkit.phases
+        self._known: dict[CodeType, tuple[str | None, bool]] = {}
+
+    def place_of(self, frame: FrameType | None) -> Place:
+        """The innermost phase, and the innermost line of the user's."""
+        phase, users_frame = None, None
+        while frame:
+            own_phase, is_users_code = self._read(frame.f_code)
+            if own_phase and (phase is None or own_phase in _ENCLOSING_PHASES):
+                phase = own_phase
+            if is_users_code and users_frame is None:
+                users_frame = frame
+            frame = frame.f_back
+        if users_frame is None:
+            return phase or OTHER_PHASE, None, 0, ""
+        code = users_frame.f_code
+        line = users_frame.f_lineno or code.co_firstlineno
+        return phase or OTHER_PHASE, original_path(code.co_filename), line, code.co_name
+
+    def _read(self, code: CodeType) -> tuple[str | None, bool]:
+        if code not in self._known:
+            name = f"{code.co_filename}:{code.co_name}"
+            phase = next((phase for pattern, phase in self._patterns if pattern in name), None)
+            is_generated = "/compiled/" in name or "__autograph" in name
+            is_users_code = is_users(code.co_filename) and not is_generated
+            if phase is None and is_users_code and code.co_name == "forward":
+                phase = "forward"
+            self._known[code] = phase, is_users_code
+        return self._known[code]
