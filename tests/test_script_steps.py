@@ -56,6 +56,16 @@ def test_a_torch_loop_is_counted_exactly(name, samples, tokens, described):
 
 
 @needs("torch")
+def test_the_steps_of_a_gan_have_the_numbers_that_its_loop_gives_them():
+    command = ["python", SCRIPTS / "loops.py", "gan_with_short_last_batch", "6"]
+    sweep = read_sweep(benchbed.script(command), BRIEFLY | {"backend": "torch"})
+    with Host(sweep) as host, host.start(plan(host)[0]) as worker:
+        worker.open()
+        blocks = [worker.run(1) for _ in range(4)]
+    assert {block.first_step % 4: block.samples for block in blocks} == {1: 6, 2: 6, 3: 6, 0: 2}
+
+
+@needs("torch")
 @pytest.mark.parametrize(("name", "samples"), [("accumulation", 18), ("gan", 6), ("padded", 6)])
 def test_the_placeholder_confirms_a_count(name, samples):
     opening, block, closing = loop(name, is_told=True)

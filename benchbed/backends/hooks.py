@@ -52,6 +52,9 @@ class SeenStep:
     samples: Any = None
     tokens: Any = None
     batches: int | None = None
+    # Its only update is by an optimiser that is new. After a script's first step, as in a GAN,
+    # that is the rest of the same step.
+    may_continue_last: bool = False
 
 
 class Listener(Protocol):

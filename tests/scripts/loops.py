@@ -73,7 +73,7 @@ def gan(batches=None):
     generator, critic = mlp(4), mlp()
     generator_optimizer, critic_optimizer = adam(generator), adam(critic)
     for real in batches or random_batches():
-        fake = generator(torch.randn(BATCH, 4))
+        fake = generator(torch.randn(len(real), 4))
         critic_optimizer.zero_grad()
         critic(real).square().mean().backward()
         (critic(fake.detach()) - 1).square().mean().backward()
@@ -83,6 +83,10 @@ def gan(batches=None):
 
 def gan_with_loader():
     gan(inputs for (inputs,) in forever(loader()))
+
+
+def gan_with_short_last_batch():
+    gan(inputs for (inputs,) in forever(loader(20)))
 
 
 def siamese(batches=None):

@@ -89,6 +89,7 @@ class TorchHooks(Hooks):
         step.updates.append(id(optimizer))
         step.fetches += self._loaders.trained_batches() if not step.losses else []
         is_new = id(optimizer) not in self._optimizers
+        step.may_continue_last = is_new and len(step.updates) == 1
         if is_new or step.updates.count(id(optimizer)) > _MOST_UPDATES_A_STEP:
             self._optimizers[id(optimizer)] = optimizer
             self._last_optimizer = id(optimizer)

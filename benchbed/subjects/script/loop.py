@@ -111,8 +111,11 @@ class Loop:
         if threading.get_ident() != self._thread:
             reason = "the script trains on another thread than its main one, and cannot be paused"
             self.refuse(CaseFailed(Status.UNSUPPORTED, reason))
-        self._block.append(self.step)
-        self.step = SeenStep()
+        step, self.step = self.step, SeenStep()
+        if step.may_continue_last and self.steps == 1 and hooks is not self.marks:
+            self.step.fetches = step.fetches  # they still count towards the length of a pass
+            return
+        self._block.append(step)
         self.steps += 1
         if len(self._block) >= self._wanted:
             self._worker.switch()
