@@ -125,6 +125,8 @@ def _with_plot(folder: RunFolder) -> Results:
     for name, chart in (("latency", charts.LATENCY), ("time-to-target", charts.TIME_TO_TARGET)):
         if any(row.get(chart.ys[0].column) for row in results.rows):
             folder.write(f"{name}.png", canvas.png(chart, results.rows))
+    if any(row.training for row in results.rows):
+        folder.write("loss.png", canvas.png(charts.LOSS, charts.loss_points(results.rows)))
     return results
 
 
@@ -342,11 +344,13 @@ def verify(sweep: Source = None, **options: Any) -> "DataFrame":
         `bench.py:train` for one of them), or a TOML sweep file. The default is the built-in model.
     **options
         The axes and settings of `run`. `epochs` says how long to train, by default one epoch.
+        With `baseline`, each case's training is compared with that one's.
 
     Returns
     -------
     pandas.DataFrame
-        A row for each case, with its `status`, the `reason` for a failure, and `notes`.
+        A row for each case, with its `status`, the `reason` for a failure, and `notes`. With a
+        baseline, `training` and `training_note` say whether it trains alike.
 
     Examples
     --------

@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
 from benchbed.spec import BenchbedError
 from benchbed.views import charts
@@ -20,6 +21,7 @@ __all__ = [
     "gc",
     "gpu_speedup",
     "latency",
+    "loss",
     "memory",
     "payback",
     "peak_share",
@@ -303,6 +305,32 @@ def accuracy(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
     >>> benchbed.plot.accuracy(benchbed.load_epochs("results/first"))
     """
     return draw(charts.ACCURACY, _epoch_rows(frame), ax)
+
+
+def loss(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Plot the training loss against the step, from each case's first round.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`. The curves are read from the stored runs.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.loss(benchbed.load("results/first"))
+    """
+    if not frame.attrs.get("paths") or not {"run", "id"} <= set(frame.columns):
+        raise BenchbedError("this plot needs the rows of one frame from run or load")
+    wanted = set(zip(frame["run"], frame["id"], strict=True))
+    stored = Results(frame.attrs["paths"], lambda _: None).rows
+    rows = [row for row in stored if (row.run, row.id) in wanted]
+    return draw(charts.LOSS, charts.loss_points(rows), ax)
 
 
 def _rows(frame: pd.DataFrame) -> list[Row]:

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -142,23 +141,22 @@ def sized(batch_size, bytes_a_sample, knee):
     return regression(each_step=lambda: (held, time.sleep(seconds)))
 
 
-@benchbed.subject(backend="numpy", fault="none", noise=0.0)
-def differs_from_its_twin(fault, noise):
-    """The first process to build it stands for the device, and the later ones for the CPU."""
-    mark = Path(f"built-{fault}-{noise}")
-    on_device = not mark.exists()
-    mark.touch()
+@benchbed.subject(backend="numpy", fault="none", side="device")
+def differs_from_its_twin(fault, side):
+    """A test gives the twin the other side, since it has no second device."""
+    on_device = side == "device"
     if fault == "needs a gpu" and not on_device:
         raise RuntimeError("no such operator on the CPU")
     inputs, weight = np.random.randn(64, 16), np.random.default_rng(int(on_device)).normal(size=16)
     targets = inputs @ np.random.randn(16)
-    draws = np.random.default_rng(2) if on_device else np.random
     if fault == "unpaired" and on_device:
         targets = np.roll(targets, 1)
+    unseeded = np.random.default_rng()
 
     def step():
         errors = inputs @ weight - targets
-        weight[...] -= 0.05 * (inputs.T @ errors / 64 + noise * draws.normal(size=16))
+        noise = 30 * unseeded.normal(size=16) if fault == "unseeded" else 0
+        weight[...] -= 0.05 * (inputs.T @ errors / 64 + noise)
         return np.mean(errors**2)
 
     return benchbed.Step(step, [weight])

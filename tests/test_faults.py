@@ -60,6 +60,7 @@ def test_a_dying_worker_costs_its_case_alone(fault, status, reason, log, mark):
     for record in failed:
         assert record.status == status
         assert reason in record.reason
+        assert "Extension modules" not in (record.log or "")  # the list would push out the stack
         assert log in (record.log or "")
         assert len(record.log or "") <= 4000
         assert ("in strike" in (record.stacks or "")) == (status == "stalled")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -63,7 +64,33 @@ def test_a_leak_fails_and_a_change_of_mathematics_is_noted():
     write("kept.append(np.ones(4096)); weight[0] += 1")
     done = gate(metrics="growth", budget=60)
     assert (done.returncode, verdicts(done)) == (1, {"growth": "worse"})
-    assert "first seeded losses differ" in json.loads(done.stdout)["notes"][0]
+    assert json.loads(done.stdout)["verdicts"][0]["training"] == "different"
+
+
+def test_other_training_is_shown_beside_a_gain_and_fails_only_on_request():
+    write(pause=0.01)
+    git("commit", "-am", "Slow")
+    write("weight[:4] = 1", pause=0.001)
+    done = gate(metrics="time", budget=60, format="table")
+    assert done.returncode == 0
+    assert re.search(r"time +faster .* but it trains differently", done.stdout)
+    assert re.search(r"training +different", done.stdout)
+    assert gate("main", "--same-training", metrics="growth").returncode == 1
+    write(pause=0.001)
+    done = gate("main", "--same-training", metrics="growth")
+    assert (done.returncode, json.loads(done.stdout)["verdicts"][0]["training"]) == (0, "same")
+
+
+def test_a_steps_own_accuracy_is_gated():
+    for accuracy in (0.9, 0.5):
+        source = BENCH.format(each_step="pass")
+        Path("bench.py").write_text(
+            source.replace("[weight])", f"[weight], score=lambda: {accuracy})")
+        )
+        if accuracy == 0.9:
+            git("commit", "-am", "Score")
+    done = gate(metrics="accuracy", budget=60)
+    assert (done.returncode, verdicts(done)) == (1, {"accuracy": "worse"})
 
 
 def test_a_metric_that_cannot_be_measured_is_reported_and_fails_under_strict():

@@ -120,7 +120,7 @@ def test_a_jax_loop_is_found_by_its_mark_and_its_framework_is_detected():
     Path("train.py").write_text("""
 import benchbed, jax
 
-step = jax.jit(lambda weights: (weights + 1e-3, weights.sum()), donate_argnums=0)
+step = jax.jit(lambda weights: (weights - 1e-3, weights.sum()), donate_argnums=0)
 weights = jax.numpy.zeros(3)
 while True:
     weights, loss = step(weights)

@@ -8,6 +8,7 @@ from pathlib import Path
 import planted_subjects
 import pytest
 from helpers import ROOT, cli, eventually, marked_processes, needs
+from msgspec.structs import replace
 
 import benchbed
 from benchbed import BenchbedError
@@ -104,18 +105,23 @@ def test_honest_seeds_are_never_refused():
 
 
 @pytest.mark.parametrize(
-    ("fault", "noise", "status", "verification", "note"),
+    ("fault", "status", "verification", "note"),
     [
-        ("none", 0, "ok", "twin", ""),
-        ("none", 0.3, "ok", "twin", ""),
-        ("unpaired", 0, "wrong-result", None, "the same function on the CPU"),
-        ("none", 30, "ok", "invariants", "randomness hides too much"),
-        ("needs a gpu", 0, "ok", "invariants", "no such operator"),
+        ("none", "ok", "twin", ""),
+        ("unpaired", "wrong-result", None, "another result on the CPU"),
+        ("unseeded", "ok", "invariants", "Seed every random generator"),
+        ("needs a gpu", "ok", "invariants", "no such operator"),
     ],
 )
-def test_the_twin(fault, noise, status, verification, note, monkeypatch):
+def test_the_twin(fault, status, verification, note, monkeypatch):
+    def on_other_side(baseline, version, **options):
+        case = replace(version.case, own_axes=(("fault", fault), ("side", "twin")))
+        return follow(baseline, version._replace(case=case), **options)
+
+    follow = twins.Baseline.follow
     monkeypatch.setattr(twins, "needs_twin", lambda case: True)
-    run("differs_from_its_twin", fault=fault, noise=float(noise), out="run")
+    monkeypatch.setattr(twins.Baseline, "follow", on_other_side)
+    run("differs_from_its_twin", fault=fault, out="run")
     [row] = json.loads(cli("show", "run", format="json").stdout)
     assert (row["status"], row["verification"]) == (status, verification)
     assert note in (row["reason"] or row["verification_note"] or "")

@@ -1,15 +1,26 @@
 """The questions that a sweep answers, each in a sentence with its interval or its doubt."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from benchbed.analysis import payback
-from benchbed.analysis.labels import alike_but_for, differing, group, identity, label, varying
+from benchbed.analysis.labels import (
+    alike_but_for,
+    differing,
+    group,
+    identity,
+    label,
+    own_axes,
+    varying,
+)
 from benchbed.analysis.row import Row
-from benchbed.analysis.speedups import beats, ranked, ratio, speed_half_width
-from benchbed.spec.text import format_count, format_seconds, plus_minus
+from benchbed.analysis.speedups import baseline_pairs, beats, ranked, ratio, speed_half_width
+from benchbed.analysis.training import caveat
+from benchbed.spec.text import format_count, format_seconds, listed, plus_minus
+from benchbed.subjects import kind_of
 
-_MOST_CLAUSES = 2
+_MOST_CLAUSES, _MOST_VERSIONS = 2, 5
 
 
 def _joined(clauses: list[str], most: int = _MOST_CLAUSES) -> str:
@@ -49,7 +60,52 @@ def _verdict(rivals: list[Row]) -> str:
 def _speed(row: Row) -> str:
     width = speed_half_width(row)
     doubt = "no interval" if width is None else plus_minus(width)
-    return f"{format_count(row.samples_per_s or 0)} samples/s ({doubt}) at batch {row.batch_size}"
+    speed = f"{format_count(row.samples_per_s or 0)} samples/s ({doubt})"
+    return f"{speed} at batch {row.batch_size}{caveat(row)}"
+
+
+def against_baseline(rows: list[Row], baseline: dict) -> Iterator[str]:
+    """A ranking of a user's versions, each with the verdict on its training."""
+    versions = [row for row in rows if kind_of(row).is_users_code]
+    if not baseline:
+        yield from _suggest_baseline(versions)
+        return
+    named = ",".join(f"{axis}={value}" for axis, value in baseline.items())
+    axes = differing(versions)
+    compared = sorted((row for row in versions if row.training), key=lambda r: -(r.speedup or 0))
+    clauses = [f"{label(row, axes)} {_gain(row)}{_trains(row)}" for row in compared]
+    if clauses:
+        yield f"Against {named}: {_joined(clauses, _MOST_VERSIONS)}."
+    paired = {id(row) for row, _ in baseline_pairs(versions, baseline)}
+    if alone := [label(row, axes) for row in versions if id(row) not in paired]:
+        yield (
+            f"No speed-up for {listed(alone, 2)}: no case with {named} was timed on the same "
+            "device, at the same batch size and with the other axes alike."
+        )
+
+
+def _gain(row: Row) -> str:
+    if not row.speedup:
+        return "is not ranked"
+    interval = "no interval"
+    if row.speedup_low and row.speedup_high:
+        interval = f"{row.speedup_low:.3g} to {row.speedup_high:.3g}"
+    return f"is {row.speedup:.3g} times as fast ({interval})"
+
+
+def _trains(row: Row) -> str:
+    alike = {"same": " and trains the same", "close": " and trains alike, in a lower precision"}
+    return alike.get(str(row.training)) or caveat(row).replace(" from the baseline", "")
+
+
+def _suggest_baseline(rows: list[Row]) -> Iterator[str]:
+    trained = [row for row in rows if row.get("task") != "infer"]
+    for axis in varying(trained, ["subject", *own_axes(trained)])[:1]:
+        value = next(row.get(axis) for row in trained if row.get(axis) is not None)
+        yield (
+            "These cases were not checked against each other, and a faster one may do less. "
+            f"To see whether they train alike, add --baseline {shlex.quote(f'{axis}={value}')}."
+        )
 
 
 def best_batch_size(rows: list[Row]) -> Iterator[str]:
@@ -118,13 +174,15 @@ def comparisons(rows: list[Row], baseline: dict) -> Iterator[str]:
     named = ",".join(f"{axis}={value}" for axis, value in baseline.items())
     if named not in ("", "mode=eager", "device=cpu", "weights=dense"):  # those are answered above
         against = [(row, row.baseline) for row in rows if row.baseline and row.baseline is not row]
+        against = [pair for pair in against if not pair[0].training]  # each of those is named
         questions.append((f"Against {named}", against, None))
 
     for title, all_pairs, payback_column in questions:
         pairs = [pair for pair in all_pairs if ratio(*pair)]
         if pairs:
             paid = _payback([row for row, _ in pairs], payback_column)
-            yield f"{title}: {_spread(pairs)}{paid}."
+            doubts = (caveat(row) for row, base in pairs if row.baseline is base)
+            yield f"{title}: {_spread(pairs)}{next(filter(None, doubts), '')}{paid}."
 
 
 def _spread(pairs: list[tuple[Row, Row]]) -> str:

@@ -1,14 +1,16 @@
 """Findings: plain sentences with their figures and a next step."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from benchbed.analysis.labels import alike_but_for, label, naming_axes
 from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import beats, ratio, speed_half_width
+from benchbed.analysis.symptoms import NEXT_STEPS, symptom_sentences
 from benchbed.spec import Status
-from benchbed.spec.text import format_bytes, format_seconds, plus_minus
+from benchbed.spec.text import format_bytes, format_seconds, listed, plus_minus
 from benchbed.subjects import kind_of
 
 _PAGE_BYTES = 4096
@@ -89,8 +91,13 @@ def _near(value: float, other: float | None, within: float) -> bool:
 def _unmoved(row: Row) -> str | None:
     if not (row.verified and row.record and (names := row.record.unmoved)):
         return None
-    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return f"these trainable tensors never moved: {', '.join(names[:4])}{more}."
+    return f"these trainable tensors never moved: {listed(names)}."
+
+
+def _symptom(code: str, row: Row) -> str | None:
+    if not (row.verified and row.record and kind_of(row).is_users_code):
+        return None
+    return symptom_sentences(row.record.symptoms, row.record.rounds[0].loss_curve).get(code)
 
 
 def _stopped_updating(row: Row) -> str | None:
@@ -276,6 +283,7 @@ def _noisy(row: Row) -> str | None:
 
 
 DETECTORS = {
+    **{code: Detector(_each(partial(_symptom, code)), step) for code, step in NEXT_STEPS.items()},
     "failed-resume": Detector(_each(_failed_resume), "Mend that, and resume again."),
     "crashes-later": Detector(
         _each(_crashes_later), "If that is only the end of a schedule or of the data, extend it."

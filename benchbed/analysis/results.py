@@ -12,6 +12,7 @@ from benchbed.analysis.payback import add_payback
 from benchbed.analysis.row import AXIS_COLUMNS, COLUMNS, SAMPLES, Row
 from benchbed.analysis.rows import source_rows
 from benchbed.analysis.speedups import add_speedups, check_baseline, share_noise
+from benchbed.analysis.training import add_training
 from benchbed.spec.metrics import METRICS
 from benchbed.spec.record import Epoch, Record, Round
 from benchbed.store.sources import Source, Warn, read_sources
@@ -41,6 +42,7 @@ class Results:
             stored = source.manifest.sweep.baseline if source.manifest else {}
             self.baseline = dict(baseline or stored)
             add_speedups(rows, self.baseline)
+            add_training(rows, self.baseline)
             self.rows += rows
             self.recorded += [(source, row.record, row) for row in rows if row.record]
         check_baseline(self.rows, baseline or {})

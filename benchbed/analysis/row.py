@@ -47,11 +47,14 @@ class Row(Figures):
     speed_note: str | None = None  # why the case is not ranked
     compiled_beside: int | None = None  # other cases that were built while `compile_s` ran
     description: str | None = None  # of what a script was seen to train
+    training: str | None = None  # whether it trains like its baseline
+    training_note: str | None = None
 
     # What findings and comparisons need, and is no column:
     log_speeds: LogSpeeds = field(default_factory=dict, metadata=_NO_COLUMN)
     unit: str = field(default=SAMPLES, metadata=_NO_COLUMN)  # of those speeds
     drift: float | None = field(default=None, metadata=_NO_COLUMN)  # late ÷ early time
+    has_own_batch_size: bool = field(default=False, metadata=_NO_COLUMN)  # no axis chose it
     was_grouped: bool = field(default=False, metadata=_NO_COLUMN)
     noise: Noise = field(default=Noise(), metadata=_NO_COLUMN)
     baseline: "Row | None" = field(default=None, metadata=_NO_COLUMN, repr=False)
@@ -127,6 +130,8 @@ ADDED_COLUMNS = (
     "speed_note",
     "compiled_beside",
     "description",
+    "training",
+    "training_note",
 )
 FIRST_COLUMNS = tuple(
     name

@@ -46,6 +46,7 @@ def record_row(record: Record, manifest: Manifest | None = None) -> Row:
         verified=record.status == Status.OK and bool(record.rounds),
         id=record.id,
         description=record.description,
+        has_own_batch_size="batch_size" in record.observed_axes,
         machine=str(record.machine) if record.machine else None,
     )
     if record.software:

@@ -2,10 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from benchbed.analysis.labels import alike_but_for, group, identity
+from benchbed.analysis.labels import alike_but_for, group, identity, own_axes
 from benchbed.analysis.row import SAMPLES, Row
 from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES
@@ -74,10 +74,8 @@ def add_speedups(rows: list[Row], baseline: Mapping[str, Any]) -> None:
     for row in rows:
         row.baseline = row.speedup = row.speedup_low = row.speedup_high = None
     if baseline:
-        for rivals in alike_but_for(rows, *baseline, *_decided_by(baseline)):
-            bases = [row for row in rivals if is_baseline(row, baseline) and row.is_ranked]
-            for row in rivals:
-                _set(row, next((base for base in bases if _compatible(row, base, baseline)), None))
+        for row, base in baseline_pairs([row for row in rows if row.is_ranked], baseline):
+            _set(row, base)
         return
     same_work = ("run", "machine", "device", "name", "subject", "workload", "task")
     for alike in group(rows, same_work).values():
@@ -102,16 +100,37 @@ def _set_against_fastest(rows: list[Row]) -> None:
         _set(row, fastest, TAIL / max(1, others))
 
 
-def _decided_by(baseline: Mapping[str, Any]) -> list[str]:
-    """Axes that come and go with a baseline's, as density does with weights."""
-    return [name for name, axis in AXES.items() if axis.only_with.keys() & baseline.keys()]
+def baseline_pairs(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[tuple[Row, Row]]:
+    """Each row with its baseline, if it has one. A baseline is paired with itself."""
+    if not baseline:
+        return
+    # These axes come and go with the baseline's, as density does with weights.
+    optional = [name for name, axis in AXES.items() if axis.only_with.keys() & baseline.keys()]
+    free = ["batch_size"]
+    if "subject" in baseline:
+        optional += own_axes(rows)
+        free.append("backend")
+    optional = [name for name in optional if name not in baseline]
+
+    for rivals in alike_but_for(rows, *baseline, *optional, *free):
+        bases = [row for row in rivals if is_baseline(row, baseline)]
+        for row in rivals:
+            fitting = [base for base in bases if _agree_where_given(row, base, optional)]
+            if base := _closest(row, fitting, baseline):
+                yield row, base
 
 
-def _compatible(row: Row, base: Row, baseline: Mapping[str, Any]) -> bool:
-    pairs = (
-        (row.get(name), base.get(name)) for name in _decided_by(baseline) if name not in baseline
-    )
+def _agree_where_given(row: Row, base: Row, axes: list[str]) -> bool:
+    pairs = ((row.get(name), base.get(name)) for name in axes)
     return all(a == b or None in (a, b) for a, b in pairs)
+
+
+def _closest(row: Row, bases: list[Row], baseline: Mapping[str, Any]) -> Row | None:
+    """The one with the row's batch size, unless the code chose that, and best with its backend."""
+    if "batch_size" not in baseline:
+        alike = [base for base in bases if base.batch_size == row.batch_size]
+        bases = alike or [b for b in bases if b.has_own_batch_size or row.has_own_batch_size]
+    return min(bases, key=lambda base: base.backend != row.backend, default=None)
 
 
 def is_baseline(row: Row, baseline: Mapping[str, Any]) -> bool:

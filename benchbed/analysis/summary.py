@@ -9,17 +9,15 @@ from benchbed.analysis.findings import DETECTORS
 from benchbed.analysis.labels import differing, group, label, naming_axes
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
+from benchbed.analysis.training import checks_passed
 from benchbed.spec import Status
 from benchbed.spec.errors import FAILURES
+from benchbed.spec.training import Training
 from benchbed.subjects import kind_of
 
 MOST_LINES = 12
 _LEAST_PROBLEM_LINES, _MOST_DETAILS, _LONGEST_REASON = 4, 8, 160
-_SHOWN_BY = {
-    "reference": "a float64 reference",
-    "twin": "invariants and a CPU twin",
-    "invariants": "invariants alone",
-}
+_VERIFIED_BY = {"reference": "a float64 reference", "twin": "a CPU twin"}
 _TUNED = (
     "Mode tuned is each framework at its best (a hand-written backward pass, CUDA graphs, one XLA "
     "loop), not everyday code: see that beside it with --mode eager,tuned."
@@ -39,6 +37,7 @@ def summarize(results: Results) -> list[str]:
     rankable = [row for row in timed if row.is_ranked and "stopped-updating" not in row.findings]
     counted = [row for row in rankable if row.samples_per_s]
     lines = [_scope(rows), *_descriptions(rows), *mixture_warnings(rows), *answers.fastest(counted)]
+    lines += answers.against_baseline(timed, results.baseline)
     lines += [*_coverage(results), *_uncounted(rows), *answers.latency(timed)]
     lines += [*answers.best_batch_size(counted), *_unranked_rivals(timed, counted)]
     lines += [*answers.comparisons(rankable, results.baseline), *answers.set_up(timed)]
@@ -105,10 +104,28 @@ def _scope(rows: list[Row]) -> str:
     what = ", ".join(models[:2]) + (f" and {len(models) - 2} more" if len(models) > 2 else "")
     machines = {row.machine for row in rows if row.machine}
     where = f", on {machines.pop()}" if len(machines) == 1 else ""
-    levels = Counter(row.verification for row in rows if row.verification)
-    shown = ", ".join(f"{count} by {_SHOWN_BY[level]}" for level, count in levels.items())
     cases = "1 case" if len(rows) == 1 else f"{len(rows):,} cases"
-    return f"{cases} of {what}{where}. Verified: {shown or 'none'}."
+    return f"{cases} of {what}{where}. {_how_far_checked(rows)}"
+
+
+def _how_far_checked(rows: list[Row]) -> str:
+    """Only a reference, a twin or a matching baseline verifies a case."""
+    verified, checked = Counter[str](), Counter[str]()
+    for row in rows:
+        if row.verification in _VERIFIED_BY:
+            verified[_VERIFIED_BY[str(row.verification)]] += 1
+        elif row.training in (Training.SAME, Training.CLOSE):
+            verified["a baseline that trains alike"] += 1
+        elif row.verification:
+            checked[checks_passed(row)] += 1
+    sentences = []
+    if verified:
+        parts = [f"{count} by {what}" for what, count in verified.items()]
+        sentences.append(f"Verified: {', '.join(parts)}.")
+    for what, count in checked.items():
+        who = "It" if len(rows) == 1 else f"Each of {count}" if count > 1 else "One"
+        sentences.append(f"{who} {what}.")
+    return " ".join(sentences) or "Verified: none."
 
 
 def _model(row: Row) -> str:
@@ -158,7 +175,7 @@ def _and_others(case: str, others: int) -> str:
 
 
 def details(rows: list[Row]) -> list[Section]:
-    """Why cases have no figures: a line for each reason, however many share it."""
+    """How cases train, and why some have no figures. Cases that share a reason share a line."""
     axes, sections = naming_axes(rows), []
     for title, statuses in (("Failed", FAILURES), ("Unsupported", {Status.UNSUPPORTED})):
         alike = group((row for row in rows if row.status in statuses), ("status", "reason"))
@@ -169,4 +186,9 @@ def details(rows: list[Row]) -> list[Section]:
         if len(lines) > _MOST_DETAILS + 1:
             lines[_MOST_DETAILS:] = [f"and {len(lines) - _MOST_DETAILS:,} more."]
         sections += [Section(title, lines)] if lines else []
+    compared = [row for row in rows if row.training]
+    if compared:
+        axes = differing(rows)
+        lines = [f"{label(row, axes)}: {row.training}. {row.training_note}" for row in compared]
+        sections.insert(0, Section("Training, compared with the baseline", lines))
     return sections

@@ -4,15 +4,17 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_info
 
+from benchbed.backends.probe import Probe
 from benchbed.backends.traces import trace_python
 from benchbed.probes.cpu import widest_vectors
 from benchbed.spec import Case, DeviceMemory
+from benchbed.spec.training import Replay, Symptoms
 
 # The widest vectors that OpenBLAS's x86 kernels use. Its older ones use SSE.
 _OPENBLAS_KERNELS = {
@@ -24,6 +26,13 @@ _OPENBLAS_KERNELS = {
 class ModelCall(NamedTuple):
     model: int  # the same for all calls of one model
     inputs: Any
+
+
+class SymptomWatch(Protocol):
+    @property
+    def has_seen_enough(self) -> bool: ...
+
+    def symptoms(self) -> Symptoms: ...
 
 
 class Toolkit:
@@ -54,13 +63,23 @@ class Toolkit:
     def seed(self, seed: int) -> None:
         """Seed the framework's global generators."""
 
-    def device_random_state(self) -> object:
-        """Changes when numbers are drawn that the CPU would not draw from the same seed."""
-        return None
+    def seed_step(self, seed: int) -> None:
+        """The same between two steps, if the framework allows that."""
 
-    def other_draws(self, seed: int) -> AbstractContextManager:
-        """Inside it, generators that the code keeps for its device give other numbers."""
+    def probe(self, replay: Replay, seed: int) -> Probe:
+        """Prepare the process for a run that is compared with another."""
+        return Probe(replay, seed)
+
+    def watch_symptoms(
+        self, tensors: dict[str, Any], given: Any
+    ) -> AbstractContextManager[SymptomWatch | None]:
+        """Watches the steps inside it. `given` is what the tensors were found in."""
         return nullcontext()
+
+    def take_scaler_counts(self) -> tuple[int, int]:
+        """The updates that gradient scalers were asked for since the last call, and those that
+        they skipped. The first call starts the counting."""
+        return 0, 0
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, np.ndarray)
@@ -88,6 +107,10 @@ class Toolkit:
         if tensor.flags.writeable:
             tensor[...] = values
         return bool(tensor.flags.writeable)
+
+    def replacement(self, tensor: Any, values: NDArray) -> Any:
+        """For a tensor that cannot be changed in place: a new one like it, or None."""
+        return None
 
     def detach(self, loss: Any) -> Any:
         """The loss without the graph that it would keep alive."""

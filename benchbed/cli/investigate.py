@@ -15,19 +15,23 @@ from benchbed.cli.flags import (
     with_flags,
 )
 from benchbed.spec.errors import CaseFailed
+from benchbed.spec.training import Training
 from benchbed.supervisor.console import emit, warn
 from benchbed.sweep.options import read_sweep
 
 Style = Annotated[str, format_option("table", "json")]
 
 
-@with_flags("epochs", *WORKER_SETTINGS)
+@with_flags("epochs", "baseline", *WORKER_SETTINGS)
 def verify(sweep: SweepFile = None, style: Style = "table", **options: Any) -> None:
     """Check every step against the reference or a subject's invariants, without timing.
+
+    With --baseline, also say whether each case trains like that one, and exit 1 if one does not.
 
     \b
     Example:
       benchbed verify --backend torch --precision float32,float64
+      benchbed verify bench.py --baseline variant=plain
     """
     from benchbed.diagnose.verify import verify_sweep
     from benchbed.views.formats import to_json
@@ -37,7 +41,8 @@ def verify(sweep: SweepFile = None, style: Style = "table", **options: Any) -> N
     emit(
         to_json([row.to_columns() for row in rows]) if style == "json" else verification_text(rows)
     )
-    raise typer.Exit(exit_code(row.status for row in rows))
+    differs = any(row.training and row.training.verdict == Training.DIFFERENT for row in rows)
+    raise typer.Exit(exit_code(row.status for row in rows) or int(differs))
 
 
 @with_flags("seconds", *WORKER_SETTINGS)

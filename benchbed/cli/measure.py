@@ -49,7 +49,7 @@ def run(
     scheduler: Annotated[str | None, typer.Option(help="Address of a Dask scheduler.")] = None,
     **options: Any,
 ) -> None:
-    """Run a verified sweep, print its table, and save it with a plot.
+    """Run a sweep, check each case, print its table, and save it with a plot.
 
     \b
     Example:

@@ -54,6 +54,9 @@ def gate(
     bisect: Annotated[
         bool, typer.Option("--bisect", help="Exit 125 where it cannot tell.")
     ] = False,
+    same_training: Annotated[
+        bool, typer.Option("--same-training", help="Fail if the head trains differently.")
+    ] = False,
     budget: Annotated[
         float | None, typer.Option(min=0, help="Seconds in all. [default: 160 a case]")
     ] = None,
@@ -84,16 +87,20 @@ def gate(
                 file.write(f"### benchbed gate\n\n{outcome.render('markdown')}\n")
         except OSError as error:
             warn(f"warning: cannot write the step summary: {error}")
-    _conclude(outcome, style, strict, bisect)
+    _conclude(outcome, style, strict, bisect, same_training)
 
 
-def _conclude(outcome: "Outcome", style: str, strict: bool, bisect: bool = False) -> None:
+def _conclude(
+    outcome: "Outcome", style: str, strict: bool, bisect: bool = False, same_training: bool = False
+) -> None:
     emit(outcome.render(style))
     if not outcome.verdicts:
         warn("error: nothing to compare: no case could be measured on the base")
     elif outcome.is_in_doubt:
         warn("warning: not every verdict is clear: see `inconclusive` or `not measured` above")
-    raise typer.Exit(outcome.exit_code(strict, bisect))
+    if same_training and any(one.verdict == "unknown" for one in outcome.trainings.values()):
+        warn("warning: it is not known whether the head trains the same: see `Training` above")
+    raise typer.Exit(outcome.exit_code(strict, bisect, same_training))
 
 
 def history(

@@ -91,7 +91,8 @@ def _remark(tuning: "Tuning") -> str:
     if tuning.reason:
         return tuning.reason
     if tuning.time_to_target_s:
-        return "no neighbouring size or rate was sooner. Times are means of 3 seeds (no interval)"
+        what = "size or rate" if tuning.recommended_learning_rate else "size"
+        return f"no neighbouring {what} was sooner. Times are means of 3 seeds (no interval)"
     ending = _ENDINGS.get(str(tuning.ended_by), f"it ended at {tuning.ended_by}")
     if tuning.recommended_batch_size == tuning.fastest_batch_size:
         return f"{ending}. No smaller size came within 5% of the fastest"

@@ -1,12 +1,18 @@
 """Trains each case without timing it, and checks every step."""
 
+from benchbed.analysis.row import Row
+from benchbed.analysis.speedups import check_baseline
+from benchbed.analysis.symptoms import NEXT_STEPS, symptom_sentences
+from benchbed.analysis.training import pairs_to_compare
 from benchbed.spec import Case
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import Diagnosis, Verification
 from benchbed.spec.record import Level
 from benchbed.spec.sweep import Sweep
 from benchbed.supervisor import twins
+from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
+from benchbed.supervisor.training import Baseline, Version, curve_seconds
 from benchbed.sweep.plan import plan
 from benchbed.sweep.progress import Progress
 
@@ -16,28 +22,47 @@ _VERIFY_DEFAULTS: dict[str, list] = {
     "precision": ["float32", "float64"],
     "feed": ["resident", "stream"],
 }
+_NOTHING_TO_COMPARE = (
+    "warning: no training is compared with the baseline. That takes two cases of your own code "
+    "that train, with the same batch size and seed."
+)
 
 
 def verify_sweep(sweep: Sweep) -> list[Verification]:
     with Host(sweep) as host:
-        cases, rows = plan(host, _VERIFY_DEFAULTS), []
+        cases, verified = plan(host, _VERIFY_DEFAULTS), {}
+        rows = {Row.of_case(host.resolve(case)): case for case in cases}
+        if host.kind.is_users_code:
+            check_baseline(list(rows), sweep.baseline)
+        if sweep.baseline and not any(pairs_to_compare(list(rows), sweep.baseline)):
+            warn(_NOTHING_TO_COMPARE)
         with Progress(len(cases)) as progress:
             for case in cases:
-                rows.append(verify_case(host, case))
-                progress.advance(f"{case}: {rows[-1].status}")
-    return rows
+                verified[case] = verify_case(host, case)
+                progress.advance(f"{case}: {verified[case].status}")
+            candidates: dict[Case, list[Case]] = {}
+            for row, base in pairs_to_compare(list(rows), sweep.baseline):
+                candidates.setdefault(rows[base], []).append(rows[row])
+                progress.extend(1)
+            for base_case, others in candidates.items():
+                with Baseline(Version(host, base_case), curve_seconds(sweep)) as baseline:
+                    for case in others:
+                        found = verified[case].training = baseline.compare(Version(host, case))
+                        progress.advance(f"{case}: training {found.verdict}")
+    return list(verified.values())
 
 
 def verify_case(host: Host, case: Case) -> Verification:
     try:
-        with host.start(case, tries_twin=twins.needs_twin(case)) as worker:
+        with host.start(case) as worker:
             found = worker.diagnose(host.sweep.epochs or 1)
-        if found.wants_twin:
-            checks = twins.check_twin(host, case)
-            if isinstance(checks, str):
-                found.notes.append(f"no CPU twin: {checks}")
+        if twins.needs_twin(case):
+            if why_not := twins.check_twin(host, case, found.device_bytes):
+                found.notes.append(f"no CPU twin: {why_not}")
             else:
                 found.verification = Level.TWIN
     except CaseFailed as failure:
         found = Diagnosis(faults={failure.status.value: failure.reason})
+    found.warnings = symptom_sentences(found.symptoms, found.loss_curve)
+    found.notes += [f"{text} {NEXT_STEPS[code]}" for code, text in found.warnings.items()]
     return Verification(host.resolve(case), found)

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import numpy as np
-
 from benchbed.analysis import coverage
 from benchbed.analysis.rows import record_row
 from benchbed.regression.outcome import Outcome
@@ -27,9 +25,8 @@ from benchbed.sweep.runner import exclusive_note
 
 BUDGET_A_CASE_S = 160
 _DEFAULTS = {"batch_size": [512]}
-_SAME_LOSSES = 1e-3  # relative: beyond rounding, which a faster kernel may change
 _WHY_UNMEASURED = {
-    "accuracy": "this case has no test rows",
+    "accuracy": "this case has no test rows, and no Step with score=",
     "latency": "it needs a case that only predicts, and 10 calls a pair",
     "p99": "it needs a case that only predicts, and 500 calls a pair: raise --seconds",
 }
@@ -64,9 +61,9 @@ def run_gate(
         rule = Rule(threshold, len(cases) or 1, dict.fromkeys(judged_metrics))
         gpu_note = exclusive_note(base_host, cases)
         verdicts = _measure(sides, every, rule, asked, began + budget)
+        trainings = {str(one.case): found for one in every if (found := one.compare_training())}
 
-    notes = list(_changed_mathematics(every))
-    notes += [note for pairs in every for note in _descriptions(pairs)]
+    notes = [note for pairs in every for note in _descriptions(pairs)]
     if "time" in judged_metrics:
         notes += [note for pairs in every for note in _limits_of_timing(pairs, sweep)]
     notes += filter(None, [gpu_note])
@@ -76,7 +73,7 @@ def run_gate(
         notes.insert(0, "Both sides ran the same code and libraries, so no change can show.")
         warn(f"warning: {notes[0]}")
     judgements = [one for pairs in every for one in verdicts[pairs]] + judged
-    return Outcome(judgements, notes, {side.role: side.about for side in sides})
+    return Outcome(judgements, notes, {side.role: side.about for side in sides}, trainings)
 
 
 def _plan(sides: Sides) -> tuple[list[Case], list[Judgement]]:
@@ -223,17 +220,6 @@ def _require_repository_code(sides: Sides) -> None:
             "`benchbed gate bench.py --base ...` for a @benchbed.subject. To compare libraries, "
             "give an interpreter for each side."
         )
-
-
-def _changed_mathematics(every: list[Pairs]) -> Iterator[str]:
-    for pairs in every:
-        for step, (old, new) in enumerate(zip(*pairs.first_losses, strict=False), 1):
-            if not np.isclose(old, new, _SAME_LOSSES, 1e-6):
-                yield (
-                    f"{pairs.case}: the first seeded losses differ ({old:.6g} → {new:.6g} at step "
-                    f"{step}). The change altered the mathematics, unless the step is random."
-                )
-                break
 
 
 def _descriptions(pairs: Pairs) -> Iterator[str]:

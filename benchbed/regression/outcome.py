@@ -1,9 +1,12 @@
 """The verdicts of a gate or a comparison, as text and as an exit code."""
 
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
 
 from benchbed.analysis.summary import Section
 from benchbed.regression.verdicts import GATED, GATES, REGRESSIONS, Judgement, Verdict
+from benchbed.spec.training import Comparison, Training
 from benchbed.views import tables
 from benchbed.views.formats import to_json
 
@@ -15,6 +18,10 @@ _UNTELLING = {
     Verdict.NOT_MEASURED,
     Verdict.NEW,
 }
+_CAVEATS = {
+    Training.DIFFERENT: "but it trains differently",
+    Training.UNKNOWN: "but it is not known to train the same",
+}
 
 
 @dataclass
@@ -22,6 +29,7 @@ class Outcome:
     judgements: list[Judgement]
     notes: list[str]
     sides: dict[str, dict] = field(default_factory=dict)  # what each side really imported
+    trainings: dict[str, Comparison] = field(default_factory=dict)  # by case
 
     @property
     def verdicts(self) -> set[Verdict]:
@@ -31,20 +39,51 @@ class Outcome:
     def is_in_doubt(self) -> bool:
         return bool(self.verdicts & {Verdict.INCONCLUSIVE, Verdict.NOT_MEASURED})
 
-    def exit_code(self, strict: bool = False, bisect: bool = False) -> int:
+    def exit_code(
+        self, strict: bool = False, bisect: bool = False, same_training: bool = False
+    ) -> int:
         verdicts = self.verdicts
+        trainings = {one.verdict for one in self.trainings.values()} if same_training else set()
+        if Training.DIFFERENT in trainings:
+            return 1
+        is_unknown = Training.UNKNOWN in trainings
         if bisect and not verdicts & {Verdict.SLOWER, Verdict.WORSE}:
-            return SKIP_COMMIT if not verdicts or verdicts & _UNTELLING else 0
+            return SKIP_COMMIT if not verdicts or verdicts & _UNTELLING or is_unknown else 0
         if not verdicts:
             return 2
-        return int(bool(verdicts & REGRESSIONS) or (strict and self.is_in_doubt))
+        return int(bool(verdicts & REGRESSIONS) or (strict and (self.is_in_doubt or is_unknown)))
+
+    def _noted(self, judgement: Judgement) -> Judgement:
+        """A gain is never shown without the fact that the head trains differently."""
+        training = self.trainings.get(judgement.case)
+        if judgement.verdict not in (Verdict.FASTER, Verdict.BETTER) or not training:
+            return judgement
+        notes = [_CAVEATS.get(training.verdict), judgement.note]
+        return judgement._replace(note="; ".join(filter(None, notes)) or None)
+
+    def _table_rows(self) -> list[Judgement]:
+        """Each case's verdict on its training follows those on its metrics."""
+        rows: list[Judgement] = []
+        for case, judgements in groupby(self.judgements, lambda one: one.case):
+            rows += map(self._noted, judgements)
+            if training := self.trainings.get(case):
+                verdict: Any = training.verdict
+                rows.append(Judgement(case, "training", verdict))
+        return rows
+
+    def _verdict_columns(self, judgement: Judgement) -> dict[str, Any]:
+        training = self.trainings.get(judgement.case)
+        return self._noted(judgement).to_columns() | {
+            "training": training and training.verdict.value,
+            "training_note": training and training.note,
+        }
 
     def _columns(self) -> list[tables.Column]:
         def shown(judgement: Judgement, *values: float | None) -> str:
             known = [value for value in values if value is not None]
             return " to ".join(_signed(judgement.metric, value) for value in known)
 
-        rows = self.judgements
+        rows = self._table_rows()
         columns = [
             tables.Column("case", [row.case for row in rows]),
             tables.Column("metric", [row.metric for row in rows]),
@@ -58,9 +97,11 @@ class Outcome:
 
     def render(self, style: str) -> str:
         if style == "json":
-            verdicts = [judgement.to_columns() for judgement in self.judgements]
+            verdicts = list(map(self._verdict_columns, self.judgements))
             return to_json({"verdicts": verdicts, "notes": self.notes, "sides": self.sides})
-        notes = [Section("Notes", self.notes)] if self.notes else []
+        trainings = [f"{case}: {one.verdict}. {one.note}" for case, one in self.trainings.items()]
+        sections = [Section("Training", trainings), Section("Notes", self.notes)]
+        notes = [section for section in sections if section.lines]
         if style == "markdown":
             parts = tables.markdown_table(self._columns()), tables.markdown_sections(notes)
         else:

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
+from benchbed.analysis.rows import record_row
 from benchbed.analysis.speeds import unit_of, work_of
 from benchbed.regression.sides import Side
 from benchbed.regression.verdicts import Readings, readings_of
 from benchbed.spec import Case
 from benchbed.spec.record import Record
+from benchbed.spec.training import Comparison
 from benchbed.supervisor import turns
 from benchbed.supervisor.member import Extras, Member, new_record
 from benchbed.supervisor.rounds import complete_round
 from benchbed.supervisor.stretches import Length
+from benchbed.supervisor.training import Baseline, Version, curve_seconds
 
 
 class Pairs:
@@ -24,7 +27,6 @@ class Pairs:
         self._sides, self.case, self._length = sides, case, length
         self.records: list[Record] = [new_record(side.host, case) for side in sides]
         self.readings: list[tuple[Readings, Readings]] = []
-        self.first_losses: list[list[float]] = []
 
     def add(self, wanted: set[str]) -> None:
         """Measure one more pair for these metrics. If a side fails, its record says so."""
@@ -51,7 +53,6 @@ class Pairs:
             base, head = map(_readings, members)
             head["time"] *= self._work_ratio()
             self.readings.append((base, head))
-            self.first_losses = [member.opening.first_losses for member in members]
 
     def _open(self, members: list[Member], at: int) -> bool:
         members[at].open(partial(self._sides[at].admit, self.case.backend))
@@ -72,6 +73,15 @@ class Pairs:
         turns.time_in_step(members, self._length)
         if wanted & {"latency", "p99"}:
             turns.time_calls(members, members[0].host.sweep.round_seconds)
+
+    def compare_training(self) -> Comparison | None:
+        """Whether the head trains like the base. The built-in model has its reference instead."""
+        base, head = (Version(side.host, self.case) for side in self._sides)
+        is_inference = record_row(self.records[1]).get("task") == "infer"
+        if not (self.readings and base.host.kind.is_users_code) or is_inference:
+            return None
+        with Baseline(base, curve_seconds(base.host.sweep)) as baseline:
+            return baseline.compare(head)
 
     @property
     def have_one_unit(self) -> bool:

@@ -19,6 +19,7 @@ Point = tuple[int, int]  # places among the batch sizes and the rates
 SEEDS = 3
 _FINALISTS = 3
 _CHECKS_AN_EPOCH = 10
+_USUAL_EPOCH_STEPS = 1000  # for batches that do not say how many they are
 _PATIENCE, _FINALISTS_PATIENCE = 1.25, 3.0  # times the best so far
 _MOVES = [(0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, -1)]
 
@@ -27,8 +28,9 @@ class AccuracySearch:
     """Walks the grid from its middle, to the best of each point's neighbours."""
 
     def __init__(
-        self, tries: Tries, case: Case, sizes: list[int], rates: list[float], rows: int
+        self, tries: Tries, case: Case, sizes: list[int], rates: list[float], rows: int | None
     ) -> None:
+        """`rows` is None for a user's Step, whose batches make an epoch."""
         self._tries, self._case, self._sweep = tries, case, tries.host.sweep
         self._sizes, self._rates, self._rows = sorted(sizes), sorted(rates), rows
         self._records: dict[Point, list[Record]] = {}
@@ -79,7 +81,9 @@ class AccuracySearch:
 
     def _train(self, member: Member, limit_s: float) -> None:
         """Train until the target, the last epoch, or the time past which the try cannot win."""
-        steps_an_epoch = self._rows // member.record.case.batch_size
+        steps_an_epoch = member.opening.pass_steps or _USUAL_EPOCH_STEPS
+        if self._rows:
+            steps_an_epoch = self._rows // member.record.case.batch_size
         most_steps = (self._sweep.epochs or 1) * steps_an_epoch
         measured, accuracy = member.round, 0.0
         member.begin_timing()
@@ -93,6 +97,10 @@ class AccuracySearch:
                 while measured.steps < goal:
                     member.add(worker.run(min(goal - measured.steps, worker.block_steps(0.25))))
                 score = worker.evaluate()
+                if score is None and not self._rows:
+                    raise CaseFailed(
+                        Status.UNSUPPORTED, "a target accuracy needs a Step with score="
+                    )
                 accuracy = score.accuracy if score else 0
                 measured.curve.append((measured.steps, round(measured.seconds, 6), accuracy))
 
@@ -130,7 +138,9 @@ class AccuracySearch:
         rounds = [record.rounds[0] for record in self._records[best]]
         tuning.ended_by = "no better neighbour"
         tuning.recommended_batch_size = self._sizes[best[0]]
-        tuning.recommended_learning_rate = self._rates[best[1]]
-        tuning.samples_per_s = fmean(self._sizes[best[0]] / one.step_s for one in rounds)
+        tuning.recommended_learning_rate = self._rates[best[1]] if self._rows else None
+        if not self._records[best][0].uncounted:
+            size = self._sizes[best[0]]
+            tuning.samples_per_s = fmean(sum(one.samples(size)) / one.seconds for one in rounds)
         tuning.time_to_target_s = fmean(one.seconds for one in rounds)
         tuning.time_to_target_with_compile_s = fmean(one.seconds + one.compile_s for one in rounds)

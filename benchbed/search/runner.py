@@ -60,6 +60,9 @@ def _search(tries: Tries, case: Case) -> Tuning:
         sizes = given or [size for size in _SIZES if size <= rows] or [rows]
         rates = sweep.axes.get("learning_rate") or _RATES[case.optimizer]
         return AccuracySearch(tries, case, sizes, rates, rows).run()
+    if sweep.epochs and tries.host.kind.is_users_code:
+        # Its learning rate is its own affair. As an axis, each value gets a search.
+        return AccuracySearch(tries, case, given or _SIZES, [case.learning_rate], None).run()
     if len(given) > 1:
         return BatchSizeSearch(tries, case, max(given), "the largest size given").run()
     if rows:

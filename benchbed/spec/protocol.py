@@ -10,8 +10,9 @@ from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Check, Churn, Level, Software, Uncounted
 from benchbed.spec.text import format_bytes
+from benchbed.spec.training import Comparison, Symptoms
 
-PROTOCOL = 4  # raise it when two releases could misread each other
+PROTOCOL = 5  # raise it when two releases could misread each other
 
 # Taking steps is "running". The others get the longer timeout. A script is "starting" until it has
 # taken its first step.
@@ -20,6 +21,7 @@ NO_STEP_ADVICE = (
     "benchbed sees torch's optimisers and backward passes, and Keras's fit. In any other loop, "
     "call benchbed.mark(loss, samples=n) after each step"
 )
+STEPS_FOR_SYMPTOMS = 16  # it takes two updates, and gradients may accumulate
 # How a project's files are kept from a script's writes. docs/scripts.md explains each.
 Protection = Literal["overlay", "guarded copy", "copy"]
 
@@ -95,7 +97,6 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     code: SubjectCode | None
     script: ScriptRun | None = None  # in place of `code`
     by_epochs: bool
-    tries_twin: bool
     data: str | None  # the folder of prepared arrays
     init: str | None
     scratch: str  # shared by the sweep's workers
@@ -126,11 +127,8 @@ class Survey(msgspec.Struct, kw_only=True):
 class Opening(msgspec.Struct, kw_only=True):
     evidence: Evidence | None = None
     verification: Level = Level.REFERENCE
-    why_no_twin: str | None = None
-    wants_twin: bool = False  # its first steps are saved, for a worker on the CPU to repeat
     wants_fresh_start: bool = False  # the checks have changed what it would learn
     checks: list[Check] = []
-    first_losses: list[float] = []
     first_batch: int | None = None
     observed_axes: dict[str, Scalar] = {}
     start_s: float
@@ -157,6 +155,7 @@ class Closing(msgspec.Struct, kw_only=True):
     count_is_assumed: bool = False
     missed_updates: bool = False
     stopped_updating: bool = False
+    loss_curve: list[tuple[int, float]] = []
 
 
 class Observation(msgspec.Struct, kw_only=True):
@@ -208,28 +207,40 @@ class TimeSample(msgspec.Struct):
 
 
 class Score(msgspec.Struct, kw_only=True):
-    """On the host's test labels. Precision, recall and F1 are means over the classes."""
+    """On the host's test labels. Precision, recall and F1 are means over the classes.
+
+    A user's `score` function gives the accuracy alone.
+    """
 
     accuracy: float
-    mean_precision: float
-    mean_recall: float
-    f1: float
-    classes_predicted: int
-    confusion: list[list[int]] | None  # a row for each true class
+    mean_precision: float | None = None
+    mean_recall: float | None = None
+    f1: float | None = None
+    classes_predicted: int | None = None
+    confusion: list[list[int]] | None = None  # a row for each true class
 
 
 class Diagnosis(msgspec.Struct, kw_only=True):
     steps: int = 0
     verification: Level = Level.REFERENCE
-    wants_twin: bool = False
     evidence: Evidence | None = None
     score: Score | None = None
     left_at_step: int | None = None
     left_at_layer: str | None = None
     first_non_finite: str | None = None
     faults: dict[str, str] = {}  # sentences, by code
+    warnings: dict[str, str] = {}  # the same for findings that do not fail the case
     notes: list[str] = []
     description: str | None = None
+    trains: bool = True
+    weights_unseen: bool = False
+    device_bytes: int | None = None
+    first_loss: float | None = None
+    last_loss: float | None = None
+    loss_curve: list[tuple[int, float]] = []
+    trainable_parameters: int | None = None
+    frozen_parameters: int | None = None
+    symptoms: Symptoms | None = None
 
 
 class Verification(msgspec.Struct):
@@ -237,6 +248,7 @@ class Verification(msgspec.Struct):
 
     case: Case
     found: Diagnosis
+    training: Comparison | None = None
 
     @property
     def status(self) -> str:
@@ -251,12 +263,13 @@ class Verification(msgspec.Struct):
 
     @property
     def findings(self) -> list[str]:
-        return [code for code in self.found.faults if code not in set(Status)]
+        codes = [code for code in self.found.faults if code not in set(Status)]
+        return [*codes, *self.found.warnings]
 
     def to_columns(self) -> dict[str, Any]:
         found = self.found
         score = msgspec.structs.asdict(found.score) if found.score else {}
-        return self.case.axes | {
+        columns = self.case.axes | {
             "status": self.status,
             "reason": self.reason,
             "findings": self.findings,
@@ -269,6 +282,16 @@ class Verification(msgspec.Struct):
             "notes": found.notes,
             "description": found.description,
         }
+        added = {
+            "first_loss": found.first_loss,
+            "last_loss": found.last_loss,
+            "trainable_parameters": found.trainable_parameters,
+            "frozen_parameters": found.frozen_parameters,
+            "training": self.training and self.training.verdict.value,
+            "training_note": self.training and self.training.note,
+        }
+        # A subject's own axis may already have one of these names.
+        return columns | {name: value for name, value in added.items() if name not in columns}
 
 
 def over_limit(used: int, limit: int) -> CaseFailed:

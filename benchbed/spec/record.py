@@ -9,6 +9,7 @@ from benchbed.spec.backend import DeviceMemory, Evidence
 from benchbed.spec.case import Case, Scalar
 from benchbed.spec.errors import Status
 from benchbed.spec.sweep import Sweep
+from benchbed.spec.training import Comparison, Symptoms
 
 FORMAT = 1
 
@@ -42,7 +43,7 @@ class Software(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Check(msgspec.Struct, frozen=True):
-    """One measured distance from the float64 reference, or from a subject's CPU twin."""
+    """One measured distance from the float64 reference. Older runs have some from a CPU twin."""
 
     name: str
     error: float
@@ -133,6 +134,8 @@ class Round(msgspec.Struct, kw_only=True):
     recompile_s: float | None = None  # and spent compiling
     epochs: list[Epoch] = []
     curve: list[tuple[int, float, float]] = []  # steps, seconds and accuracy, within the epochs
+    # In a case's first round: a step, and the mean loss since the point before.
+    loss_curve: list[tuple[int, float]] = []
     classes_predicted: int | None = None
     churn: Churn | None = None
     usage: Usage = msgspec.field(default_factory=Usage)
@@ -203,6 +206,8 @@ class Record(msgspec.Struct, kw_only=True):
     weights_unseen: bool = False  # a script's weights could not be checked
     ends_after: Positive | None = None  # the steps of a script that ended while it was measured
     failed_resume: str | None = None  # why a resume could not add a round to the verified ones
+    symptoms: Symptoms | None = None
+    training: Comparison | None = None  # with its baseline
 
     @property
     def planned_case(self) -> Case:

@@ -1,7 +1,7 @@
 """The requests that a driver can make. Each docstring ends with the type of the answer.
 
 A worker takes them in this order: `Prepare`, `Open`, any of those between, and `Close`.
-`Diagnose` or `RepeatOnCpu` stands in for all but the first. `SurveyBackend`, `MeasurePeak`,
+`Diagnose` or `RecordTraining` stands in for all but the first. `SurveyBackend`, `MeasurePeak`,
 `ReadPreamble`, `FindSubjects`, `TryProtection` and `TryScript` come alone, to a worker that is then
 thrown away.
 """
@@ -9,6 +9,7 @@ thrown away.
 import msgspec
 
 from benchbed.spec.protocol import Job, ScriptRun, SubjectCode, Variables
+from benchbed.spec.training import Replay
 
 
 class Request(msgspec.Struct, tag=True, forbid_unknown_fields=True):
@@ -135,6 +136,12 @@ class Observe(Request):
     """Watch a few steps for their arithmetic, and for waits for the GPU. Observation."""
 
 
+class FindSymptoms(Request):
+    """Watch up to so many steps for bugs that raise no error. Symptoms, or None."""
+
+    steps: int
+
+
 class ProfileMemory(Request):
     """Write memray's capture of a block. A list of MemoryLine."""
 
@@ -180,10 +187,10 @@ class Diagnose(Request):
     epochs: int
 
 
-class RepeatOnCpu(Request):
-    """Repeat the first steps that this case saved. A list of Check, or why it shows nothing."""
+class RecordTraining(Request):
+    """Build, and record the first steps for a comparison with another run. Trace."""
 
-    case_id: str
+    replay: Replay
 
 
 class MeasurePeak(Request):

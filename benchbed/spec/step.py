@@ -28,6 +28,9 @@ class Step:
         counted only where the batch's shapes agree with `batch_size`.
     tokens : int or callable, optional
         The same for tokens. It gives the column `tokens_per_s`.
+    score : callable, optional
+        Called with no arguments, with the clock stopped, and returns an accuracy from 0 to 1. It
+        is asked after each epoch, and by the gate.
 
     Examples
     --------
@@ -41,6 +44,7 @@ class Step:
     trains: bool = True
     samples: int | Callable[[Any], Any] | None = None
     tokens: int | Callable[[Any], Any] | None = None
+    score: Callable[[], Any] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.weights, Iterator):  # as `model.parameters()` is

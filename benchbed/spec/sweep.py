@@ -104,4 +104,4 @@ def split_subject(given: str) -> tuple[str, str | None]:
 _NOT_SETTINGS = ("axes", "backends", "subject", "function", "command", "own_axes")
 SETTINGS = tuple(name for name in Sweep.__struct_fields__ if name not in _NOT_SETTINGS)
 DATA_SETTINGS = ("data", "label", "drop", "header", "label_case", "scale", "init")
-MLP_SETTINGS = (*DATA_SETTINGS, "save_weights", "target_accuracy")
+MLP_SETTINGS = (*DATA_SETTINGS, "save_weights")

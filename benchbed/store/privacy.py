@@ -20,6 +20,9 @@ def scrub(stored: Stored) -> Stored:
     if isinstance(stored, Record):
         names = "reason", "log", "stacks", "why_no_twin", "failed_resume", "crash"
         texts = {name: getattr(stored, name) for name in names}
+        if stored.training:
+            note = scrub_text(stored.training.note)
+            stored = replace(stored, training=replace(stored.training, note=note))
         return replace(stored, **{name: text and scrub_text(text) for name, text in texts.items()})
     return replace(_with_paths(stored, _scrub_path), function=None)
 

@@ -14,7 +14,8 @@ from benchbed.probes import heap
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening, Phase, Score
-from benchbed.spec.record import Check
+from benchbed.spec.training import Replay, Symptoms, Trace
+from benchbed.stats.losses import LossCurve
 
 
 @dataclass
@@ -71,6 +72,7 @@ class Subject(ABC):
     def __init__(self, job: Job, phase: Phases) -> None:
         self.job, self.case, self.phase = job, job.case, phase
         self.steps = 0  # taken so far
+        self.losses = LossCurve()
 
     @abstractmethod
     def open(self) -> Opening:
@@ -109,8 +111,12 @@ class Subject(ABC):
         """From untimed steps: the FLOPs of one, and where it stalls a GPU for the host."""
         return Observation()
 
-    def repeat_on_cpu(self, case_id: str) -> list[Check] | str:
-        """In place of `open`: judge the first steps that another worker saved."""
+    def find_symptoms(self, most_steps: int) -> Symptoms | None:
+        """From untimed steps: the signs of bugs that raise no error."""
+        return None
+
+    def record_training(self, replay: Replay) -> Trace:
+        """In place of `open`, for a user's code: build, and record the first steps."""
         raise NotImplementedError
 
     def evaluate(self) -> Score | None:
@@ -125,6 +131,7 @@ class Subject(ABC):
         """Take a block of steps. Gives its seconds too."""
         seconds, done = timed(self.block(steps, counted))
         self.accept(done)
+        self.losses.add(done.losses.tolist())
         return seconds, done
 
     def accept(self, done: Done) -> None:

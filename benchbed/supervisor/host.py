@@ -33,6 +33,7 @@ from benchbed.spec.protocol import (
 from benchbed.spec.record import Machine, Software
 from benchbed.spec.requests import FindSubjects, Fork, ReadPreamble, Request, SurveyBackend
 from benchbed.spec.sweep import Sweep, split_subject
+from benchbed.spec.training import Comparison
 from benchbed.subjects import kind_of
 from benchbed.subjects.kind import Inputs
 from benchbed.supervisor.console import warn
@@ -58,6 +59,7 @@ class Host:
         self.pool = ServerPool()
         self.sources = SourceLedger()
         self.scripts = Scripts(self)
+        self.twins: dict[Case, Comparison | CaseFailed] = {}  # what each CPU twin has shown
         self._surveys: dict[str, Survey | CaseFailed] = {}
         self._preambles: dict[Launch, Preamble] = {}
         self._file_variables: Variables = {}
@@ -312,6 +314,10 @@ class Host:
         declaration = self._declared.get(str(case.subject))
         return "heap" in self.sweep.axes or bool(declaration and "heap" in declaration.axes)
 
+    def takes_batch_size(self, case: Case) -> bool:
+        declaration = self._declared.get(str(case.subject))
+        return bool(declaration and "batch_size" in declaration.parameters)
+
     def _sets_threads(self, case: Case) -> bool:
         """Unless the case asks for a number of threads, a script or a user's variables choose."""
         if case.threads or not self.kind.is_users_code:
@@ -321,15 +327,15 @@ class Host:
         return not self.variables(case.backend).keys() & set(THREAD_VARIABLES)
 
     @contextmanager
-    def start(self, case: Case, tries_twin: bool = False) -> Iterator[LiveWorker]:
+    def start(self, case: Case) -> Iterator[LiveWorker]:
         """A fresh process that has loaded the subject, and has not yet built the case."""
-        with self.spawn(case, None, tries_twin) as worker:
+        with self.spawn(case, None) as worker:
             worker.prepare()
             yield worker
 
     @contextmanager
     def spawn(
-        self, case: Case, pinned_cpu: int | None, tries_twin: bool, is_probed: bool = False
+        self, case: Case, pinned_cpu: int | None, is_probed: bool = False
     ) -> Iterator[LiveWorker]:
         """A fresh process that has done nothing yet. No other driver uses its device meanwhile."""
         survey, sweep = self.surveys([case.backend])[case.backend], self.sweep
@@ -344,7 +350,6 @@ class Host:
             case=self.resolve(case),
             code=None if case.is_script else self.code,
             by_epochs=bool(sweep.epochs),
-            tries_twin=tries_twin,
             data=str(self.inputs.data.absolute()) if self.inputs.data else None,
             init=str(self.inputs.init) if self.inputs.init else None,
             scratch=str(self.scratch),

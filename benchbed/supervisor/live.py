@@ -5,6 +5,7 @@ import signal
 from benchbed.spec import requests
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import (
+    STEPS_FOR_SYMPTOMS,
     Block,
     Closing,
     Diagnosis,
@@ -16,7 +17,8 @@ from benchbed.spec.protocol import (
     Score,
     TimeSample,
 )
-from benchbed.spec.record import Allocations, Check, Usage
+from benchbed.spec.record import Allocations, Usage
+from benchbed.spec.training import Replay, Symptoms, Trace
 from benchbed.subjects import kind_of
 from benchbed.supervisor.processes import Child
 
@@ -115,6 +117,10 @@ class LiveWorker:
     def observe(self) -> Observation:
         return self.child.call(requests.Observe(), Observation)
 
+    def find_symptoms(self) -> Symptoms | None:
+        steps = 2 if self.is_near_end else STEPS_FOR_SYMPTOMS
+        return self.child.call(requests.FindSymptoms(steps), Symptoms | None)
+
     def freed_by_collection(self) -> int:
         return self.child.call(requests.Collect(), int)
 
@@ -127,8 +133,8 @@ class LiveWorker:
     def diagnose(self, epochs: int) -> Diagnosis:
         return self.child.call(requests.Diagnose(epochs), Diagnosis)
 
-    def repeat_on_cpu(self, case_id: str, patience: float) -> list[Check] | str:
-        return self.child.call(requests.RepeatOnCpu(case_id), list[Check] | str, patience)
+    def record_training(self, replay: Replay) -> Trace:
+        return self.child.call(requests.RecordTraining(replay), Trace)
 
     def measure_peak(self, precisions: list[str]) -> float | None:
         """In place of `prepare`."""

@@ -89,10 +89,9 @@ class Member:
     def start(self, is_probed: bool = False) -> None:
         """Take the device's lock and fork the worker. The same thread must `end` the member."""
         case = self.record.planned_case
-        tries_twin = self.is_first and twins.needs_twin(case)
         try:
             self.worker = self._stack.enter_context(
-                self.host.spawn(case, core_to_pin(self.record.case), tries_twin, is_probed)
+                self.host.spawn(case, core_to_pin(self.record.case), is_probed)
             )
             self.worker.is_near_end = bool(self.record.ends_after)
         except CaseFailed as failure:
@@ -147,18 +146,25 @@ class Member:
     def _describe(self, opening: Opening) -> None:
         record = self.record
         record.evidence, record.flops_per_step = opening.evidence, opening.flops_per_step
-        record.verification, record.why_no_twin = opening.verification, opening.why_no_twin
+        record.verification = opening.verification
         record.observed_axes, record.first_batch = opening.observed_axes, opening.first_batch
         record.has_batches, record.late_variables = opening.has_batches, opening.late_variables
         record.description, record.weights_unseen = opening.description, opening.weights_unseen
-        if opening.wants_twin:
-            self.worker.pause()
-            found = twins.check_twin(self.host, record.case)
-            if isinstance(found, str):
-                record.why_no_twin = found
-            else:
-                record.verification = Level.TWIN
-                self.round.checks += found
+
+    def check_twin(self) -> None:
+        """After a first round on a GPU, once the worker has ended."""
+        record = self.record
+        if not (self.ok and self.is_first and twins.needs_twin(record.case)):
+            return
+        try:
+            record.why_no_twin = twins.check_twin(
+                self.host, record.planned_case, self.opening.device_bytes
+            )
+        except CaseFailed as failure:
+            self._fail(failure)
+            return
+        if record.why_no_twin is None:
+            record.verification = Level.TWIN
 
     @contextlib.contextmanager
     def awake(self) -> Iterator[LiveWorker]:
@@ -231,6 +237,8 @@ class Member:
         with self.awake() as worker:
             if extras.allocations:
                 worker.count_allocations(self.round.usage)
+            if self.is_first:
+                self.record.symptoms = worker.find_symptoms()
             if extras.observation:
                 self._observe()
             self._close()
@@ -257,6 +265,8 @@ class Member:
     def _close(self) -> None:
         closing, record, measured = self.worker.close(), self.record, self.round
         measured.checks += closing.checks
+        if self.is_first:
+            measured.loss_curve = closing.loss_curve
         measured.missed_updates = closing.missed_updates
         measured.stopped_updating = closing.stopped_updating
         earlier = closing.unmoved if self.is_first else record.unmoved

@@ -30,6 +30,6 @@ class Peaks:
     def _measure(self, case: Case, precisions: list[str]) -> float | None:
         """None where the library cannot do it."""
         host = self._host.with_sweep(msgspec.structs.replace(self._host.sweep, memory_limit=None))
-        with contextlib.suppress(CaseFailed), host.spawn(case, None, tries_twin=False) as worker:
+        with contextlib.suppress(CaseFailed), host.spawn(case, None) as worker:
             return worker.measure_peak(precisions)
         return None

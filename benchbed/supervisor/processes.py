@@ -205,20 +205,19 @@ class Child:
     def ended(self) -> bool:
         return self._stack_file.closed
 
-    def call(self, request: Request, returns: Any = Any, patience: float | None = None) -> Any:
-        """`patience` stands in for the sweep's timeout of a running worker."""
+    def call(self, request: Request, returns: Any = Any) -> Any:
         if self.ended:
             raise CaseFailed(Status.CRASHED, "the worker has ended")
         try:
             self._channel.send(request)
             phase: Phase = "running"
-            reply = self._await_reply(phase, patience)
+            reply = self._await_reply(phase)
             while reply.phase or reply.wants_quiet:
                 phase = reply.phase or phase
                 with self.quiet() if reply.wants_quiet else contextlib.nullcontext():
                     if reply.wants_quiet:
                         self._channel.send({})
-                    reply = self._await_reply(phase, patience)
+                    reply = self._await_reply(phase)
         except (EOFError, ConnectionError):
             raise self._death() from None
         if reply.ended_after is not None:
@@ -227,10 +226,8 @@ class Child:
             raise CaseFailed(*reply.failure)
         return msgspec.convert(reply.result, returns)
 
-    def _await_reply(self, phase: Phase, patience: float | None) -> Reply:
-        if phase != "running":
-            patience = self._limits.start_timeout
-        patience = patience or self._limits.timeout
+    def _await_reply(self, phase: Phase) -> Reply:
+        patience = self._limits.timeout if phase == "running" else self._limits.start_timeout
         # Counted in slices, so that a suspended laptop or driver is not taken for a stall.
         interval = min(
             patience, _WATCH_LIMIT_EVERY_S if self._rss_limit else _WATCH_MACHINE_EVERY_S

@@ -42,6 +42,8 @@ def complete_round(
         member.end()
         member.round.group = group
         member.round.usage.contention = next(iter(load), None)
+    for member in timed:
+        member.check_twin()
     for member in members:
         on_end(member)
 

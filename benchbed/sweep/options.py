@@ -108,7 +108,7 @@ def _apply(sweep: Sweep, options: Mapping[str, Any], folder: Path) -> Sweep:
         known = {*kind.axes, *kind.settings, "backends"}
         own_axes = changes["own_axes"] = dict(sweep.own_axes)
         for name in list(options):
-            if _key(name) not in known:
+            if _key(name) not in known or _is_own_target(name, options[name]):
                 own_axes[name] = _own_values(name, options.pop(name))
     for key, value in _by_key(options, [*AXES, *SETTINGS, "backends"]).items():
         if key == "baseline":
@@ -127,6 +127,12 @@ def _apply(sweep: Sweep, options: Mapping[str, Any], folder: Path) -> Sweep:
     if lengths:
         changes = {"seconds": None, "epochs": None} | changes
     return msgspec.structs.replace(sweep, axes=axes, **changes)
+
+
+def _is_own_target(name: str, given: Any) -> bool:
+    """A subject may have an axis named `target_accuracy`, and only an axis takes several values."""
+    is_several = "," in given if isinstance(given, str) else isinstance(given, Iterable)
+    return _key(name) == "target_accuracy" and is_several
 
 
 def _own_values(name: str, given: Any) -> list[Any]:

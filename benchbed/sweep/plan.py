@@ -18,7 +18,7 @@ from benchbed.subjects.kind import Axes, Family, Inputs, Kind
 from benchbed.supervisor.host import Host
 
 _OUR_NAMES = {*FIRST_COLUMNS, *SETTINGS, "round", "block", "epoch", "out"}
-_RESERVED = _OUR_NAMES - {*AXES, *MLP_SETTINGS, "name"}
+_RESERVED = _OUR_NAMES - {*AXES, *MLP_SETTINGS, "target_accuracy", "name"}
 
 
 def plan(host: Host, defaults: Axes | None = None) -> list[Case]:

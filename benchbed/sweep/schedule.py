@@ -5,10 +5,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from msgspec.structs import replace
+
 from benchbed.analysis import answers
 from benchbed.analysis.row import Row
 from benchbed.analysis.rows import record_row
 from benchbed.analysis.speedups import add_speedups, share_noise
+from benchbed.analysis.training import pairs_to_compare
 from benchbed.spec import Case, Status
 from benchbed.spec.record import Record
 from benchbed.spec.sweep import Sweep
@@ -20,6 +23,7 @@ from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import new_record
 from benchbed.supervisor.peaks import Peaks
 from benchbed.supervisor.stretches import is_long, round_length
+from benchbed.supervisor.training import Baseline, Version, curve_seconds
 from benchbed.sweep.progress import Progress
 
 FIRST_STAGE = 3  # rounds
@@ -40,7 +44,10 @@ def rival_sets(cases: Iterable[Case], sweep: Sweep) -> list[list[list[Case]]]:
     """For each device, the cases that differ in backend or baseline alone. They share a group."""
     devices: dict[tuple, dict[tuple, list[Case]]] = {}
     for case in cases:
-        key = tuple(v for axis, v in case.axes.items() if axis not in ("backend", *sweep.baseline))
+        free = ["backend", *sweep.baseline]
+        if "subject" in sweep.baseline:
+            free += [name for name, _ in case.own_axes]
+        key = tuple(value for axis, value in case.axes.items() if axis not in free)
         devices.setdefault((case.device,), {}).setdefault(key, []).append(case)
     return [list(sets.values()) for sets in devices.values()]
 
@@ -82,13 +89,32 @@ class Schedule:
             self._add_round(due, planned=least)
             if least > 1 and set(self._rounds.values()) == {1}:
                 self._show_first_answer()
+        self._compare_trainings()
         if not fixed and (sweep.budget or not was_finished):
             self._sharpen(began + budget_s)
 
     def _show_first_answer(self) -> None:
-        counted = [row for row in self._rows.values() if row.samples_per_s and row.is_ranked]
+        rows = list(self._rows.values())
+        is_unchecked = any(pairs_to_compare(rows, self._sweep.baseline))
+        caveat = ", and before checking that they train alike" if is_unchecked else ""
+        counted = [row for row in rows if row.samples_per_s and row.is_ranked]
         for sentence in answers.fastest(counted) if self._progress else ():
-            warn(f"Provisional, after one round: {sentence}")
+            warn(f"Provisional, after one round{caveat}: {sentence}")
+
+    def _compare_trainings(self) -> None:
+        """Find whether each case trains like its baseline, unless its record already says so."""
+        owed: dict[Case, list[Record]] = {}
+        for row, base in pairs_to_compare(list(self._rows.values()), self._sweep.baseline):
+            record = self._record(self._cases[str(row.id)])
+            if not (record.training and record.training.baseline == base.id):
+                owed.setdefault(self._cases[str(base.id)], []).append(record)
+        self._on_plan(sum(map(len, owed.values())))
+        for base_case, records in owed.items():
+            with Baseline(Version(self._host, base_case), curve_seconds(self._sweep)) as baseline:
+                for record in records:
+                    found = baseline.compare(Version(self._host, self._cases[record.id]))
+                    record.training = replace(found, baseline=base_case.id)
+                    self._keep(record, None)
 
     def _sharpen(self, deadline: float) -> None:
         """Add the rounds that the intervals so far ask for, then look at the intervals again."""

@@ -264,7 +264,7 @@ def _label_axes(ax: Axes, chart: Chart, y: Quantity, rows: list[Row], notes: str
             ax.update_datalim([(xs[0], min(values) / 1.6), (xs[0], max(values) * 1.1)])
             ax.autoscale(axis="y")
         ax.yaxis.set_minor_locator(ticker.NullLocator())
-    elif y.column != "accuracy":
+    elif y.column not in ("accuracy", "loss"):
         ax.set_ylim(0, max(1.1 * max(values), 0.01 if y.unit == "share" else 0) or 1)
         if y.unit == "bytes":
             step = 2 ** int(max(values) / 6).bit_length()

@@ -52,6 +52,18 @@ EPOCHS = Chart(
     ),
 )
 ACCURACY = Chart("Accuracy against time", Quantity.of("train_s"), (Quantity.of("accuracy"),))
+LOSS = Chart(
+    "Training loss", Quantity("step", "step", "number"), (Quantity("loss", "loss", "number"),)
+)
+
+
+def loss_points(rows: list[Row]) -> list[Row]:
+    """A row for each point of each stored loss curve."""
+    points = []
+    for row in rows:
+        for step, loss in row.record.rounds[0].loss_curve if row.verified and row.record else ():
+            points.append(replace(row, loss=loss, extra={"step": step}))
+    return points
 
 
 def gpu_over_cpu(rows: list[Row]) -> list[Row]:

@@ -1,5 +1,6 @@
 """What `benchbed verify` and `benchbed profile` print."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,11 @@ from benchbed.analysis.labels import label, naming_axes
 from benchbed.analysis.row import Row
 from benchbed.analysis.summary import Section
 from benchbed.analysis.traces import Operator
+from benchbed.analysis.training import describe_checks
+from benchbed.spec import Status
 from benchbed.spec.protocol import MemoryLine, Verification
 from benchbed.spec.text import format_bytes, format_seconds
-from benchbed.views.tables import Column, figures, filled, text_sections, text_table
+from benchbed.views.tables import Column, figures, filled, text_sections, text_table, verified_by
 
 _SCORES = {
     "accuracy": "accuracy",
@@ -29,12 +32,16 @@ def verification_text(cases: list[Verification]) -> str:
     columns = [
         Column("case", names),
         figures("steps", [one.found.steps or None for one in cases], str),
+        Column("loss", list(map(_loss_range, cases)), []),
+        figures("trainable", [one.found.trainable_parameters for one in cases], "{:,}".format),
+        figures("frozen", [one.found.frozen_parameters for one in cases], "{:,}".format),
         *(
             figures(title, [score and getattr(score, key) for score in scores], "{:.2%}".format)
             for key, title in _SCORES.items()
         ),
         Column("status", [one.status for one in cases]),
-        Column("verified by", [one.to_columns()["verification"] or "" for one in cases]),
+        Column("training", [one.training.verdict if one.training else "" for one in cases]),
+        Column("verified by", list(map(_verified_by, cases))),
         Column("findings", [", ".join(one.findings) for one in cases]),
     ]
     matrices: dict[str, list[str]] = {}
@@ -56,8 +63,42 @@ def verification_text(cases: list[Verification]) -> str:
         for name, one in zip(names, cases, strict=True)
         if one.found.description
     ]
-    sections.append(Section("Details", described + (remarks or ["Every step passed its checks."])))
+    trainings = [
+        f"{name}: {one.training.verdict}. {one.training.note}"
+        for name, one in zip(names, cases, strict=True)
+        if one.training
+    ]
+    if trainings:
+        sections.append(Section("Training, compared with the baseline", trainings))
+    checked = _only_checked(cases)
+    if not (remarks or checked):
+        remarks = ["Every step passed its checks."]
+    sections.append(Section("Details", described + checked + remarks))
     return f"{text_table(filled(columns))}\n\n{text_sections(sections)}"
+
+
+def _loss_range(one: Verification) -> str:
+    first, last = one.found.first_loss, one.found.last_loss
+    return "" if first is None or last is None else f"{first:.4g} → {last:.4g}"
+
+
+def _verified_by(one: Verification) -> str:
+    level = one.found.verification if one.status == Status.OK else None
+    return verified_by(level, one.training.verdict if one.training else None)
+
+
+def _only_checked(cases: list[Verification]) -> list[str]:
+    """What is known of the cases that passed, but that nothing has verified."""
+    checks = Counter(
+        describe_checks(one.case.on_gpu, one.found.trains, one.found.weights_unseen)
+        for one in cases
+        if one.status == Status.OK and not _verified_by(one)
+    )
+    return [
+        f"{'One case' if count == 1 else f'Each of {count} cases'} {what}. That does not show "
+        "that it computes what you meant."
+        for what, count in checks.items()
+    ]
 
 
 def profile_text(rows: list[Operator], totals: dict[str, Any]) -> str:

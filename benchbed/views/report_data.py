@@ -15,11 +15,12 @@ from benchbed.analysis.labels import (
 )
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
+from benchbed.analysis.training import checks_passed
 from benchbed.spec.case import AXES
 from benchbed.spec.metrics import METRICS
 from benchbed.stats.intervals import t_quantile
 from benchbed.views.colours import OTHER_COLOURS, colour
-from benchbed.views.tables import shown_figure
+from benchbed.views.tables import shown_figure, verified_by
 
 _PLOTTED = (
     *("samples_per_s", "tokens_per_s", "speedup", "latency_p50_s", "latency_p99_s"),
@@ -88,7 +89,7 @@ def _row(row: Row, axes: list[str], metrics: list[str]) -> dict[str, Any]:
         "axes": {axis: row.get(axis) for axis in axes},
         "colour": colour(row.backend),
         "status": row.status,
-        "findings": row.findings,
+        "findings": [*row.findings, *([f"training {row.training}"] if row.training else [])],
         "figures": {
             name: float(f"{value:.6g}") for name, value in figures.items() if value is not None
         },
@@ -101,11 +102,13 @@ def _row(row: Row, axes: list[str], metrics: list[str]) -> dict[str, Any]:
 
 
 def _evidence(row: Row) -> list[str]:
-    lines = [
-        row.reason,
-        row.verification and f"Verified by: {row.verification}",
-        row.verification_note,
-    ]
+    lines = [row.reason]
+    if by := verified_by(row.verification, row.training):
+        lines.append(f"Verified by: {by}")
+    elif row.verification:
+        lines.append(f"It {checks_passed(row)}.")
+    lines.append(row.verification_note)
+    lines.append(row.training and f"Training: {row.training}. {row.training_note}")
     if steps := timed_steps([row]):
         lines.append(" ".join([f"Timed: {steps}.", *limits_of([row])]))
     lines.append(row.speed_note and f"Not ranked: {row.speed_note}")

@@ -16,7 +16,9 @@ from benchbed.analysis.speedups import speed_half_width
 from benchbed.analysis.summary import Section
 from benchbed.spec import Status
 from benchbed.spec.metrics import METRICS, Unit
+from benchbed.spec.record import Level
 from benchbed.spec.text import format_bytes, format_count, format_seconds, plus_minus, printable
+from benchbed.spec.training import Training
 from benchbed.stats.speedups import Interval
 from benchbed.subjects import kind_of
 
@@ -68,8 +70,18 @@ def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
     if len({(row.first_timed_step, row.last_timed_step) for row in rows if row.verified}) > 1:
         columns[-1:-1] = filled([Column("timed steps", [_timed_steps(row) for row in rows])])
     if any(kind_of(row).is_users_code for row in rows):
-        columns.append(Column("verified by", [row.verification or "" for row in rows]))
+        columns += filled([Column("training", [row.training or "" for row in rows])])
+        columns += filled(
+            [Column("verified by", [verified_by(r.verification, r.training) for r in rows])]
+        )
     return [*columns, *filled([findings])]
+
+
+def verified_by(verification: str | None, training: str | None) -> str:
+    """Empty for a user's code that has only passed the checks which all code gets."""
+    if verification in (Level.REFERENCE, Level.TWIN):
+        return str(verification)
+    return "baseline" if verification and training in (Training.SAME, Training.CLOSE) else ""
 
 
 def _timed_steps(row: Row) -> str:

@@ -15,7 +15,7 @@ from benchbed.probes.churn import measure_churn
 from benchbed.probes.memory_lines import profile_memory
 from benchbed.spec import requests
 from benchbed.spec.errors import wrong
-from benchbed.spec.protocol import Block, Job, Opening, SubjectCode, Survey, over_limit
+from benchbed.spec.protocol import Block, Diagnosis, Job, Opening, SubjectCode, Survey, over_limit
 from benchbed.spec.record import Allocations, Usage
 from benchbed.subjects import kind_of
 from benchbed.subjects.base import Done, Phases, Work
@@ -39,6 +39,7 @@ class Session:
         self._cpu_to_pin: int | None = None
         self._clocks = StoppableClocks()
         self._unmeasured: dict[str, str] = {}
+        self._loss_curve: list[tuple[int, float]] = []  # up to the last timed step
 
     def answer(self, request: requests.Request) -> object:
         self._clocks.start()
@@ -86,6 +87,7 @@ class Session:
             case requests.EndMetering():
                 usage = self._read_meter()
                 self._subject.end_timing()
+                self._loss_curve = self._subject.losses.points()
                 return usage
             case requests.MeasureEnergy(steps):
                 return self._measure_energy(steps)
@@ -95,6 +97,8 @@ class Session:
                 return held_per_step(self._subject, steps)
             case requests.Observe():
                 return self._subject.observe()
+            case requests.FindSymptoms(steps):
+                return self._subject.find_symptoms(steps)
             case requests.Collect():
                 return freed_by_collection(self._subject)
             case requests.Evaluate():
@@ -112,11 +116,13 @@ class Session:
                 return sample_time(work, self._subject.toolkit, self._subject.case.on_gpu)
             case requests.Close(steps, cores):
                 with self._sharing(cores):
-                    return self._subject.close(steps)
+                    closing = self._subject.close(steps)
+                closing.loss_curve = self._loss_curve
+                return closing
             case requests.Diagnose(epochs):
-                return self._subject.diagnose(epochs)
-            case requests.RepeatOnCpu(case_id):
-                return self._subject.repeat_on_cpu(case_id)
+                return self._diagnose(epochs)
+            case requests.RecordTraining(replay):
+                return self._subject.record_training(replay)
             case requests.MeasurePeak(job, precisions):
                 with self._phase("compiling"):
                     return measure_peak(job, precisions)
@@ -180,11 +186,20 @@ class Session:
 
     def _open(self) -> Opening:
         opening = self._subject.open()
-        if memory := self._subject.toolkit.memory():
-            opening.device_bytes = memory.reserved or memory.peak
+        opening.device_bytes = self._device_bytes()
         if not opening.prefetches:
             self._cpu_to_pin = self._job.pinned_cpu
         return opening
+
+    def _diagnose(self, epochs: int) -> Diagnosis:
+        found = self._subject.diagnose(epochs)
+        if kind_of(self._job.case).is_users_code:
+            found.device_bytes = self._device_bytes()
+        return found
+
+    def _device_bytes(self) -> int | None:
+        memory = self._subject.toolkit.memory()
+        return (memory.reserved or memory.peak) if memory else None
 
     def _run(self, steps: int, lead_in: int) -> Block:
         job, subject = self._job, self._subject

@@ -10,10 +10,12 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from benchbed.backends.probe import Probe
 from benchbed.backends.toolkit import Toolkit, xla_flags
 from benchbed.backends.traces import Span, write_trace, xla_category
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
+from benchbed.spec.training import Replay
 
 
 class JaxToolkit(Toolkit):
@@ -57,6 +59,12 @@ class JaxToolkit(Toolkit):
 
     def assign(self, tensor: Any, values: NDArray) -> bool:
         return False
+
+    def replacement(self, tensor: Any, values: NDArray) -> Any:
+        return jax.device_put(values.astype(tensor.dtype), tensor.sharding)
+
+    def probe(self, replay: Replay, seed: int) -> Probe:
+        return _JaxProbe(replay, seed)
 
     def keep(self, loss: Any) -> Any:
         return loss if isinstance(loss, jax.Array) else float(loss)  # its arrays never change
@@ -127,3 +135,23 @@ class JaxToolkit(Toolkit):
 
     def handicaps(self) -> list[str]:
         return []
+
+
+class _JaxProbe(Probe):
+    def switch_tf32_off(self) -> list[str]:
+        self._products = jax.config.jax_default_matmul_precision
+        if jax.default_backend() == "cpu" or self._products in ("highest", "float32"):
+            return []
+        jax.config.update("jax_default_matmul_precision", "highest")
+        return ["matmul"]
+
+    def restore_tf32(self) -> None:
+        jax.config.update("jax_default_matmul_precision", self._products)
+
+    def lowest_precision(self) -> str:
+        """From the types in the programs that XLA has compiled."""
+        executables = jax.devices()[0].client.live_executables()
+        text = "".join(module.to_string() for one in executables for module in one.hlo_modules())
+        if "bf16[" in text:
+            return "bfloat16"
+        return "float16" if "f16[" in text else "float32"

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from benchbed.backends.probe import Probe
 from benchbed.backends.tensorflow import private
 from benchbed.backends.tensorflow.profiler import recording, spans
 from benchbed.backends.toolkit import Toolkit, xla_flags
@@ -16,6 +17,7 @@ from benchbed.backends.traces import write_trace
 from benchbed.probes.cpu import widest_vectors
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
+from benchbed.spec.training import Replay
 
 
 class TensorFlowToolkit(Toolkit):
@@ -44,6 +46,9 @@ class TensorFlowToolkit(Toolkit):
 
     def seed(self, seed: int) -> None:
         tf.random.set_seed(seed)
+
+    def probe(self, replay: Replay, seed: int) -> Probe:
+        return _TensorFlowProbe(replay, seed)
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, tf.Variable | tf.Tensor)
@@ -133,3 +138,20 @@ class TensorFlowToolkit(Toolkit):
         if widest_vectors() == 512 and not private.uses_onednn():
             return ["TensorFlow runs without oneDNN on a CPU with 512-bit vectors"]
         return []
+
+
+class _TensorFlowProbe(Probe):
+    _allowed = False
+
+    def switch_tf32_off(self) -> list[str]:
+        switches = tf.config.experimental
+        has_gpu = bool(tf.config.get_visible_devices("GPU"))
+        self._allowed = has_gpu and switches.tensor_float_32_execution_enabled()
+        switches.enable_tensor_float_32_execution(False)
+        return ["matmul"] if self._allowed else []
+
+    def restore_tf32(self) -> None:
+        tf.config.experimental.enable_tensor_float_32_execution(self._allowed)
+
+    def lowest_precision(self) -> None:
+        return None

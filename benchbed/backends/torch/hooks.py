@@ -1,6 +1,5 @@
 """Finds the steps of a torch script, from its optimisers and its backward passes."""
 
-import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from benchbed.backends.hooks import Hooks, Listener, Training
 from benchbed.backends.torch import models, private
 from benchbed.backends.torch.calls import CallWatcher
 from benchbed.backends.torch.loaders import LoaderWatcher
+from benchbed.backends.torch.patching import wrap
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 
@@ -50,16 +50,16 @@ class TorchHooks(Hooks):
     def _install(self) -> None:
         register_optimizer_step_pre_hook(torch.compiler.disable(self._begin_update))
         register_optimizer_step_post_hook(torch.compiler.disable(self._end_update))
-        _wrap(torch.optim.Optimizer, "__init__", self._create_optimizer)
-        _wrap(Tensor, "backward", self._backward)
-        _wrap(torch.autograd, "backward", self._backward)
-        _wrap(torch.amp.GradScaler, "scale", self._scale)
-        _wrap(torch.amp.GradScaler, "step", self._scaler_step)
-        _wrap(torch, "save", self._save)
-        _wrap(torch.multiprocessing, "spawn", self._refuse_ranks)
-        _wrap(torch.multiprocessing, "start_processes", self._refuse_ranks)
+        wrap(torch.optim.Optimizer, "__init__", self._create_optimizer)
+        wrap(Tensor, "backward", self._backward)
+        wrap(torch.autograd, "backward", self._backward)
+        wrap(torch.amp.GradScaler, "scale", self._scale)
+        wrap(torch.amp.GradScaler, "step", self._scaler_step)
+        wrap(torch, "save", self._save)
+        wrap(torch.multiprocessing, "spawn", self._refuse_ranks)
+        wrap(torch.multiprocessing, "start_processes", self._refuse_ranks)
         if torch.distributed.is_available():
-            _wrap(torch.distributed, "init_process_group", self._init_process_group)
+            wrap(torch.distributed, "init_process_group", self._init_process_group)
         os.register_at_fork(after_in_child=self.step_aside)
 
     def step_aside(self) -> None:
@@ -210,15 +210,3 @@ class TorchHooks(Hooks):
         if passes := self._calls.backward_passes:
             return f"It ran {passes:,} backward passes, but never called an optimiser's step()"
         return None
-
-
-def _wrap(owner: Any, name: str, handler: Callable) -> None:
-    """Replace a function by `handler`, which is given the original first."""
-    original = getattr(owner, name)
-    untraced = torch.compiler.disable(handler)
-
-    @functools.wraps(original)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        return untraced(original, *arguments, **keywords)
-
-    setattr(owner, name, wrapper)

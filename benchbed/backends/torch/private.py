@@ -1,8 +1,8 @@
 """Every use of torch's private API. tests/test_private_apis.py fails when one goes."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -115,3 +115,52 @@ def read_graph(loss: Tensor) -> tuple[list[Tensor], set[str]]:
                 seen.add(earlier)
                 pending.append(earlier)
     return leaves, {str(one).removeprefix("torch.") for one in dtypes if one.is_floating_point}
+
+
+def native_functions() -> Any:
+    """The namespace through which torch's layers reach its dropout and recurrent operators."""
+    return torch._VF
+
+
+def batch_fetcher() -> type:
+    """Its `fetch` makes one batch of a DataLoader from its indices, in whichever process."""
+    return torch.utils.data._utils.fetch._MapDatasetFetcher
+
+
+def steady_compiler() -> None:
+    """Compiled code draws the numbers that eager code does, and is traced anew, since a cached
+    graph would not notice that operators were replaced."""
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config as inductor_config
+
+    inductor_config.fallback_random = True
+    autograd_config.enable_autograd_cache = False
+
+
+def overflow_flags(scaler: Any, optimizer: Any) -> list[Tensor]:
+    """After a scaler's step: tensors that are not zero if it skipped the update."""
+    return list(scaler._found_inf_per_device(optimizer).values())
+
+
+@contextmanager
+def own_optimizer_hooks() -> Iterator[None]:
+    """Global optimiser hooks that are added inside it end with it.
+
+    A suspended script is in the middle of torch's loop over those hooks, so they cannot be changed
+    in place.
+    """
+    module = sys.modules["torch.optim.optimizer"]
+    names = "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"
+    originals = {name: getattr(module, name) for name in names}
+    vars(module).update({name: hooks.copy() for name, hooks in originals.items()})
+    try:
+        yield
+    finally:
+        vars(module).update(originals)
+
+
+def depends_on_mode(module: torch.nn.Module) -> bool:
+    """Whether it is a dropout or batch norm layer that `eval()` switches off."""
+    if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.track_running_stats

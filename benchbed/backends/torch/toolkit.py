@@ -12,12 +12,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from benchbed.backends.toolkit import ModelCall, Toolkit
+from benchbed.backends.probe import Probe
+from benchbed.backends.toolkit import ModelCall, SymptomWatch, Toolkit
 from benchbed.backends.torch import private, watching
+from benchbed.backends.torch.probe import TorchProbe
+from benchbed.backends.torch.symptoms import watch_symptoms
+from benchbed.backends.torch.updates import scaler_watcher
 from benchbed.probes.cpu import widest_vectors
 from benchbed.probes.software import users_line
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
+from benchbed.spec.training import Replay
 
 _UPLOADS = ("to", "cuda", "tensor", "as_tensor", "copy_")
 
@@ -62,11 +67,21 @@ class TorchToolkit(Toolkit):
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
-    def device_random_state(self) -> object:
-        return torch.cuda.get_rng_state(self.device).tolist() if self._on_gpu else None
+    def seed_step(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
 
-    def other_draws(self, seed: int) -> "_OtherDraws":
-        return _OtherDraws(seed)
+    def probe(self, replay: Replay, seed: int) -> Probe:
+        return TorchProbe(replay, seed)
+
+    def watch_symptoms(
+        self, tensors: dict[str, Any], given: Any
+    ) -> AbstractContextManager[SymptomWatch]:
+        return watch_symptoms(tensors, given, is_compiled=bool(self.compile_seconds()))
+
+    def take_scaler_counts(self) -> tuple[int, int]:
+        return scaler_watcher().take_counts()
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
@@ -188,22 +203,6 @@ class TorchToolkit(Toolkit):
         if offered and {"AVX512": 512, "AVX2": 256}.get(used, 128) < offered:
             return [f"torch runs its {used} kernels on a CPU with {offered}-bit vectors"]
         return []
-
-
-class _OtherDraws(TorchFunctionMode):
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(2**40 + seed)
-
-    def __torch_function__(
-        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        follows_device = "device" in kwargs or (args and isinstance(args[0], Tensor))
-        # A DataLoader seeds itself with random_, on the CPU wherever the model is.
-        if kwargs.get("generator") and follows_device and function.__name__ != "random_":
-            kwargs = kwargs | {"generator": self._generator}
-        return function(*args, **kwargs)
 
 
 class _QuietUploads(TorchFunctionMode):

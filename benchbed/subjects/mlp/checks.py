@@ -28,7 +28,6 @@ class Verifier:
     def __init__(self, trial: Trial, probes: Probes, order: BatchOrder) -> None:
         self.trial, self.case, self.probes, self._order = trial, trial.case, probes, order
         self.first_predict_s = self.first_block_s = 0.0
-        self.first_losses: list[float] = []
         self._as_exact_as_float32: list[bool] = []
 
     def opening(self) -> tuple[Evidence, list[Check]]:
@@ -40,7 +39,7 @@ class Verifier:
             batches = self._ordinary_block(trial.model, OPENING_STEPS)
         with trial.phase("compiling"):
             self.first_block_s, losses = trial.run_finite(batches)
-        self.first_losses, evidence = losses.tolist(), self.evidence()
+        evidence = self.evidence()
         with trial.phase("checking"):
             found = [self.logits(trial.model, logits)]
             ends = self._judge_ends(self._expect(trial.model, batches[0]), batches, losses)

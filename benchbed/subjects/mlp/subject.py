@@ -72,7 +72,6 @@ class MlpSubject(Subject):
             evidence=evidence,
             wants_fresh_start=job.by_epochs and not job.is_probed,
             checks=checks,
-            first_losses=verifier.first_losses,
             start_s=start_s,
             compile_s=start_s + verifier.first_block_s,
             first_predict_s=verifier.first_predict_s,

@@ -5,23 +5,22 @@ from collections import Counter
 
 from benchbed.subjects.script.loop import Loop
 from benchbed.subjects.step.stepper import Stepper
+from benchbed.subjects.step.tensors import count_parameters
 
 _MOST_NAMES = 3
 
 
 def describe_training(runner: Stepper, loop: Loop, one_step: str) -> str:
     training = loop.watcher.training()
-    weights = [weight for weight in runner.weights().values() if not weight.is_state]
-    weights += [w for w in runner.weights().values() if w.is_state and w.keras_variable is not None]
-    counts, dtypes = Counter[bool](), Counter[str]()
-    for weight in weights:
-        size = math.prod(weight.tensor.shape)
-        counts[weight.trainable] += size
-        dtypes[_dtype_name(weight.tensor.dtype)] += size
+    weights, dtypes = runner.weights(), Counter[str]()
+    for weight in weights.values():
+        if not weight.is_state or weight.keras_variable is not None:
+            dtypes[_dtype_name(weight.tensor.dtype)] += math.prod(weight.tensor.shape)
+    trainable, frozen = count_parameters(weights)
 
     model = _listed(training.models) or "a model"
-    if weights:
-        model += f" ({counts[True]:,} trainable and {counts[False]:,} frozen parameters)"
+    if dtypes:
+        model += f" ({trainable:,} trainable and {frozen:,} frozen parameters)"
     else:
         model += " whose weights benchbed cannot see"
     parts = [f"trains {model}"]

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchbed.spec import Case
 from benchbed.spec.protocol import Declaration, Job
 from benchbed.spec.sweep import Sweep
 from benchbed.subjects.script import axes
@@ -26,6 +25,3 @@ class ScriptKind(StepKind):
         from benchbed.subjects.script.subject import ScriptSubject
 
         return ScriptSubject(job, phase)
-
-    def needs_twin(self, case: Case) -> bool:
-        return False

@@ -1,5 +1,7 @@
 """A script's steps, timed and counted."""
 
+from typing import Any
+
 import numpy as np
 
 from benchbed.backends.hooks import SeenStep
@@ -8,9 +10,7 @@ from benchbed.spec import Case
 from benchbed.subjects.base import Done
 from benchbed.subjects.script.loop import Loop
 from benchbed.subjects.script.tally import Passes, Tally
-from benchbed.subjects.step.blame import blamed
 from benchbed.subjects.step.stepper import Stepper
-from benchbed.subjects.step.tensors import Weight, find_weights
 
 
 class ScriptRunner(Stepper):
@@ -24,9 +24,8 @@ class ScriptRunner(Stepper):
         self.result = first.losses[-1] if first.losses else None
         self.first_loss = float(self._read([first], 0.0).losses[0])
 
-    def weights(self) -> dict[str, Weight]:
-        with blamed():
-            return find_weights(self.toolkit, self._loop.weights)
+    def holder(self) -> Any:
+        return self._loop.weights()
 
     def take(self, steps: int, to_end_of_pass: bool = False) -> Done:
         """The clock covers all that the script does, and the wait for the device."""

@@ -12,9 +12,11 @@ from benchbed import backends
 from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, ScriptEnded, wrong
-from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening
+from benchbed.spec.protocol import STEPS_FOR_SYMPTOMS, Closing, Diagnosis, Job, Observation, Opening
 from benchbed.spec.record import Level
+from benchbed.spec.training import Replay, Trace
 from benchbed.subjects.base import Phases
+from benchbed.subjects.equivalence.recording import Recorder
 from benchbed.subjects.script import surroundings
 from benchbed.subjects.script.command import read_program
 from benchbed.subjects.script.description import describe_training
@@ -29,7 +31,6 @@ _FIRST_STEPS = 10
 # The first steps are unlike the others, until every model and optimiser has been seen once.
 _STEPS_FOR_COUNTING = 7
 _STEPS_TO_VERIFY = 100  # an epoch, where no loader makes one
-_NO_TWIN = "a script is not repeated on the CPU"
 
 
 class ScriptSubject(UsersSubject):
@@ -39,6 +40,8 @@ class ScriptSubject(UsersSubject):
         super().__init__(job, phase)
         assert job.script
         self._closing: Closing | None = None
+        self._replay: Replay | None = None
+        self._recorder: Recorder | None = None
         before_write = surroundings.enter(job.script, job.case.device)
         if self.case.on_gpu:  # it is now the only one that this process sees
             self.case = msgspec.structs.replace(self.case, device="gpu")
@@ -55,6 +58,28 @@ class ScriptSubject(UsersSubject):
             toolkit.set_threads(self.case.threads)
         if self.job.memory_limit and self.case.on_gpu and name == self.job.adapter:
             toolkit.limit_memory(self.case, self.job.memory_limit)
+        if name == self.job.adapter:
+            toolkit.take_scaler_counts()
+            self._prepare_recorder()
+
+    def _prepare_recorder(self) -> None:
+        if self._replay and not self._recorder:
+            toolkit = backends.toolkit_of(self.job.adapter)
+            self._recorder = Recorder(self._replay, toolkit, self.case.seed, self.phase)
+            self._recorder.probe.withholds_updates = True
+
+    def record_training(self, replay: Replay) -> Trace:
+        """A script shows its weights only by taking steps. Until then, its updates are withheld."""
+        self._replay = replay
+        self._start_script()
+        self._prepare_recorder()  # NumPy's import is not watched
+        assert self._recorder
+        if self._recorder.probe.has_withheld:
+            with self.phase("compiling"):
+                self._runner.take(1)  # a GAN's second optimiser appears only now
+        for hooks in self._loop.hooks:
+            hooks.watch_only(None)
+        return self._recorder.record(self._runner, self._loop.steps)
 
     def open(self) -> Opening:
         if self.job.by_epochs:
@@ -65,13 +90,14 @@ class ScriptSubject(UsersSubject):
     def _open(self) -> Opening:
         threads_before = set(threading.enumerate())
         start_s = self._start_script()
-        runner, losses = self._runner, [self._runner.first_loss]
+        runner = self._runner
         self._first_loss = runner.first_loss
+        self.losses.add([runner.first_loss])
         self._start = invariants.digests(runner)
         began = time.perf_counter()
         for _ in range(_FIRST_STEPS - 1):
             with self.phase("compiling"):  # one at a time, since each may compile
-                losses += self.run(1)[1].losses.tolist()
+                self.run(1)
         later_s = time.perf_counter() - began
         self._check_devices()
 
@@ -89,8 +115,6 @@ class ScriptSubject(UsersSubject):
         has_batches = runner.passes.has_loader or bool(runner.pass_steps)
         return Opening(
             verification=Level.INVARIANTS,
-            why_no_twin=_NO_TWIN if self.case.on_gpu else None,
-            first_losses=losses,
             first_batch=batch_size and batches * batch_size,
             observed_axes=self._observed_axes(batch_size),
             start_s=start_s,
@@ -183,7 +207,7 @@ class ScriptSubject(UsersSubject):
 
     def diagnose(self, epochs: int) -> Diagnosis:
         opening = self._open()
-        notes = [f"no CPU twin: {opening.why_no_twin}"] if opening.why_no_twin else []
+        notes, symptoms = [], None
         if opening.weights_unseen:
             notes.append("the weights were not checked: pass them to benchbed.mark as weights=")
         self.begin_timing()
@@ -192,13 +216,11 @@ class ScriptSubject(UsersSubject):
                 with self.phase("running"):
                     self.run(1)
             self.end_timing()
+            symptoms = self.find_symptoms(STEPS_FOR_SYMPTOMS)
             notes += closing_notes(self.close(1))
         except ScriptEnded as ending:
             invariants.digests(self._runner)  # it refuses weights that are not finite
             notes.append(f"the script ended after {ending.steps:,} steps")
-        return Diagnosis(
-            steps=self.steps,
-            verification=Level.INVARIANTS,
-            notes=notes,
-            description=opening.description,
-        )
+        found = self._diagnosis(notes)
+        found.symptoms, found.description = symptoms, opening.description
+        return found

@@ -38,6 +38,8 @@ def subject_axes(sweep: Sweep, subjects: list[Declaration]) -> dict[str, Axes]:
             choices = dict.fromkeys([*own_names, *GENERAL_AXES])
             raise unknown(f"axis of {sweep.subject}:", written, choices)
         overrides[written if written in matches else matches[0]] = values
+    if "target_accuracy" in own_names and sweep.target_accuracy != Sweep().target_accuracy:
+        overrides.setdefault("target_accuracy", [sweep.target_accuracy])
     steps = [one for one in subjects if not one.command]
     return {one.name: _axes(sweep, one, overrides, steps) for one in steps}
 

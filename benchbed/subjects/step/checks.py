@@ -7,14 +7,18 @@ from numbers import Real
 import numpy as np
 
 from benchbed.spec.errors import CaseFailed, ScriptEnded, wrong
-from benchbed.spec.protocol import Closing, Observation
+from benchbed.spec.protocol import Closing, Diagnosis, Observation
+from benchbed.spec.record import Level
+from benchbed.spec.training import Symptoms
 from benchbed.subjects.base import Done, Subject, Work
 from benchbed.subjects.step import invariants
 from benchbed.subjects.step.stepper import Stepper
+from benchbed.subjects.step.tensors import count_parameters
 
 _STEPS_TO_MOVE = 128  # gradients may accumulate, and a rate may warm up from zero
 _CONVERGED = 1e-6  # of the first loss. Below it, updates may be too small to change a weight
 _STEPS_FOR_FLOPS = 3
+_SECONDS_FOR_SYMPTOMS = 0.5
 
 
 class UsersSubject(Subject):
@@ -91,6 +95,40 @@ class UsersSubject(Subject):
                 "the weights moved in the first steps, but no timed step updated any. Does a "
                 "gradient scaler skip the updates, or has the learning rate reached zero?"
             )
+
+    def find_symptoms(self, most_steps: int) -> Symptoms | None:
+        runner = self._runner
+        if not runner.trains:
+            return None
+        weights = runner.weights()
+        tensors = {n: w.tensor for n, w in weights.items() if w.keras_variable is None}
+        found, began = Symptoms(), time.perf_counter()
+        with (
+            self.phase("compiling"),
+            self.toolkit.watch_symptoms(tensors, runner.holder()) as watch,
+        ):
+            for taken in range(most_steps if watch and tensors else 0):
+                is_late = taken >= 2 and time.perf_counter() - began > _SECONDS_FOR_SYMPTOMS
+                if watch is None or watch.has_seen_enough or is_late:
+                    break
+                self.run(1)
+                found = watch.symptoms()
+        if found.without_optimizer:  # the code may update them itself
+            moved = invariants.moved(self._start, invariants.digests(runner))
+            found.without_optimizer = [n for n in found.without_optimizer if n not in moved]
+        found.scaler_updates, found.scaler_skips = self.toolkit.take_scaler_counts()
+        return found
+
+    def _diagnosis(self, notes: list[str]) -> Diagnosis:
+        trainable, frozen = count_parameters(self._runner.weights())
+        found = Diagnosis(steps=self.steps, verification=Level.INVARIANTS, notes=notes)
+        found.trains, found.weights_unseen = self._runner.trains, not self._start
+        if trainable or frozen:
+            found.trainable_parameters, found.frozen_parameters = trainable, frozen
+        if curve := self.losses.points():
+            found.first_loss, found.last_loss = self.losses.first, self.losses.last
+            found.loss_curve = curve
+        return found
 
     def observe(self) -> Observation:
         step, found = self.block(1, counted=False), Observation()

@@ -98,9 +98,9 @@ class StepKind(Kind):
         return None
 
     def check_tunable(self, sweep: Sweep, declarations: Sequence[Declaration]) -> None:
-        if sweep.epochs:
-            raise BenchbedError("a target accuracy needs a built-in workload with test rows")
         for subject in chosen(sweep, declarations):
+            if sweep.epochs and subject.command:
+                raise BenchbedError("a target accuracy needs a Step with score=, not a script")
             if "batch_size" not in subject.parameters:
                 lacks = "{batch_size} in its command" if subject.command else "parameter batch_size"
                 raise BenchbedError(f"{subject.name} has no {lacks}, so there is nothing to tune")

@@ -17,7 +17,6 @@ from benchbed.subjects.step.counting import InferredSamples, StatedCount
 from benchbed.subjects.step.feed import Feed
 from benchbed.subjects.step.loading import declare, declared_values, seed_host
 from benchbed.subjects.step.stepper import Stepper
-from benchbed.subjects.step.tensors import Weight, find_weights
 
 
 def seed_everything(toolkit: Toolkit, seed: int) -> None:
@@ -56,9 +55,8 @@ class Runner(Stepper):
         # If work goes on in the background, stopping the clock between steps would hide it.
         self.works_in_background = toolkit.is_asynchronous()
 
-    def weights(self) -> dict[str, Weight]:
-        with blamed():
-            return find_weights(self.toolkit, self.step.weights)
+    def holder(self) -> Any:
+        return self.step.weights
 
     def take(self, steps: int, to_end_of_pass: bool = False) -> Done:
         """Take steps and wait for them. Without training, each loss is 0.

@@ -10,7 +10,8 @@ import numpy as np
 from benchbed.backends.toolkit import Toolkit
 from benchbed.spec import Case
 from benchbed.subjects.base import Done
-from benchbed.subjects.step.tensors import Weight, arrays_in
+from benchbed.subjects.step.blame import blamed
+from benchbed.subjects.step.tensors import Weight, arrays_in, find_weights
 
 
 class Stepper(ABC):
@@ -20,7 +21,19 @@ class Stepper(ABC):
     result: Any = None  # of the last step
 
     @abstractmethod
-    def weights(self) -> dict[str, Weight]: ...
+    def holder(self) -> Any:
+        """What holds the weights: a model, a collection, or a function that gives one."""
+
+    def weights(self) -> dict[str, Weight]:
+        with blamed():
+            return find_weights(self.toolkit, self.holder())
+
+    def keras_dtypes(self) -> list[str]:
+        """Those that a Keras model's layers compute in."""
+        model = self.holder()
+        if not hasattr(model, "compute_dtype"):
+            return []
+        return [layer.compute_dtype for layer in [model, *getattr(model, "layers", ())]]
 
     @abstractmethod
     def take(self, steps: int, to_end_of_pass: bool = False) -> Done:

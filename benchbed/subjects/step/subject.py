@@ -1,31 +1,32 @@
 """A user's step as a subject."""
 
 import inspect
+import math
 import os
 import re
 import threading
 import time
-from pathlib import Path
 
 import msgspec
-import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from benchbed import backends
 from benchbed.probes import environment
 from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, wrong
-from benchbed.spec.protocol import Closing, Diagnosis, Job, Opening
-from benchbed.spec.record import Check, Level
+from benchbed.spec.protocol import STEPS_FOR_SYMPTOMS, Closing, Diagnosis, Job, Opening, Score
+from benchbed.spec.record import Level
+from benchbed.spec.training import Replay, Trace
 from benchbed.subjects.base import Done, Phases
-from benchbed.subjects.step import invariants, twin
+from benchbed.subjects.equivalence.recording import Recorder
+from benchbed.subjects.step import invariants
 from benchbed.subjects.step.blame import blamed
 from benchbed.subjects.step.checks import UsersSubject, closing_notes
 from benchbed.subjects.step.loading import load_subjects
 from benchbed.subjects.step.runner import Runner, seed_everything
 
+_FIRST_STEPS = 8
 _STEPS_TO_VERIFY = 100  # an epoch, where there are no batches to make one
 _READ_AT_START_UP = re.compile(
     r"(JAX|XLA|TF|TORCH\w*|PYTORCH|CUDA|NVIDIA|OMP|MKL|KMP|OPENBLAS|ONEDNN|DNNL|ATEN)_"
@@ -46,7 +47,7 @@ class StepSubject(UsersSubject):
         else:
             self.toolkit.use(msgspec.structs.replace(self.case, threads=None))
         seed_everything(self.toolkit, self.case.seed)  # for data that the file makes on import
-        self._random_state = self.toolkit.device_random_state()
+        self.toolkit.take_scaler_counts()
         self._function = load_subjects(job.code, job.adapter)[self.case.subject]
 
     def open(self) -> Opening:
@@ -58,18 +59,13 @@ class StepSubject(UsersSubject):
             self._require_possible()
             invariants.check_weights_device(runner)
             self._start = invariants.digests(runner)
-            trace = self._begin_trace() if self.job.tries_twin else None
             first_s, first = self.run(1)
             invariants.check_devices(runner)
-            losses = np.append(first.losses, self._first_steps())
-        why_no_twin = None
-        if trace and trace.start.keys() == runner.weights().keys():
-            trace.results = twin.results_since(runner, trace.start, losses)
-            trace.save(self._trace_file(self.case.id))
-        elif trace:
-            why_no_twin = "its weights are made in the first step, so they cannot be copied"
+        for _ in range(_FIRST_STEPS - 1):
+            with self.phase("compiling"):  # one at a time, since each may compile
+                self.run(1)
         self._check_first_movement()
-        self._first_loss = float(losses[0])
+        self._first_loss = float(first.losses[0])
         feed = runner.feed
         has_helpers = bool(psutil.Process().children()) or threading.active_count() > threads_before
         prefetches = has_helpers or self.toolkit.prefetches(runner.step.batches)
@@ -77,9 +73,6 @@ class StepSubject(UsersSubject):
         self._collect_garbage()
         return Opening(
             verification=Level.INVARIANTS,
-            wants_twin=bool(trace and trace.results),
-            why_no_twin=why_no_twin,
-            first_losses=losses.tolist() if runner.trains else [],
             first_batch=runner.inferred.first_batch if runner.inferred else first.samples,
             observed_axes=self._observed_axes(first),
             start_s=start_s,
@@ -103,14 +96,6 @@ class StepSubject(UsersSubject):
         changed = sorted(environment.changes_since(before))
         return [name for name in changed if _READ_AT_START_UP.match(name) and name in source]
 
-    def _first_steps(self) -> NDArray:
-        """One at a time, since each may compile, and the timeout is for one wait."""
-        losses = []
-        for _ in range(twin.STEPS - 1):
-            with self.phase("compiling"):
-                losses += self.run(1)[1].losses.tolist()
-        return np.array(losses)
-
     def _require_possible(self) -> None:
         feed = self._runner.feed
         if self.job.by_epochs and not (feed and feed.can_restart):
@@ -125,16 +110,6 @@ class StepSubject(UsersSubject):
         if not self._runner.has_batch_size:
             axes["batch_size"] = first.samples
         return axes
-
-    def _begin_trace(self) -> twin.Trace:
-        if self._runner.feed:
-            with blamed():
-                self._runner.feed.at_end()
-        has_drawn = self.toolkit.device_random_state() != self._random_state
-        return twin.Trace(twin.host_weights(self._runner), {}, has_drawn)
-
-    def _trace_file(self, case_id: str) -> Path:
-        return Path(self.job.scratch, f"first-steps-{case_id}.npz")
 
     def _check_first_movement(self) -> None:
         runner = self._runner
@@ -180,20 +155,30 @@ class StepSubject(UsersSubject):
         closing.uncounted = inferred.judge(calls, samples)
         closing.count_is_assumed = inferred.is_assumed(calls)
 
+    def evaluate(self) -> Score | None:
+        score = self._runner.step.score
+        if score is None:
+            return None
+        with self.phase("compiling"), blamed():
+            given = score()
+        is_number = hasattr(given, "__float__") and math.prod(getattr(given, "shape", ())) == 1
+        accuracy = float(given.item() if hasattr(given, "item") else given) if is_number else None
+        if accuracy is None or not 0 <= accuracy <= 1:
+            what = type(given).__name__ if accuracy is None else f"{accuracy:g}"
+            raise CaseFailed(Status.CRASHED, f"score returns {what}, not an accuracy from 0 to 1")
+        return Score(accuracy=accuracy)
+
     def diagnose(self, epochs: int) -> Diagnosis:
-        opening = self.open()
+        self.open()
         self.begin_timing()
         for _ in range(epochs):
             self._take_epoch()
         self.end_timing()
-        notes = [f"no CPU twin: {opening.why_no_twin}"] if opening.why_no_twin else []
-        closing = self.close(1)
-        return Diagnosis(
-            steps=self.steps,
-            verification=Level.INVARIANTS,
-            wants_twin=opening.wants_twin,
-            notes=notes + closing_notes(closing),
-        )
+        found = self._diagnosis(notes=[])
+        found.symptoms = self.find_symptoms(STEPS_FOR_SYMPTOMS)
+        found.score = self.evaluate()
+        found.notes += closing_notes(self.close(1))
+        return found
 
     def _take_epoch(self) -> None:
         feed = self._runner.feed
@@ -207,7 +192,12 @@ class StepSubject(UsersSubject):
                 with self.phase("running"):
                     self.run(1)
 
-    def repeat_on_cpu(self, case_id: str) -> list[Check] | str:
-        trace = twin.Trace.load(self._trace_file(case_id))
-        self._trace_file(case_id).unlink()
-        return twin.judge(self._function, self.case, self.toolkit, trace)
+    def record_training(self, replay: Replay) -> Trace:
+        recorder = Recorder(replay, self.toolkit, self.case.seed, self.phase)
+        with self.phase("compiling"):
+            runner = Runner(self._function, self.case, self.toolkit)
+            if runner.weights() or not runner.trains:
+                return recorder.record(runner)
+            recorder.probe.withholds_updates = True  # the weights are made in the first step
+            runner.take(1)
+            return recorder.record(runner, steps_taken=1)

@@ -1,6 +1,7 @@
 """The tensors in whatever a user hands over: a model, a collection, or a function."""
 
 import inspect
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,12 +16,16 @@ class Weight(NamedTuple):
     trainable: bool
     is_state: bool = False  # such as a running mean, which no optimiser moves
     keras_variable: Any = None
+    place: tuple[Any, Any] | None = None  # the dict or list that holds it, and its key there
 
-    def assign(self, toolkit: Toolkit, values: NDArray) -> bool:
-        if self.keras_variable is None:
-            return toolkit.assign(self.tensor, values)
-        self.keras_variable.assign(values)
-        return True
+    def assign(self, toolkit: Toolkit, values: NDArray) -> None:
+        """It may have no effect, since some tensors can be neither changed nor replaced."""
+        if self.keras_variable is not None:
+            self.keras_variable.assign(values)
+        elif not toolkit.assign(self.tensor, values) and self.place:
+            holder, key = self.place
+            if (replacement := toolkit.replacement(self.tensor, values)) is not None:
+                holder[key] = replacement
 
 
 def find_weights(toolkit: Toolkit, given: Any) -> dict[str, Weight]:
@@ -32,6 +37,15 @@ def find_weights(toolkit: Toolkit, given: Any) -> dict[str, Weight]:
             name = name or "weights"
             found[f"{name}#{len(found)}" if name in found else name] = weight
     return found
+
+
+def count_parameters(weights: Mapping[str, Weight]) -> tuple[int, int]:
+    """The trainable ones and the frozen ones. Keras does not tell frozen weights from state."""
+    counts = {True: 0, False: 0}
+    for weight in weights.values():
+        if not weight.is_state or weight.keras_variable is not None:
+            counts[weight.trainable] += math.prod(weight.tensor.shape)
+    return counts[True], counts[False]
 
 
 def _walk(toolkit: Toolkit, value: Any, path: str, seen: dict) -> Iterator[tuple[str, Weight]]:
@@ -48,14 +62,16 @@ def _walk(toolkit: Toolkit, value: Any, path: str, seen: dict) -> Iterator[tuple
         for name, buffer in value.named_buffers():
             yield prefix + name, Weight(buffer, trainable=False, is_state=True)
     else:
-        for name, member in _members(toolkit, value):
-            yield from _walk(toolkit, member, f"{prefix}{name}", seen)
+        for key, member in _members(toolkit, value):
+            for name, weight in _walk(toolkit, member, f"{prefix}{key}", seen):
+                is_held_here = weight.tensor is member and type(value) in (dict, list)
+                yield name, weight._replace(place=(value, key)) if is_held_here else weight
 
 
 def _members(toolkit: Toolkit, value: Any) -> Iterable[tuple[Any, Any]]:
     if hasattr(value, "trainable_weights"):  # a Keras layer or model
         return enumerate(value.weights)
-    if (parts := toolkit.parts(value)) is not None:
+    if type(value) not in (dict, list, tuple) and (parts := toolkit.parts(value)) is not None:
         return parts
     if isinstance(value, Mapping):
         return value.items()

@@ -1,0 +1,46 @@
+"""How a run is watched and steadied, so that its training can be compared with another's."""
+
+from collections.abc import Callable
+from typing import Any
+
+from benchbed.spec.training import Replay, Settings
+
+# Given a weight and its gradient. It may give a gradient to use instead.
+GradientHandler = Callable[[Any, Any], Any]
+
+
+class Probe:
+    """Creating one changes the process for good. This base class sees no gradients."""
+
+    def __init__(self, replay: Replay, seed: int) -> None:
+        self.replay, self.seed = replay, seed
+        self.on_gradient: GradientHandler | None = None
+        # While it is set, optimisers change neither the weights nor their own state.
+        self.withholds_updates = False
+        self.has_withheld = False
+        self.has_unforced_update = False  # one that did not come from the gradients given to it
+        self.settings: dict[int, Settings] = {}  # by the id of a weight
+        self.dropout_rates: set[float] = set()
+
+    def end_step(self) -> tuple[float | None, float | None]:
+        """The loss that the step differentiated and its learning rate, where they were seen."""
+        return None, None
+
+    def switch_tf32_off(self) -> list[str]:
+        """Gives the kinds of operator in which it was allowed."""
+        return []
+
+    def restore_tf32(self) -> None:
+        pass
+
+    def lowest_precision(self) -> str | None:
+        """Of the arithmetic so far, apart from TF32. None if it cannot be seen."""
+        return "float32"
+
+    def random_state(self) -> bytes:
+        """Of the framework's global generators. It is the same on any device until one draws."""
+        return b""
+
+    def compute_in_float64(self, tensors: list[Any]) -> bool:
+        """Convert these weights, and whatever meets them. False if the framework cannot."""
+        return False

@@ -1,0 +1,236 @@
+"""Reads and replaces a torch run's gradients on their way to the optimiser."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from benchbed.backends.probe import Probe
+from benchbed.backends.torch import private, randomness
+from benchbed.backends.torch.patching import wrap
+from benchbed.backends.torch.updates import UpdateWatcher, is_capturing, parameters_of
+from benchbed.spec.training import ROUNDING, Replay, Settings
+
+_SETTINGS = (
+    *("lr", "weight_decay", "eps", "betas", "momentum", "dampening", "alpha"),
+    *("nesterov", "amsgrad", "maximize"),
+)
+_GRAPHS_READ = 8
+# A gradient scaler starts so high that it skips its first updates, which another version takes.
+_HIGHEST_FIRST_SCALE = 1024.0
+
+
+class TorchProbe(Probe):
+    def __init__(self, replay: Replay, seed: int) -> None:
+        super().__init__(replay, seed)
+        self._losses: list[Tensor] = []
+        self._learning_rate: float | None = None
+        self._updated: set[int] = set()  # optimisers, in this step
+        self._withheld: list[tuple[Tensor, Tensor]] = []
+        self._loss_scale = 1.0
+        self._is_in_backward = False
+        self._dtypes = {"float32"}
+        self._graphs_to_read = _GRAPHS_READ
+        self._tf32: list[str] = []  # the kinds of operator in which it was allowed
+        self._promotion: _PromoteToFloat64 | None = None
+        self._loader_batch_sizes: set[int] = set()
+
+        UpdateWatcher(self._before_update, self._after_update)
+        wrap(torch.autograd, "backward", self._backward)
+        wrap(torch.amp.GradScaler, "__init__", self._create_scaler)
+        wrap(torch.amp.GradScaler, "scale", self._scale)
+        wrap(torch.utils.data.DataLoader, "__iter__", self._begin_pass)
+        private.steady_compiler()
+        if replay.without_autocast:
+            wrap(torch.autocast, "__init__", _create_idle_autocast)
+        # The compiler would put neither float64 nor an idle autocast into its graphs.
+        if replay.without_compiler or replay.without_autocast or replay.variation.in_float64:
+            torch.compiler.set_stance("force_eager")
+        if not replay.across_frameworks:  # the other framework's dropout stays as it is
+            randomness.replace_dropout(self.dropout_rates)
+        randomness.draw_alike(on_cpu=replay.across_devices)
+        randomness.steady_loaders(seed)
+
+    def _create_scaler(self, original: Callable, scaler: Any, *given: Any, **named: Any) -> None:
+        original(scaler, *given, **named)
+        if scaler.is_enabled():
+            state = scaler.state_dict()
+            scaler.load_state_dict(state | {"scale": min(state["scale"], _HIGHEST_FIRST_SCALE)})
+
+    def _scale(self, original: Callable, scaler: Any, outputs: Any) -> Any:
+        if not is_capturing():
+            self._loss_scale = scaler.get_scale()
+        return original(scaler, outputs)
+
+    def _begin_pass(self, original: Callable, loader: Any) -> Any:
+        self._loader_batch_sizes.add(loader.batch_size or 0)
+        return original(loader)
+
+    def _backward(self, original: Callable, *arguments: Any, **keywords: Any) -> None:
+        if self._is_in_backward or is_capturing():
+            original(*arguments, **keywords)
+            return
+        loss = arguments[0] if arguments else keywords.get("tensors")
+        if isinstance(loss, tuple) and len(loss) == 1:
+            loss = loss[0]
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            self._losses.append(loss.detach().double() / self._loss_scale)
+        if isinstance(loss, Tensor) and loss.grad_fn and self._graphs_to_read:
+            self._graphs_to_read -= 1
+            self._dtypes |= private.read_graph(loss)[1]
+        self._is_in_backward = True
+        try:
+            original(*arguments, **keywords)
+        finally:
+            self._is_in_backward = False
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if self._promotion:
+            self._promotion.is_paused = True  # an optimiser's counters must stay as they are
+        if self._learning_rate is None and "lr" in optimizer.param_groups[0]:
+            self._learning_rate = _mean_learning_rate(optimizer)
+        weights = [weight for weight in parameters_of(optimizer) if weight.grad is not None]
+        if self.withholds_updates:
+            self.has_withheld = True
+            for weight in weights:
+                self._withheld.append((weight, weight.grad))
+                weight.grad = None
+        elif self.on_gradient and id(optimizer) in self._updated:
+            self.has_unforced_update = True
+        elif self.on_gradient:
+            self._updated.add(id(optimizer))
+            self._note_settings(optimizer)
+            # A fused optimiser is given its gradients still scaled.
+            scale = getattr(optimizer, "grad_scale", None)
+            for weight in weights:
+                self._exchange(weight, 1.0 if scale is None else float(scale))
+
+    def _exchange(self, weight: Tensor, scale: float) -> None:
+        assert self.on_gradient and weight.grad is not None
+        gradient = weight.grad.detach()
+        replacement = self.on_gradient(weight, gradient if scale == 1 else gradient / scale)
+        if replacement is None:
+            return
+        if gradient.layout == torch.strided:
+            gradient.copy_(torch.as_tensor(replacement)).mul_(scale)
+        else:
+            self.has_unforced_update = True
+
+    def _after_update(self, _: Optimizer) -> None:
+        if self._promotion:
+            self._promotion.is_paused = False
+        while self._withheld:
+            weight, gradient = self._withheld.pop()
+            weight.grad = gradient
+
+    def _note_settings(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            settings: Settings = {"optimiser": type(optimizer).__name__}
+            for name in _SETTINGS:
+                if group.get(name) is not None:
+                    settings[name] = _as_text(group[name])
+            for weight in group["params"]:
+                self.settings.setdefault(id(weight), settings)
+
+    def end_step(self) -> tuple[float | None, float | None]:
+        loss = sum(map(float, self._losses)) if self._losses else None
+        learning_rate = self._learning_rate
+        self._losses, self._learning_rate, self._updated = [], None, set()
+        return loss, learning_rate
+
+    def switch_tf32_off(self) -> list[str]:
+        if not torch.cuda.is_initialized():
+            return []
+        backends: Any = torch.backends
+        if backends.cuda.matmul.fp32_precision == "tf32":
+            self._tf32.append("matmul")
+        if backends.cudnn.conv.fp32_precision == "tf32":
+            self._tf32.append("cudnn")
+        # torch has two sets of switches, and raises an error if they disagree.
+        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = False
+        backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "ieee"
+        return self._tf32
+
+    def restore_tf32(self) -> None:
+        torch.backends.cuda.matmul.allow_tf32 = "matmul" in self._tf32
+        torch.backends.cudnn.allow_tf32 = "cudnn" in self._tf32
+
+    def lowest_precision(self) -> str:
+        return max(self._dtypes & ROUNDING.keys(), key=ROUNDING.__getitem__)
+
+    def random_state(self) -> bytes:
+        # Batches of another size get other augmentations.
+        state = torch.get_rng_state().numpy().tobytes() + str(self._loader_batch_sizes).encode()
+        if torch.cuda.is_initialized():
+            drawn = torch.cuda.default_generators[torch.cuda.current_device()].get_offset()
+            state += str(drawn or "").encode()
+        return state
+
+    def compute_in_float64(self, tensors: list[Any]) -> bool:
+        for tensor in tensors:
+            gradient, tensor.grad = tensor.grad, None
+            tensor.data = tensor.data.double()
+            tensor.grad = None if gradient is None else gradient.double()
+        self._promotion = _PromoteToFloat64()
+        self._promotion.__enter__()
+        return True
+
+
+def _create_idle_autocast(
+    original: Callable, autocast: Any, device_type: str, *_: Any, **__: Any
+) -> None:
+    original(autocast, device_type, enabled=False)
+
+
+def _mean_learning_rate(optimizer: Optimizer) -> float:
+    """Over all its numbers, so that it does not matter how they are grouped."""
+    total, count = 0.0, 0
+    for group in optimizer.param_groups:
+        size = sum(weight.numel() for weight in group["params"] if weight.requires_grad)
+        total, count = total + size * float(group["lr"] or 0), count + size
+    return total / max(count, 1)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_as_text, value))})"
+    is_number = isinstance(value, int | float | Tensor) and not isinstance(value, bool)
+    return f"{float(value):.5g}" if is_number else str(value)
+
+
+class _PromoteToFloat64(TorchFunctionMode):
+    """Where an operator is given a float64 tensor, its other floating tensors are converted."""
+
+    is_paused = False
+    _LEFT_ALONE = ("to", "type_as", "copy_", "__set__", "__get__", "backward", "grad")
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if self.is_paused or name in self._LEFT_ALONE or not _has_float64([args, kwargs]):
+            return function(*args, **kwargs)
+        is_in_place = name.startswith(("__i", "__setitem")) or name.removesuffix("__")[-1:] == "_"
+        kept = 1 if is_in_place else 0
+        return function(*args[:kept], *_promoted(args[kept:]), **_promoted(kwargs))
+
+
+def _has_float64(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype == torch.float64
+    if type(value) in (list, tuple, dict):
+        return any(map(_has_float64, value.values() if isinstance(value, dict) else value))
+    return False
+
+
+def _promoted(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.is_floating_point() else value
+    if type(value) is dict:
+        return {name: _promoted(member) for name, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_promoted, value))
+    return value

@@ -1,0 +1,163 @@
+"""Makes two versions of a torch program see the same random numbers, as far as that can be done.
+
+Another device, `torch.compile`, accumulation and channels-last all draw other dropout masks from
+one seed, and a loader's processes draw other augmentations.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import RandomSampler
+
+from benchbed.backends.torch import private
+from benchbed.backends.torch.patching import wrap
+
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_FACTORIES = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like")
+_FILLERS = ("normal_", "uniform_", "bernoulli_")
+
+
+def replace_dropout(rates: set[float]) -> None:
+    """Dropout scales its input by a factor that depends on its rate, and draws no mask.
+
+    So a changed rate still changes the gradients. The rates in use are added to `rates`.
+    """
+
+    @torch.compiler.assume_constant_result  # so the compiler calls it, and the rate is noted
+    def factor(rate: float) -> float:
+        rates.add(round(float(rate), 6))
+        return 1 - rate / 2
+
+    def dropout(values: Tensor, p: float, train: bool) -> Tensor:
+        return values * factor(p) if train and p else values
+
+    def dropout_in_place(values: Tensor, p: float, train: bool) -> Tensor:
+        return values.mul_(factor(p)) if train and p else values
+
+    def recurrent(original: Callable, *given: Any) -> Any:
+        arguments = list(given)
+        at = 2 if isinstance(arguments[3], bool) else 3  # a packed sequence has one more argument
+        weights, _, layers, rate, trains, is_bidirectional = arguments[at : at + 6]
+        if trains and rate and layers > 1:
+            # Scaling a layer's input is the same as scaling the first of its weights.
+            directions = 2 if is_bidirectional else 1
+            group = len(weights) // (layers * directions)
+            arguments[at] = scaled = list(weights)
+            for index in range(group * directions, len(weights), group):
+                scaled[index] = weights[index] * factor(rate)
+        arguments[at + 3] = 0.0
+        return original(*arguments)
+
+    operators = private.native_functions()
+    for name in _DROPOUTS:
+        setattr(operators, name, dropout)
+        setattr(operators, f"{name}_", dropout_in_place)
+    for name in _RECURRENT:
+        wrap(operators, name, recurrent)
+    functional.scaled_dot_product_attention = _with_dropout_outside(
+        functional.scaled_dot_product_attention
+    )
+
+
+def _with_dropout_outside(attention: Callable) -> Callable:
+    def attend(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        *others: Any,
+        **keywords: Any,
+    ) -> Tensor:
+        attended = attention(query, key, value, attn_mask, 0.0, *others, **keywords)
+        return functional.dropout(attended, dropout_p)
+
+    return attend
+
+
+def draw_alike(on_cpu: bool) -> None:
+    """Draw in float32 what is wanted in float64, and with `on_cpu` draw on the CPU."""
+
+    def stand_in(device: torch.device, dtype: torch.dtype | None) -> dict[str, Any]:
+        changes: dict[str, Any] = {}
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return changes
+        if on_cpu and device.type == "cuda":
+            changes["device"] = "cpu"
+        if dtype == torch.float64:
+            changes["dtype"] = torch.float32
+        return changes
+
+    def make(original: Callable, *arguments: Any, **keywords: Any) -> Tensor:
+        like = arguments[0] if arguments and isinstance(arguments[0], Tensor) else None
+        usual = torch.get_default_device() if like is None else like.device
+        device = torch.device(keywords.get("device") or usual)
+        dtype = keywords.get("dtype") or (None if like is None else like.dtype)
+        changes = stand_in(device, dtype)
+        if not changes or keywords.get("generator") or "out" in keywords:
+            return original(*arguments, **keywords)
+        requires_grad = keywords.pop("requires_grad", False)
+        drawn = original(*arguments, **keywords | changes)
+        return drawn.to(device=device, dtype=dtype).requires_grad_(requires_grad)
+
+    def fill(original: Callable, tensor: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        changes = stand_in(tensor.device, tensor.dtype)
+        has_tensors = any(isinstance(argument, Tensor) for argument in arguments)
+        if not changes or has_tensors or keywords.get("generator"):
+            return original(tensor, *arguments, **keywords)
+        return tensor.copy_(original(torch.empty_like(tensor, **changes), *arguments, **keywords))
+
+    for name in _FACTORIES:
+        _wrap_outside_compiler(torch, name, make)
+    for name in _FILLERS:
+        _wrap_outside_compiler(Tensor, name, fill)
+
+
+def _wrap_outside_compiler(owner: Any, name: str, handler: Callable) -> None:
+    original = getattr(owner, name)
+
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(*arguments, **keywords)
+        return handler(original, *arguments, **keywords)
+
+    setattr(owner, name, wrapper)
+
+
+def steady_loaders(seed: int) -> None:
+    """A shuffle depends on its pass alone, and a batch's augmentations on its indices alone."""
+
+    def shuffle(original: Callable, sampler: Any) -> Iterator[int]:
+        if sampler.generator is None:
+            sampler.generator = torch.Generator().manual_seed(seed)
+        return original(sampler)
+
+    def fetch(original: Callable, fetcher: Any, indices: Any) -> Any:
+        if not (isinstance(indices, list) and indices and isinstance(indices[0], int)):
+            return original(fetcher, indices)
+        with _seeded(hash((seed, indices[0], indices[-1])) % 2**32):
+            return original(fetcher, indices)
+
+    wrap(RandomSampler, "__iter__", shuffle)
+    wrap(private.batch_fetcher(), "fetch", fetch)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,0 +1,127 @@
+"""What is needed to say whether two versions of a user's code do the same training.
+
+One run of the baseline, the leader, saves its starting weights and its first gradients. Each other
+run follows it: it starts from those weights, and measures its distance from the leader.
+"""
+
+from enum import StrEnum
+
+import msgspec
+
+# The largest relative error of rounding one number.
+ROUNDING = {
+    "float64": 2.0**-53,
+    "float32": 2.0**-24,
+    "tf32": 2.0**-11,
+    "float16": 2.0**-11,
+    "bfloat16": 2.0**-8,
+}
+NOT_FINITE = 1e30  # stands for a NaN or an infinity, which JSON lacks
+
+
+class Training(StrEnum):
+    SAME = "same"
+    CLOSE = "close"
+    DIFFERENT = "different"
+    UNKNOWN = "unknown"
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    verdict: Training
+    note: str
+    baseline: str | None = None  # the id of the case that it was compared with
+
+
+class Symptoms(msgspec.Struct, kw_only=True):
+    """Signs of a silent bug, seen in a few untimed steps. The lists hold names."""
+
+    optimizers: int = 0
+    never_cleared: list[str] = []  # tensors whose gradients
+    zero_gradients: list[str] = []
+    without_optimizer: list[str] = []
+    in_eval_mode: list[str] = []  # layers
+    scaler_updates: int = 0  # that a gradient scaler was asked for
+    scaler_skips: int = 0
+
+
+class WeightInfo(msgspec.Struct, array_like=True):
+    shape: list[int]
+    norm: float  # at the start
+    dtype: str
+    is_state: bool  # such as a running mean, which no optimiser moves
+
+
+class Reading(msgspec.Struct, array_like=True):
+    """One tensor's gradient, update or output in one step."""
+
+    norm: float
+    distance: float = 0.0  # from the leader's
+    scale: float = 1.0  # the multiple of the leader's that comes closest to it
+
+
+class StepReadings(msgspec.Struct):
+    number: int
+    gradients: dict[str, Reading] = {}
+    updates: dict[str, Reading] = {}
+    outputs: dict[str, Reading] = {}  # of a step that only predicts
+
+
+class Start(StrEnum):
+    """How a follower's starting weights relate to the leader's."""
+
+    SAME = "same"
+    COPIED = "copied"
+    OWN = "own"  # they differ, and were not or could not be replaced
+
+
+Settings = dict[str, str]  # an optimiser's class and hyperparameters, as text
+
+
+class Trace(msgspec.Struct, kw_only=True):
+    """What one run showed. A follower's tensors have the leader's names, if they can be paired."""
+
+    trains: bool = True
+    first_step: int = 1  # that was recorded. A script takes some steps before its model is known
+    starts_late: bool = False  # those steps changed the weights
+    weights: dict[str, WeightInfo] = {}
+    is_paired: bool = True
+    start: Start = Start.SAME
+    steps: list[StepReadings] = []  # the first few
+    # Whether each of those updates was computed from the leader's gradients.
+    used_leaders_gradients: bool = False
+    skipped_updates: bool = False  # in those steps, by a gradient scaler
+    settings: dict[str, Settings] = {}  # by tensor
+    dropout_rates: list[float] = []
+    draws: list[int] = []  # digests of the random generators' states, after building and each step
+    precision: str | None = "float32"  # the lowest in use. None if the framework does not show it
+    allows_tf32: list[str] = []  # in these kinds of operator
+    watched: str | None = None  # the tensor of `update_sizes`
+    # For every step, from `first_step` on:
+    losses: list[float] = []
+    learning_rates: list[float | None] = []
+    update_sizes: list[float | None] = []
+
+
+class Variation(msgspec.Struct, frozen=True, kw_only=True):
+    """A harmless change to the baseline, which shows how much an honest version may differ."""
+
+    in_float64: bool = False
+    weight_noise: float = 0.0  # relative, on the starting weights
+    noise_seed: int = 0
+    seed_offset: int = 0
+    keeps_own_start: bool = False
+    takes_curve: bool = True
+
+
+class Replay(msgspec.Struct, kw_only=True):
+    """How to record one run."""
+
+    folder: str  # for the leader's arrays
+    leader: Trace | None = None  # None for the leader itself
+    is_candidate: bool = False  # a follower is that, or else a variation of the baseline
+    variation: Variation = Variation()
+    curve_seconds: float = 0.0  # for which the leader goes on after the first steps
+    across_devices: bool = False
+    across_frameworks: bool = False
+    without_compiler: bool = False
+    without_autocast: bool = False

@@ -1,0 +1,126 @@
+"""Versions of one training: honest ones, altered ones, and some with a silent bug."""
+
+import numpy as np
+
+import benchbed
+
+ROWS, FEATURES, CLASSES = 64, 12, 4
+
+
+@benchbed.subject(backend="torch", batch_size=16, variant="plain")
+def torch_model(batch_size, variant):
+    import torch
+    from torch import nn
+    from torch.utils.data import DataLoader, TensorDataset
+
+    changes = set(variant.split("+"))
+    inputs = torch.randn(ROWS, FEATURES)
+    data = TensorDataset(inputs, inputs[:, :CLASSES].argmax(1))
+    if "other start" in changes:
+        torch.rand(1)
+    width = 48 if "wider" in changes else 32
+    norm = nn.BatchNorm1d(width) if "batch norm" in changes else nn.LayerNorm(width)
+    dropout = nn.Dropout(0.5 if "more dropout" in changes else 0.2)
+    model = nn.Sequential(
+        nn.Linear(FEATURES, width), norm, nn.ReLU(), dropout, nn.Linear(width, CLASSES)
+    )
+    model[0].requires_grad_("frozen" not in changes)
+    model[0].weight.data *= 3 if "larger start" in changes else 1
+    model.train("eval" not in changes)
+    if "frozen norm" in changes:
+        norm.requires_grad_(False).eval()
+    optimizer = torch.optim.AdamW(
+        model[:-1].parameters() if "forgotten head" in changes else model.parameters(),
+        lr=0.01,
+        eps=1e-4 if "epsilon" in changes else 1e-8,
+        weight_decay=0.0 if "no decay" in changes else 0.01,
+        fused="fused" in changes or None,
+    )
+    decay_step = 8 if "early decay" in changes else 12
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [decay_step])
+    scaler = torch.amp.GradScaler("cpu", enabled=bool(changes & {"scaler", "overflow"}))
+    forward = torch.compile(model, backend="aot_eager") if "compiled" in changes else model
+    parts = 4 if changes & {"accumulation", "undivided"} else 1
+    factor = {"undivided": 1, "ascent": -1, "zero": 0}.get(variant, 1 / parts)
+
+    def step(batch):
+        inputs, labels = (part[:-2] for part in batch) if "dropped rows" in changes else batch
+        if "other noise" in changes:
+            torch.rand(1)
+        if changes & {"noise", "other noise"}:
+            inputs = inputs + torch.randn_like(inputs)
+        if "late fault" in changes and schedule.last_epoch >= 10:
+            labels = labels.roll(1)
+        if "stale" not in changes:
+            optimizer.zero_grad(set_to_none="zeroed in place" not in changes)
+        for some, their_labels in zip(inputs.chunk(parts), labels.chunk(parts), strict=True):
+            with torch.autocast("cpu", torch.bfloat16, enabled="bfloat16" in changes):
+                loss = nn.functional.cross_entropy(forward(some), their_labels)
+            scaler.scale(factor * loss).backward()
+        if "overflow" in changes and schedule.last_epoch % 2:
+            model[0].bias.grad[0] = float("inf")
+        scaler.step(optimizer)
+        scaler.update(1024.0)
+        schedule.step()
+        return loss
+
+    return benchbed.Step(step, model, batches=DataLoader(data, batch_size, shuffle=True))
+
+
+def regression(start_seed=0):
+    inputs = np.random.default_rng(1).normal(size=(ROWS, FEATURES)).astype("float32")
+    start = np.random.default_rng(start_seed).normal(size=FEATURES).astype("float32")
+    return inputs, inputs[:, 0], start
+
+
+@benchbed.subject(backend="numpy", variant="plain")
+def numpy_port(variant):
+    inputs, targets, weight = regression(2 if variant == "other start" else 0)
+    rate = 0.06 if variant == "faster rate" else 0.05
+
+    def step():
+        errors = inputs @ weight - targets
+        weight[...] -= rate * 2 * (inputs.T @ errors) / ROWS
+        return np.mean(errors**2) * (ROWS if variant == "sum" else 1)
+
+    return benchbed.Step(step, [weight], samples=ROWS)
+
+
+@benchbed.subject(backend="jax", variant="plain")
+def jax_port(variant):
+    import jax
+
+    inputs, targets, start = regression()
+    state = {"weight": jax.numpy.asarray(start), "steps": 0}
+    dtype = "bfloat16" if variant == "bfloat16" else "float32"
+
+    @jax.jit
+    @jax.value_and_grad
+    def gradient(weight):
+        outputs = jax.numpy.asarray(inputs, dtype) @ weight.astype(dtype)
+        return ((outputs.astype("float32") - targets) ** 2).mean()
+
+    def step():
+        loss, slope = gradient(state["weight"])
+        state["steps"] += 1
+        has_decayed = variant == "early decay" and state["steps"] > 8
+        state["weight"] -= (0.025 if has_decayed else 0.05) * slope
+        return loss
+
+    return benchbed.Step(step, lambda: state, samples=ROWS)
+
+
+@benchbed.subject(backend="numpy", batch_size=8, result="accuracy")
+def scored(batch_size, result):
+    """Its accuracy reaches 1 after five passes."""
+    seen = np.zeros(1)
+
+    def step(batch):
+        seen[...] += len(batch)
+        return 1 / seen[0]
+
+    def score():
+        return {"accuracy": min(1, seen[0] / 8000), "percent": 97.0, "nothing": None}[result]
+
+    batches = list(np.zeros((1600 // batch_size, batch_size, 2)))
+    return benchbed.Step(step, [seen], batches=batches, score=score, samples=len)

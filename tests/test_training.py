@@ -1,0 +1,188 @@
+"""Whether two versions do the same training."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, cli, needs
+from hypothesis import given
+from hypothesis import strategies as st
+
+import benchbed
+import benchbed.plot
+from benchbed.subjects.equivalence.curves import first_gap
+from benchbed.supervisor.host import Host
+from benchbed.supervisor.training import Baseline, Version
+from benchbed.sweep.options import read_sweep
+from benchbed.sweep.plan import plan
+
+FILE = ROOT / "tests/planted_trainings.py"
+SCRIPT = ["python", ROOT / "tests/scripts/versions.py", "{variant}"]
+FLAGS = {"device": "cpu", "threads": 1, "rounds": 1, "seconds": 0.02}
+QUICK = FLAGS | {"stats": False}
+
+
+def assert_verdicts(subject, expected, base="plain", **options):
+    """`expected` gives each variant's verdict, and some words of its note."""
+    sweep = read_sweep(subject, QUICK | {"variant": [base, *expected]} | options)
+    with Host(sweep) as host:
+        first, *others = plan(host)
+        with Baseline(Version(host, first), seconds=0.1) as baseline:
+            found = {one.axes["variant"]: baseline.compare(Version(host, one)) for one in others}
+    for variant, (verdict, words) in expected.items():
+        assert found[variant].verdict == verdict, (variant, found[variant].note)
+        assert words in found[variant].note, variant
+
+
+@needs("torch")
+def test_honest_changes_train_the_same():
+    expected = {
+        "fused": ("same", "gradients and updates agree in steps 1 to 5, and the loss curves"),
+        "compiled": ("same", ""),
+        "accumulation": ("same", "loss curves"),
+        "scaler+fused": ("same", ""),
+        "other start": ("same", "it was given the baseline's"),
+        "bfloat16": ("close", "no more than bfloat16 explains"),
+    }
+    assert_verdicts(f"{FILE}:torch_model", expected)
+
+
+@needs("torch")
+def test_altered_training_is_named_with_its_cause():
+    causes = {
+        "undivided": "Every gradient is 4 times as large.",
+        "ascent": "Every gradient has the opposite sign.",
+        "frozen": "these 2 tensors no longer train: 0.weight, 0.bias.",
+        "epsilon": "The gradients agree and the updates do not, so look at the optimiser.",
+        "no decay": "weight_decay is 0 against 0.01",
+        "stale": "At step 2, the gradient of",
+        "dropped rows": "At step 1, the gradient of",
+        "more dropout": "Dropout is at 0.5, and in the baseline it is at 0.2.",
+        "early decay": "At step 9, the learning rate is 0.001 against 0.01",
+        "late fault": "At step 11, the loss is",
+        "wider": "another model, with 916 parameters against 612",
+        "larger start": "initialised differently: 0.weight",
+    }
+    expected = {variant: ("different", words) for variant, words in causes.items()}
+    assert_verdicts(f"{FILE}:torch_model", expected)
+
+
+@needs("torch")
+def test_a_lower_precision_does_not_hide_a_fault_under_batch_norm():
+    expected = {
+        "batch norm+bfloat16": ("close", "Without autocast, the first steps are the same."),
+        "batch norm+bfloat16+dropped rows": ("different", "At step 1"),
+    }
+    assert_verdicts(f"{FILE}:torch_model", expected, base="batch norm")
+
+
+@needs("torch")
+def test_other_random_numbers_are_not_taken_for_other_training():
+    expected = {
+        "noise+fused": ("same", ""),
+        "other noise": ("unknown", "draw different random numbers"),
+        "noise+overflow": ("unknown", "scaler skips"),
+    }
+    assert_verdicts(f"{FILE}:torch_model", expected, base="noise")
+
+
+@needs("torch")
+def test_versions_of_a_script():
+    expected = {
+        "worker": ("same", "steps 3 to 7"),
+        "other-start": ("same", "it was given the baseline's"),
+        "doubled": ("different", "Every gradient is 2 times as large."),
+    }
+    assert_verdicts(benchbed.script(SCRIPT), expected, backend="torch")
+    expected = {"gan+other-start": ("same", ""), "gan+rate": ("different", "lr is 0.2 against 0.1")}
+    assert_verdicts(benchbed.script(SCRIPT), expected, base="gan", backend="torch")
+
+
+@needs("jax")
+def test_jax_is_compared_by_its_updates():
+    expected = {
+        "copy": ("same", "The updates agree"),
+        "bfloat16": ("close", "bfloat16"),
+        "early decay": ("different", "At step "),
+    }
+    assert_verdicts(f"{FILE}:jax_port", expected)
+
+
+def test_a_scaled_loss_is_no_verdict_where_gradients_cannot_be_seen():
+    expected = {"sum": ("unknown", "64 times"), "faster rate": ("different", "1.2 times as large")}
+    assert_verdicts(f"{FILE}:numpy_port", expected)
+
+
+@needs("jax")
+def test_ports_are_ranked_against_each_other_with_a_verdict():
+    Path("ports.py").write_text("""
+import benchbed
+import planted_trainings
+
+@benchbed.subject(backend="jax")
+def original():
+    return planted_trainings.jax_port("plain")
+
+@benchbed.subject(backend="numpy", variant=["plain", "faster rate", "sum", "other start"])
+def port(variant):
+    return planted_trainings.numpy_port(variant)
+""")
+    done = cli("run", "ports.py", baseline="subject=original", out="run", **FLAGS)
+    ports = benchbed.load("run").query("subject == 'port'")
+    assert list(ports.training) == ["same", "different", "different", "unknown"]
+    assert "start from different weights" in list(ports.training_note)[-1]
+    assert ports.speedup.notna().all()
+    assert re.search(
+        r"sum is [\d.]+ times as fast \(no interval\), but it trains diff", done.stdout
+    )
+
+
+def test_a_run_stores_its_verdicts_and_never_crowns_other_training_in_silence():
+    options = FLAGS | {"set": "variant=plain,copy,faster rate", "out": "run"}
+    done = cli("run", f"{FILE}:numpy_port", baseline="variant=plain", **options)
+    assert "Verified: 1 by a baseline that trains alike. Each of 2 ran on the CPU" in done.stdout
+    summary = done.stdout.partition("\n\n")[0]
+    for clause in re.split(r"[;\n]", summary):
+        assert "faster rate" not in clause or "but it trains differently" in clause
+    header = cli("show", "run", format="csv").stdout.partition("\n")[0]
+    assert header.endswith(",description,training,training_note")
+    assert list(benchbed.load("run").training.fillna("")) == ["", "same", "different"]
+    assert Path("run/loss.png").exists()
+
+    elsewhere = benchbed.load("run", baseline={"variant": "copy"})
+    assert list(elsewhere.training.fillna("")) == ["unknown", "", "unknown"]
+    lines = benchbed.plot.loss(elsewhere.query("variant != 'copy'")).axes[0].lines
+    assert len(lines) == 2 and lines[0].get_ydata()[0] > 10 * lines[0].get_ydata()[-1]
+
+
+def test_without_a_baseline_nothing_is_called_verified():
+    done = cli("run", f"{FILE}:numpy_port", set="variant=plain,sum", **FLAGS)
+    assert "verified" not in done.stdout.lower()
+    assert "ran on the CPU, stayed finite, and changed its weights" in done.stdout
+    assert "add --baseline variant=plain" in done.stdout
+
+
+@pytest.mark.parametrize(("variant", "code"), [("copy", 0), ("faster rate", 1)])
+def test_verify_fails_on_other_training(variant, code):
+    options = {"set": f"variant=plain,{variant}", "baseline": "variant=plain", "device": "cpu"}
+    done = cli("verify", f"{FILE}:numpy_port", format="json", **options)
+    base, other = json.loads(done.stdout)
+    assert (done.returncode, other["training"]) == (code, "different" if code else "same")
+    assert (base["training"], base["trainable_parameters"], base["frozen_parameters"]) == (
+        None,
+        12,
+        0,
+    )
+    assert base["first_loss"] > 10 * base["last_loss"]
+
+
+@given(st.integers(0, 2**32), st.integers(10, 80))
+def test_a_curve_may_drift_as_far_as_its_yardstick_does(seed, start):
+    random = np.random.default_rng(seed)
+    base = np.exp(-np.arange(100) / 50)
+    honest, yardstick = base + 1e-3 * random.normal(size=(2, 100)) * np.arange(100) / 10
+    assert first_gap(base, honest, [yardstick], floor=1e-3) is None
+    shifted = honest + 0.5 * (np.arange(100) >= start)
+    assert first_gap(base, shifted, [yardstick], floor=1e-3).index == start
