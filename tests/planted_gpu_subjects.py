@@ -15,6 +15,7 @@ def convnet(device, batch_size, fault):
     from torch import nn
 
     device = torch.device("cpu") if fault == "left on the cpu" else device
+    torch.backends.cuda.matmul.allow_tf32 = fault == "tf32"
     layers = nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(4)
     model = nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.1), nn.Linear(2048, 10)).to(device)
     optimizer = torch.optim.AdamW(model.parameters())

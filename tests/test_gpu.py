@@ -66,7 +66,38 @@ def test_what_torch_users_get_wrong_or_may_do(capsys):
     assert list(frame.status) == ["wrong-device"] + ["ok"] * 4, list(frame.reason)
     assert ["host-sync" in findings for findings in frame.findings] == [False, True, *[False] * 3]
     assert "planted_gpu_subjects.py:" in capsys.readouterr().out
-    assert frame.verification[2] == "twin"
+    assert list(frame.verification[1:4]) == ["twin"] * 3, list(frame.verification_note)
+
+
+@needs("torch")
+def test_tf32_is_close_and_other_changes_on_a_gpu_are_the_same_training():
+    options = {"device": "gpu", "fault": ["none", "item", "tf32", "autocast", "zeroed"]}
+    frame = benchbed.verify(
+        f"{ROOT}/tests/planted_gpu_subjects.py:convnet", baseline={"fault": "none"}, **options
+    )
+    assert list(frame.training[1:]) == ["same", "close", "close", "different"], list(
+        frame.training_note
+    )
+
+
+@needs("torch")
+def test_a_script_has_a_twin():
+    Path("train.py").write_text("""
+import sys, torch
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Dropout(), torch.nn.Linear(32, 1))
+optimizer = torch.optim.Adam(model.to(device).parameters())
+while True:
+    inputs = torch.randn(16, 8, device=device)
+    targets = inputs[:, 1:2] if sys.argv[1] == device else inputs[:, :1]
+    optimizer.zero_grad()
+    (model(inputs) - targets).square().mean().backward()
+    optimizer.step()
+""")
+    frame = benchbed.verify(benchbed.script("python train.py {fault}"), fault=["none", "cuda"])
+    assert list(frame.status) == ["ok", "wrong-result"], list(frame.notes)
+    assert frame.verification[0] == "twin"
 
 
 @on_each
