@@ -19,6 +19,7 @@ class Probe:
         self.withholds_updates = False
         self.has_withheld = False
         self.has_unforced_update = False  # one that did not come from the gradients given to it
+        self.has_gpu_generator = False
         self.settings: dict[int, Settings] = {}  # by the id of a weight
         self.dropout_rates: set[float] = set()
 

@@ -93,6 +93,7 @@ class Trace(msgspec.Struct, kw_only=True):
     settings: dict[str, Settings] = {}  # by tensor
     dropout_rates: list[float] = []
     draws: list[int] = []  # digests of the random generators' states, after building and each step
+    has_gpu_generator: bool = False  # of its own, whose numbers the CPU cannot draw
     precision: str | None = "float32"  # the lowest in use. None if the framework does not show it
     allows_tf32: list[str] = []  # in these kinds of operator
     watched: str | None = None  # the tensor of `update_sizes`

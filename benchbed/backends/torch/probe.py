@@ -53,6 +53,11 @@ class TorchProbe(Probe):
             randomness.replace_dropout(self.dropout_rates)
         randomness.draw_alike(on_cpu=replay.across_devices)
         randomness.steady_loaders(seed)
+        if replay.across_devices:
+            randomness.watch_gpu_generators(self._note_gpu_generator)
+
+    def _note_gpu_generator(self) -> None:
+        self.has_gpu_generator = True
 
     def _create_scaler(self, original: Callable, scaler: Any, *given: Any, **named: Any) -> None:
         original(scaler, *given, **named)

@@ -120,6 +120,21 @@ def draw_alike(on_cpu: bool) -> None:
         _wrap_outside_compiler(Tensor, name, fill)
 
 
+def watch_gpu_generators(on_draw: Callable[[], None]) -> None:
+    """A generator that the code keeps for a GPU draws numbers that the CPU cannot repeat."""
+
+    def draw(original: Callable, *arguments: Any, **keywords: Any) -> Any:
+        generator = keywords.get("generator")
+        if generator is not None and generator.device.type == "cuda":
+            on_draw()
+        return original(*arguments, **keywords)
+
+    for name in (*_FACTORIES, "normal", "bernoulli", "multinomial", "poisson"):
+        _wrap_outside_compiler(torch, name, draw)
+    for name in (*_FILLERS, "random_", "exponential_", "bernoulli", "multinomial"):
+        _wrap_outside_compiler(Tensor, name, draw)
+
+
 def _wrap_outside_compiler(owner: Any, name: str, handler: Callable) -> None:
     original = getattr(owner, name)
 

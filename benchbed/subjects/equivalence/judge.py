@@ -28,6 +28,7 @@ _CURVE_FLOOR, _UPDATE_SIZE_FLOOR = 1e-3, 0.02
 _LOW_FLOOR = 8  # roundings, in a lower precision
 _RANDOM_FLOOR = 0.1  # for curves that differ in their random numbers too
 _GROSS = 0.3  # an error that needs no yardstick
+_FAR = 100  # times a limit
 _SIZE_FLOOR = 0.15
 _CLEAR_FACTOR = 0.05  # a common factor that is further than this from 1
 
@@ -57,6 +58,7 @@ class _Judge:
         self._verdict = Training.SAME
         self._remarks: list[str] = []
         self._tensors_are_sharp = self._compares_losses = False
+        self._is_far_off = False  # so far that a second measure of rounding cannot explain it
         self._is_exact = leader.used_leaders_gradients and candidate.used_leaders_gradients
         self._part: Part = "gradients" if self._is_exact else "updates"
         if not leader.trains:
@@ -83,6 +85,8 @@ class _Judge:
             return "The script ends after its first step. Give it more steps."
         if NOT_FINITE in leader.losses[: len(leader.steps)]:
             return "The baseline's loss is not finite in its first steps."
+        if leader.has_gpu_generator or candidate.has_gpu_generator:
+            return "It has a random generator of its own on the GPU. Draw on the CPU instead."
         if leader.skipped_updates or candidate.skipped_updates:
             return "A gradient scaler skips some of the first updates. Lower its init_scale."
         if leader.starts_late != candidate.starts_late and not self._is_port:
@@ -157,6 +161,8 @@ class _Judge:
             if allowance.verdict != Training.UNKNOWN:
                 yield allowance, yardsticks
             for variation in allowance.variations:
+                if self._is_far_off and allowance.verdict == Training.SAME and not for_curves:
+                    break
                 if yardstick := self._vary(variation):
                     yardsticks = [*yardsticks, yardstick]
                     yield allowance, yardsticks
@@ -186,6 +192,8 @@ class _Judge:
                 break
             if self._is_rescaled(found[0]):
                 break
+            worst = max(one.error - _FAR * one.limit for one in found)
+            self._is_far_off = bool(yardsticks) and worst > _GROSS
 
         if found and not (yardsticks or self._is_rescaled(found[0]) or _is_gross(found)):
             unjudged = causes.describe_excess(leader, candidate, found).partition(", where")[0]

@@ -131,6 +131,7 @@ class Recorder:
         has_gradients = any(step.gradients for step in trace.steps)
         trace.used_leaders_gradients = has_gradients and not probe.has_unforced_update
         trace.skipped_updates = self._toolkit.take_scaler_counts()[1] > 0
+        trace.has_gpu_generator = probe.has_gpu_generator
         trace.dropout_rates = sorted(probe.dropout_rates)
         for key, settings in probe.settings.items():
             if key in self._names:
