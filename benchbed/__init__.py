@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from benchbed import backends, plot
     from benchbed.api import (
         compare,
+        faster,
         load,
         load_epochs,
         load_samples,
@@ -26,6 +27,7 @@ __all__ = [
     "Step",
     "backends",
     "compare",
+    "faster",
     "load",
     "load_epochs",
     "load_samples",

@@ -20,6 +20,8 @@ from benchbed.diagnose.profile import profile_case, profile_memory
 from benchbed.diagnose.verify import verify_sweep
 from benchbed.regression.compare import compare_runs
 from benchbed.search import runner as search
+from benchbed.search.lever_answer import lever_answer, lever_rows
+from benchbed.search.levers import search_levers
 from benchbed.search.tries import Tuning
 from benchbed.spec import BenchbedError, Case
 from benchbed.spec.case import AXES
@@ -188,6 +190,56 @@ def tuning_columns(found: list[tuple[Case, Tuning]]) -> list[dict[str, Any]]:
         | {axis: value for axis, value in row.axes.items() if axis != "batch_size"}
         for row, (_, tuning) in zip(rows, found, strict=True)
     ]
+
+
+def faster(
+    sweep: Source = None, *, out: PathLike | None = None, resume: bool = False, **options: Any
+) -> "DataFrame":
+    """Search for levers that make your training faster and leave it unchanged, and print them.
+
+    Parameters
+    ----------
+    sweep : function, script or path
+        A function under `@benchbed.subject`, a `benchbed.script`, or a file of those.
+    out : path, optional
+        The folder for the run. The default is a new one under `results/`.
+    resume : bool, default False
+        Go on with the search in `out`.
+    **options
+        The axes of `run`, with one value each. `budget` is the seconds for the search, by default
+        300. `levers` limits it to the levers that you name.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each combination that was tried, fastest first, with `levers`, `speedup`,
+        `training`, the `lines` to add, and `recommended`, which is true for one row at most.
+        `attrs["path"]` is the run's folder.
+
+    Examples
+    --------
+    >>> tried = benchbed.faster(benchbed.script("python train.py"), budget=120)
+    >>> tried.query("recommended").lines
+    """
+    folder = RunFolder.at(out, resume)
+    try:
+        answer, rows = faster_into(folder, sweep, options, resume)
+    except CaseFailed as failure:
+        raise BenchbedError(failure.reason) from None
+    print(answer)
+    return to_frame(rows, path=str(folder.path))
+
+
+def faster_into(
+    folder: RunFolder, file: Source, options: dict[str, Any], resume: bool
+) -> tuple[str, list[dict[str, Any]]]:
+    """The answer in words, and the rows."""
+    found = search_levers(read_sweep(file, options, _stored(folder, file, resume)), folder, resume)
+    from benchbed.views import canvas, levers, tables
+
+    rows = lever_rows(found)
+    folder.write("levers.png", canvas.figure_png(levers.draw_levers(rows)))
+    return tables.text_sections(lever_answer(found)), rows
 
 
 def report(

@@ -13,6 +13,7 @@ from benchbed.analysis.row import Row
 from benchbed.spec import BenchbedError
 from benchbed.views import charts
 from benchbed.views.canvas import draw
+from benchbed.views.levers import draw_levers
 
 __all__ = [
     "accuracy",
@@ -21,6 +22,7 @@ __all__ = [
     "gc",
     "gpu_speedup",
     "latency",
+    "levers",
     "loss",
     "memory",
     "payback",
@@ -333,9 +335,35 @@ def loss(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
     return draw(charts.LOSS, charts.loss_points(rows), ax)
 
 
+def levers(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Plot the speed-up of each combination of levers that was tried.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.faster`.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.levers(benchbed.faster(train))
+    """
+    if "recommended" not in frame:
+        raise BenchbedError("this plot needs the rows of benchbed.faster")
+    return draw_levers(_records(frame), ax)
+
+
+def _records(frame: pd.DataFrame) -> list:
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
 def _rows(frame: pd.DataFrame) -> list[Row]:
-    records = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    return list(map(Row.from_columns, records))
+    return list(map(Row.from_columns, _records(frame)))
 
 
 def _epoch_rows(frame: pd.DataFrame) -> list[Row]:

@@ -1,8 +1,11 @@
 """Versions of one training: honest ones, altered ones, and some with a silent bug."""
 
+import time
+
 import numpy as np
 
 import benchbed
+from benchbed.spec.levers import Lever
 
 ROWS, FEATURES, CLASSES = 64, 12, 4
 
@@ -124,3 +127,53 @@ def scored(batch_size, result):
 
     batches = list(np.zeros((1600 // batch_size, batch_size, 2)))
     return benchbed.Step(step, [seen], batches=batches, score=score, samples=len)
+
+
+@benchbed.subject(backend="torch", loading_s=0.0)
+def sleepy(loading_s):
+    """Its time goes to sleeps: one for each row that is loaded, and one for each that is used."""
+    import torch
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 512
+
+        def __getitem__(self, index):
+            time.sleep(loading_s)
+            return torch.full((4,), index / 512)
+
+    class Model(torch.nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs) + 0 * nap(len(inputs))
+
+    def nap(rows):
+        time.sleep(rows * 0.0005)
+        return rows
+
+    model = Model(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss = (model(batch) - 1).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return benchbed.Step(step, model, batches=torch.utils.data.DataLoader(Rows(), 8), samples=len)
+
+
+def planted_lever(name, wrapper):
+    return Lever(
+        name=f"planted_trainings:{name}",
+        library="torch",
+        is_used=lambda _: False,
+        apply=lambda site: site.wrap_models(wrapper),
+        lines=f"# {name}",
+        rivals="planted",
+    )
+
+
+SKIPS = planted_lever("SKIPS", lambda call: lambda inputs: call(inputs[:2]))
+CRASHES = planted_lever("CRASHES", lambda call: lambda inputs: 1 / 0)
+HANGS = planted_lever("HANGS", lambda call: lambda inputs: time.sleep(600))

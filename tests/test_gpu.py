@@ -1,11 +1,14 @@
 """On a real GPU: python -m pytest -m gpu"""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, cli, measure, needs
 
 import benchbed
+from benchbed.backends.levers import lever
 from benchbed.testing import check_backend
 
 pytestmark = pytest.mark.gpu
@@ -200,3 +203,49 @@ while True:
     Path("train.py").write_text(Path("train.py").read_text() + "    mask.sum().item()")
     frame = benchbed.run(script, where="cuda", device="cpu,gpu", rounds=1, seconds=0.1)
     assert list(frame.status) == ["ok", "ok"] and "host-sync" in frame.findings[1]
+
+
+GRAPHED = """
+import benchbed, torch
+
+def build(batch_size=32):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Dropout(), torch.nn.Linear(32, 1))
+    optimizer = torch.optim.AdamW(model.cuda().parameters())
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss = (model(batch[0].cuda()) - batch[1].cuda()).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    inputs = torch.randn(7 * batch_size + 5, 8)
+    return model, optimizer, step, [(rows, rows[:, :1]) for rows in inputs.split(batch_size)]
+
+@benchbed.subject(backend="torch", batch_size=32, decay=[1.0, 0.9])
+def train(batch_size, decay):
+    model, optimizer, step, batches = build(batch_size)
+
+    def scheduled(batch):
+        optimizer.param_groups[0]["lr"] *= decay
+        return step(batch)
+
+    return benchbed.Step(scheduled, model, batches=batches)
+"""
+
+
+@needs("torch")
+def test_a_graph_of_the_whole_step_trains_the_same_unless_it_freezes_a_schedule():
+    Path("bench.py").write_text(GRAPHED)
+    options = {"device": "gpu", "levers": "none,fused+cuda-graph", "baseline": "levers=none"}
+    frame = benchbed.run("bench.py", rounds=1, seconds=0.02, stats=False, **options)
+    graphed = frame.query("levers != 'none'")
+    assert list(graphed.training) == ["same", "different"], [*frame.reason, *frame.training_note]
+
+    by_hand = f"""{GRAPHED}
+model, optimizer, step, (batch, other, *_) = build()
+{lever("cuda-graph").lines}
+first = float(graphed_step(other))
+assert sum(float(graphed_step(other)) for _ in range(400)) < 0.7 * 400 * first
+"""
+    subprocess.run([sys.executable, "-c", by_hand], check=True)

@@ -35,6 +35,7 @@ def loop(name, is_told=False):
         ("short_last_batch_and_evaluation", 3 * 20, None, "1 batch of 6 samples"),
         ("gan", 12 * 6, None, "2 × Adam"),
         ("gan_with_loader", 12 * 6, None, "1 batch of 6 samples"),
+        ("gan_with_slow_generator", 12 * 18, None, "3 batches of 6 samples"),
         ("siamese_with_loader", 12 * 6, None, "1 batch of 6 samples"),
         ("time_major_by_hand", 12 * 6, 12 * 30, "1 batch of 6 × 5 tokens."),
         ("padded", 12 * 6, 12 * 18, "less padding, taking the first axis"),
@@ -53,6 +54,21 @@ def test_a_torch_loop_is_counted_exactly(name, samples, tokens, described):
     assert (block.samples, block.tokens, closing.uncounted) == (samples, tokens, None)
     assert described in opening.description
     assert opening.observed_axes["batch_size"] == 6
+    assert "gan" not in name or closing.unmoved == []
+
+
+@needs("torch")
+def test_a_script_that_never_updates_is_stopped_soon():
+    script = benchbed.script(["python", SCRIPTS / "loops.py", "never_updates", "6"])
+    (reason,) = benchbed.run(script, backend="torch", **BRIEFLY).reason
+    assert "4,096 backward passes, but never called an optimiser's step()" in reason
+
+
+@needs("torch")
+def test_a_script_that_ignores_its_batch_size_is_named_also_under_accumulation():
+    command = ["python", SCRIPTS / "loops.py", "accumulation", "6", "{batch_size}"]
+    frame = benchbed.run(benchbed.script(command), batch_size=[3, 6, 18], **BRIEFLY)
+    assert ["other-batch-size" in found for found in frame.findings] == [True, False, False]
 
 
 @needs("torch")

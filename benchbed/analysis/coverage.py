@@ -39,7 +39,9 @@ def limits_of(rows: Sequence[Row], names: Sequence[str] = ()) -> list[str]:
         )
     elif with_batches:
         where = "" if len(with_batches) == len(covered) else ", where there are any"
-        sentences.append(f"That includes a whole pass over the batches and its restart{where}.")
+        sentences.append(
+            f"The timed steps include a whole pass over the batches and its restart{where}."
+        )
     if covered:
         fewest = (
             min((row.last_timed_step or 0) - (row.first_timed_step or 0) for row in covered) + 1

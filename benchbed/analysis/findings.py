@@ -160,7 +160,8 @@ def _other_batch_size(row: Row) -> str | None:
             # A short last batch lowers the mean, and accumulation multiplies the batch size.
             found = record.first_batch
             parts, rest = divmod(found or 0, row.batch_size)
-            if not rest and parts <= _MOST_MICRO_BATCHES:
+            # A script's batches are seen one by one.
+            if not rest and parts <= _MOST_MICRO_BATCHES and not record.case.is_script:
                 return None
     if found and not 0.5 * row.batch_size < found <= row.batch_size:
         return f"its batches seem to hold {found:,.0f} samples, not {row.batch_size:,}."

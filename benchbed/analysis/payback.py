@@ -36,12 +36,12 @@ def compiled_and_eager(rows: list[Row]) -> Iterator[tuple[Row, Row]]:
 
 def add_payback(rows: list[Row]) -> None:
     for row, base in gpu_and_cpu(rows):
-        row.gpu_payback_steps = _payback(row, base)
+        row.gpu_payback_steps = payback_steps(row, base)
     for row, base in compiled_and_eager(rows):
-        row.compile_payback_steps = _payback(row, base)
+        row.compile_payback_steps = payback_steps(row, base)
 
 
-def _payback(row: Row, base: Row) -> float | None:
+def payback_steps(row: Row, base: Row) -> float | None:
     """None if it never pays."""
     if row.compile_s is None or base.compile_s is None or not (row.step_s and base.step_s):
         return None

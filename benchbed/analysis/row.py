@@ -49,6 +49,7 @@ class Row(Figures):
     description: str | None = None  # of what a script was seen to train
     training: str | None = None  # whether it trains like its baseline
     training_note: str | None = None
+    levers: str | None = None  # where the case has that axis, `axes` holds it too
 
     # What findings and comparisons need, and is no column:
     log_speeds: LogSpeeds = field(default_factory=dict, metadata=_NO_COLUMN)
@@ -132,6 +133,7 @@ ADDED_COLUMNS = (
     "description",
     "training",
     "training_note",
+    "levers",
 )
 FIRST_COLUMNS = tuple(
     name

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchbed.analysis.row import Row
 from benchbed.analysis.speeds import add_speed
-from benchbed.spec import BenchbedError, Status
+from benchbed.spec import BenchbedError, Status, levers
 from benchbed.spec.metrics import LEAST_LEAK_BYTES, METRICS
 from benchbed.spec.record import Manifest, Record, Round
 from benchbed.spec.sweep import Sweep
@@ -46,6 +46,7 @@ def record_row(record: Record, manifest: Manifest | None = None) -> Row:
         verified=record.status == Status.OK and bool(record.rounds),
         id=record.id,
         description=record.description,
+        levers=levers.NONE if kind_of(record.case).is_users_code else None,
         has_own_batch_size="batch_size" in record.observed_axes,
         machine=str(record.machine) if record.machine else None,
     )

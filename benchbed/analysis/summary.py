@@ -39,7 +39,8 @@ def summarize(results: Results) -> list[str]:
     lines = [_scope(rows), *_descriptions(rows), *mixture_warnings(rows), *answers.fastest(counted)]
     lines += answers.against_baseline(timed, results.baseline)
     lines += [*_coverage(results), *_uncounted(rows), *answers.latency(timed)]
-    lines += [*answers.best_batch_size(counted), *_unranked_rivals(timed, counted)]
+    sized = [row for row in counted if "other-batch-size" not in row.findings]
+    lines += [*answers.best_batch_size(sized), *_unranked_rivals(timed, counted)]
     lines += [*answers.comparisons(rankable, results.baseline), *answers.set_up(timed)]
     own_modes = {row.get("mode") for row in timed} - {None}
     if own_modes == {"tuned"} and any(row.backend != "numpy" for row in timed):
@@ -123,7 +124,10 @@ def _how_far_checked(rows: list[Row]) -> str:
         parts = [f"{count} by {what}" for what, count in verified.items()]
         sentences.append(f"Verified: {', '.join(parts)}.")
     for what, count in checked.items():
-        who = "It" if len(rows) == 1 else f"Each of {count}" if count > 1 else "One"
+        if count == len(rows):
+            who = "It" if count == 1 else "Each"
+        else:
+            who = "One case" if count == 1 else f"Each of {count} cases"
         sentences.append(f"{who} {what}.")
     return " ".join(sentences) or "Verified: none."
 

@@ -19,6 +19,7 @@ class Call:
     model: int  # the same for all calls of one model
     inputs: dict[str, Input]
     has_embedding: bool = False
+    has_padding_token: bool = False
     mask: Any = None  # a tensor that tells tokens from padding
     mask_marks_padding: bool = False
     backward_pass: int | None = None  # the first that reached its output
@@ -59,6 +60,7 @@ class SeenStep:
 
 class Listener(Protocol):
     step: SeenStep
+    batches_a_step: int  # at least, for a comparison with a `fit` that takes several at once
 
     def take_over(self, hooks: "Hooks") -> None:
         """From now on these hooks end the steps, unless some of a higher priority do."""

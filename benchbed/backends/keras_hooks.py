@@ -51,8 +51,10 @@ class KerasHooks(Hooks):
         if not type(model).train_step.__module__.startswith("keras."):
             self.why_uncounted = "the model has a train_step of its own"
 
-    def _end_batch(self, _: Any, batch: int, logs: Any = None) -> None:
-        if not self._is_in_epoch:
+    def _end_batch(self, callbacks: Any, batch: int, logs: Any = None) -> None:
+        is_last = batch + 1 >= ((callbacks.params or {}).get("steps") or math.inf)
+        is_due = is_last or batch - self._last_batch >= self.listener.batches_a_step
+        if not (self._is_in_epoch and is_due):
             return
         step = self.listener.step
         step.batches, self._last_batch = batch - self._last_batch, batch

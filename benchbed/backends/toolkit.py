@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_info
 
 from benchbed.backends.probe import Probe
+from benchbed.backends.site import Site
 from benchbed.backends.traces import trace_python
 from benchbed.probes.cpu import widest_vectors
 from benchbed.spec import Case, DeviceMemory
@@ -56,6 +58,10 @@ class Toolkit:
         """The function, marked so that the framework's compiler runs it as plain Python."""
         return function
 
+    def records_gradients(self, frame: FrameType | None) -> bool:
+        """False if the code at this frame has switched them off."""
+        return True
+
     def is_traced(self, value: Any) -> bool:
         """Whether the value only stands for a tensor, while a function is being compiled."""
         return False
@@ -69,6 +75,10 @@ class Toolkit:
     def probe(self, replay: Replay, seed: int) -> Probe:
         """Prepare the process for a run that is compared with another."""
         return Probe(replay, seed)
+
+    def site(self, case: Case, has_fixed_threads: bool) -> Site:
+        """Prepare the process for levers."""
+        return Site(case, has_fixed_threads)
 
     def watch_symptoms(
         self, tensors: dict[str, Any], given: Any

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from benchbed import __version__
-from benchbed.cli import investigate, measure, regress, tune
+from benchbed.cli import faster, investigate, measure, regress, tune
 from benchbed.cli.flags import GroupedHelp
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    *(measure.run, tune.tune, measure.show, measure.report),
+    *(measure.run, tune.tune, faster.faster, measure.show, measure.report),
     *(investigate.verify, investigate.profile),
     *(regress.compare, regress.gate, regress.history),
     investigate.doctor,

@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer.core import TyperCommand
 
+from benchbed.backends.levers import all_levers
 from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES
 from benchbed.spec.errors import FAILURES, NOT_RUN, unknown
@@ -35,11 +36,13 @@ Paths = Annotated[
         metavar="PATH...", help="Runs, folders of runs, pytest-benchmark or Julia files."
     ),
 ]
-WORKER_SETTINGS = (*DATA_SETTINGS, "memory_limit", "timeout", "start_timeout")
+LIMITS = ("memory_limit", "timeout", "start_timeout")
+WORKER_SETTINGS = (*DATA_SETTINGS, *LIMITS)
 
 
-def with_flags(*settings: str) -> Callable[[Command], Command]:
+def with_flags(*settings: str, built_in_axes: bool = True) -> Callable[[Command], Command]:
     """Gives a command's `**options` a flag for every axis and for these settings."""
+    axes = [name for name, axis in AXES.items() if axis.general or built_in_axes]
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
@@ -48,7 +51,7 @@ def with_flags(*settings: str) -> Callable[[Command], Command]:
             inspect.Parameter(
                 name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(name)
             )
-            for name in (*AXES, "set", "command", *settings)
+            for name in (*axes, "levers", "set", "command", *settings)
         ]
         command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
         return command
@@ -60,6 +63,12 @@ def _flag(name: str) -> Any:
     flag, panel = name.replace("_", "-"), _panel(name)
     if name == "command":  # GroupedHelp fills it with what follows `--`
         return Annotated[str | None, typer.Option("--command", hidden=True)]
+    if name == "levers":
+        text = f"speed levers for your own code, joined with +: {', '.join(all_levers())}"
+        return Annotated[
+            list[str] | None,
+            typer.Option("--levers", metavar="A+B,C", help=text, rich_help_panel=panel),
+        ]
     if name == "set":
         text = "values for one of a subject's own axes; repeatable [default: as it declares]"
         return Annotated[
@@ -75,13 +84,13 @@ def _flag(name: str) -> Any:
 
 
 def _panel(name: str) -> str:
-    if name == "set" or (name in AXES and AXES[name].general):
+    if name in ("set", "levers") or (name in AXES and AXES[name].general):
         return "Axes"
     if name in AXES:
         return "Axes of the built-in model"
     if name in MLP_SETTINGS:
         return "Data and weights of the built-in model"
-    return "Limits" if name in ("memory_limit", "timeout", "start_timeout") else "Measuring"
+    return "Limits" if name in LIMITS else "Measuring"
 
 
 class GroupedHelp(TyperCommand):
@@ -109,8 +118,12 @@ class GroupedHelp(TyperCommand):
 def _split_command(words: list[str]) -> tuple[list[str], list[str]]:
     """benchbed's own words, and a script's command. A lone file after `--` is not a command."""
     if "--" not in words:
-        if words[:1] and words[0] in ("python", "python3"):
-            raise BenchbedError(f"put `--` before the command: benchbed ... -- {shlex.join(words)}")
+        for at, word in enumerate(words):
+            is_side = at and words[at - 1] in ("--base", "--head")
+            starts_command = at == 0 or re.fullmatch(r"-m|.*\.py", "".join(words[at + 1 : at + 2]))
+            if word in ("python", "python3") and starts_command and not is_side:
+                example = f"benchbed ... -- {shlex.join(words[at:])}"
+                raise BenchbedError(f"put `--` before the command: {example}")
         return words, []
     at = words.index("--")
     command = words[at + 1 :]

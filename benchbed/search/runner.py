@@ -36,7 +36,7 @@ def tune(sweep: Sweep, folder: RunFolder, resume: bool) -> list[tuple[Case, Tuni
         budget_s = sweep.budget / len(cases) if sweep.budget else _BUDGET_A_SEARCH_S
         with folder.lock(resume):
             software = {c.backend: found for c in cases if (found := host.software(c.backend))}
-            keeper = begin_run(folder, host, [], software, is_search=True)
+            keeper = begin_run(folder, host, [], software, search="tune")
             tries = Tries(host, folder, keeper, round_length(sweep, budget_s, _USUAL_ROUNDS))
             return [(host.resolve(case), _search(tries, case)) for case in cases]
 

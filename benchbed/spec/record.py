@@ -270,9 +270,14 @@ class Manifest(msgspec.Struct, kw_only=True):
     cases: list[str]  # ids, in the order of the axes
     inputs: dict[str, str] = {}  # digests of the user's data and starting weights
     data: DataReading | None = None
-    is_search: bool = False  # made by `tune`, which chooses the cases as it goes
+    is_search: bool = False  # made by `tune` or `faster`, which choose the cases as they go
+    searches_levers: bool = False  # by `faster`
     machine: Machine | None = None  # none on a cluster, where each record names its own
     software: dict[str, Software] = {}  # by backend
+
+    @property
+    def command(self) -> str:
+        return "faster" if self.searches_levers else "tune" if self.is_search else "run"
 
 
 def version_differences(old: dict[str, str], new: dict[str, str]) -> list[str]:

@@ -142,6 +142,12 @@ class FindSymptoms(Request):
     steps: int
 
 
+class OfferLevers(Request):
+    """How these levers relate to the code, or with no names all of them. A list of Offer."""
+
+    names: list[str]
+
+
 class ProfileMemory(Request):
     """Write memray's capture of a block. A list of MemoryLine."""
 

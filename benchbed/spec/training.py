@@ -111,6 +111,7 @@ class Variation(msgspec.Struct, frozen=True, kw_only=True):
     noise_seed: int = 0
     seed_offset: int = 0
     keeps_own_start: bool = False
+    keeps_own_gradients: bool = False
     takes_curve: bool = True
 
 
@@ -122,6 +123,7 @@ class Replay(msgspec.Struct, kw_only=True):
     is_candidate: bool = False  # a follower is that, or else a variation of the baseline
     variation: Variation = Variation()
     curve_seconds: float = 0.0  # for which the leader goes on after the first steps
+    batches_a_step: int = 1
     across_devices: bool = False
     across_frameworks: bool = False
     without_compiler: bool = False

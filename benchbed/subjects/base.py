@@ -13,6 +13,7 @@ from benchbed.backends.toolkit import Toolkit
 from benchbed.probes import heap
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
+from benchbed.spec.levers import Offer
 from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening, Phase, Score
 from benchbed.spec.training import Replay, Symptoms, Trace
 from benchbed.stats.losses import LossCurve
@@ -114,6 +115,9 @@ class Subject(ABC):
     def find_symptoms(self, most_steps: int) -> Symptoms | None:
         """From untimed steps: the signs of bugs that raise no error."""
         return None
+
+    def offer_levers(self, names: list[str]) -> list[Offer]:
+        return []
 
     def record_training(self, replay: Replay) -> Trace:
         """In place of `open`, for a user's code: build, and record the first steps."""

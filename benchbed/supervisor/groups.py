@@ -35,18 +35,19 @@ def add_rounds(
     keep: Keep,
     length: Length | None = None,
     on_open: Callable[[Record], None] = lambda _: None,
+    extras: Extras | None = None,
 ) -> None:
     """Add a round to each record, all of one device. Each inner list stays in one group, if
-    memory allows."""
+    memory allows. `extras` stand in for those that the sweep asks for."""
     length = length or round_length(host.sweep)
     waiting = [list(records) for records in rivals if records]
     while waiting:
         with ExitStack() as stack:
             group = _Group(host, waiting[0][0].case, stack, keep)
             group.fill(waiting, on_open)
-            group.measure(length)
+            group.measure(length, extras)
         for record in group.crowded_out:
-            add_rounds(host, [[record]], keep, length)
+            add_rounds(host, [[record]], keep, length, extras=extras)
         if group.cut_short:
             waiting.append(group.cut_short)
 
@@ -122,13 +123,13 @@ class _Group:
     def _collect(self, crew: Crew) -> None:
         member = crew.next_done()
         if member.ok:
-            self._room.note_built(member, len(crew.busy))
+            self._room.note_built(member.worker, member.opening.device_bytes, len(crew.busy))
             return
         self._members.remove(member)
         member.end()
         self._release(member, in_company=bool(self._members or member.built_beside))
 
-    def measure(self, length: Length) -> None:
+    def measure(self, length: Length, extras: Extras | None) -> None:
         def timing(members: Sequence[Member]) -> None:
             if self._sweep.epochs:
                 for member in members:
@@ -138,7 +139,8 @@ class _Group:
                 turns.time_calls(members, self._sweep.round_seconds)
 
         end = partial(self._end, length)
-        complete_round(self._members, timing, self._extras, end, self._most_at_once)
+        extras_of = (lambda _: extras) if extras else self._extras
+        complete_round(self._members, timing, extras_of, end, self._most_at_once)
 
     def _extras(self, member: Member) -> Extras:
         sweep, case = self._sweep, member.record.case

@@ -19,7 +19,7 @@ from benchbed.backends.choices import CHOICES_VARIABLE
 from benchbed.probes import gpu
 from benchbed.probes.environment import THREAD_VARIABLES
 from benchbed.probes.machine import describe_machine
-from benchbed.spec import BenchbedError, Case, Status
+from benchbed.spec import BenchbedError, Case, Status, levers
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import (
     Declaration,
@@ -59,6 +59,7 @@ class Host:
         self.pool = ServerPool()
         self.sources = SourceLedger()
         self.scripts = Scripts(self)
+        self.worker_bytes: dict[str, tuple[int, int]] = {}  # host and GPU, of earlier groups
         self.twins: dict[Case, Comparison | CaseFailed] = {}  # what each CPU twin has shown
         self._surveys: dict[str, Survey | CaseFailed] = {}
         self._preambles: dict[Launch, Preamble] = {}
@@ -314,9 +315,16 @@ class Host:
         declaration = self._declared.get(str(case.subject))
         return "heap" in self.sweep.axes or bool(declaration and "heap" in declaration.axes)
 
-    def takes_batch_size(self, case: Case) -> bool:
+    def takes(self, case: Case, axis: str) -> bool:
+        """Whether the case's subject has this parameter or placeholder."""
         declaration = self._declared.get(str(case.subject))
-        return bool(declaration and "batch_size" in declaration.parameters)
+        return bool(declaration and axis in declaration.parameters)
+
+    def levers(self, case: Case) -> list[str] | None:
+        """None without that axis. A subject that takes `levers` itself keeps it as its own."""
+        if levers.AXIS not in case.axes or self.takes(case, levers.AXIS):
+            return None
+        return levers.split_levers(case.axes[levers.AXIS])
 
     def _sets_threads(self, case: Case) -> bool:
         """Unless the case asks for a number of threads, a script or a user's variables choose."""
@@ -357,6 +365,8 @@ class Host:
             memory_limit=sweep.memory_limit,
             pinned_cpu=pinned_cpu,
             sets_threads=self._sets_threads(case),
+            levers=self.levers(case),
+            has_fixed_threads=bool(case.threads),
             is_probed=is_probed,
         )
         card = self.card(case)

@@ -4,6 +4,7 @@ import signal
 
 from benchbed.spec import requests
 from benchbed.spec.errors import CaseFailed
+from benchbed.spec.levers import Offer
 from benchbed.spec.protocol import (
     STEPS_FOR_SYMPTOMS,
     Block,
@@ -120,6 +121,9 @@ class LiveWorker:
     def find_symptoms(self) -> Symptoms | None:
         steps = 2 if self.is_near_end else STEPS_FOR_SYMPTOMS
         return self.child.call(requests.FindSymptoms(steps), Symptoms | None)
+
+    def offer_levers(self, names: list[str]) -> list[Offer]:
+        return self.child.call(requests.OfferLevers(names), list[Offer])
 
     def freed_by_collection(self) -> int:
         return self.child.call(requests.Collect(), int)

@@ -46,6 +46,7 @@ class Extras:
     allocations: bool = False
     growth: bool = False
     observation: bool = False
+    twin: bool = True
 
 
 class Member:

@@ -2,8 +2,9 @@
 
 from benchbed.probes import gpu, machine
 from benchbed.spec import Case
+from benchbed.spec.levers import with_levers
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.member import Member
+from benchbed.supervisor.live import LiveWorker
 
 _SPARE_BYTES = 2**29  # beyond what the next workers are expected to take
 _FRAMEWORK_BYTES = 2**30  # a guess at a compiler's or a GPU context's own memory
@@ -16,23 +17,27 @@ class Room:
         self._host, self._card = host, host.card(case)
         self._free_on_gpu_at_first = self._free_on_gpu()
         self._built = 0
-        self._most_on_host = self._most_on_gpu = 0  # the most that a member has taken so far
+        # The most that a member has taken so far. Levers change that little.
+        self._key = with_levers(host.resolve(case), []).id
+        self._most_on_host, self._most_on_gpu = host.worker_bytes.get(self._key, (0, 0))
 
-    def note_built(self, member: Member, still_building: int) -> None:
+    def note_built(self, worker: LiveWorker, device_bytes: int | None, still_building: int) -> None:
         self._built += 1
-        self._most_on_host = max(self._most_on_host, member.worker.child.private_bytes())
+        self._most_on_host = max(self._most_on_host, worker.child.private_bytes())
         if self._card:
             # NVML may not know the worker's id, so the card's total is shared out instead.
             taken = (self._free_on_gpu_at_first or 0) - (self._free_on_gpu() or 0)
             mean = taken // (self._built + still_building)
-            self._most_on_gpu = max(self._most_on_gpu, mean, member.opening.device_bytes or 0)
+            self._most_on_gpu = max(self._most_on_gpu, mean, device_bytes or 0)
+        if self._host.levers(worker.case) is not None:
+            self._host.worker_bytes[self._key] = self._most_on_host, self._most_on_gpu
 
     def fits(self, case: Case, count: int, building: int) -> bool:
         """Whether so many more cases fit, beside those that are still building."""
         on_host, on_gpu = self._most_on_host, self._most_on_gpu
         if building:
             guess = self._host.kind.likely_bytes(case, self._host.inputs)
-            if guess is None and not self._built:
+            if guess is None and not (self._built or self._most_on_host):
                 return False  # the first case must show how large they are
             if guess is not None:
                 on_host = max(on_host, guess + _FRAMEWORK_BYTES)

@@ -43,7 +43,8 @@ def complete_round(
         member.round.group = group
         member.round.usage.contention = next(iter(load), None)
     for member in timed:
-        member.check_twin()
+        if extras(member).twin:
+            member.check_twin()
     for member in members:
         on_end(member)
 

@@ -2,17 +2,20 @@
 
 import contextlib
 import tempfile
-from functools import partial
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from benchbed.spec import Case, Status
+from benchbed.backends.levers import lever
+from benchbed.spec import Case
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.training import Comparison, Replay, Trace, Training, Variation
-from benchbed.subjects.equivalence.judge import judge
+from benchbed.subjects.equivalence.judge import judge, likely_variations
 from benchbed.supervisor.host import Host
+from benchbed.supervisor.live import LiveWorker
 
 _CURVE_SECONDS = 4.0
 _CURVE_TO_ROUND = 4  # where the rounds are given a length, the curves follow it
@@ -30,9 +33,27 @@ class Version(NamedTuple):
     def framework(self) -> str:
         return self.host.workspace.adapter(self.case.backend)
 
+    @property
+    def batches_a_step(self) -> int:
+        pulled = self.host.levers(self.case) or []
+        return max((lever(name).batches_a_step for name in pulled), default=1)
+
 
 def curve_seconds(sweep: Sweep) -> float:
     return _CURVE_TO_ROUND * sweep.seconds if sweep.seconds else _CURVE_SECONDS
+
+
+class _Run(NamedTuple):
+    """A follower's run."""
+
+    version: Version
+    replay: Replay
+
+    @property
+    def key(self) -> tuple:
+        replay = self.replay
+        options = replay.variation, replay.without_compiler, replay.without_autocast
+        return id(self.version.host), self.version.case, replay.folder, replay.is_candidate, options
 
 
 class Baseline:
@@ -42,8 +63,8 @@ class Baseline:
         """`seconds` is the length of the baseline's loss curve."""
         self._version, self._seconds = version, seconds
         self._folder = tempfile.TemporaryDirectory(dir=version.host.scratch)
-        self._leads: dict[tuple[bool, ...], Replay] = {}
-        self._varied: dict[tuple[str, Variation], Trace | None] = {}
+        self._leads: dict[tuple, Replay] = {}
+        self._traces: dict[tuple, Trace | CaseFailed] = {}
 
     def __enter__(self) -> "Baseline":
         return self
@@ -64,32 +85,37 @@ class Baseline:
 
     def lead(self, candidate: Version, without_autocast: bool = False) -> Replay:
         """Record the baseline as this candidate needs it, once. Raises CaseFailed."""
-        across_devices = candidate.case.on_gpu != self._version.case.on_gpu
-        across_frameworks = candidate.framework != self._version.framework
-        key = across_devices, across_frameworks, without_autocast
+        own = self._version
+        across_devices = candidate.case.on_gpu != own.case.on_gpu
+        across_frameworks = candidate.framework != own.framework
+        batches_a_step = max(candidate.batches_a_step, own.batches_a_step)
+        key = across_devices, across_frameworks, batches_a_step, without_autocast
         if key not in self._leads:
             replay = Replay(
                 folder=tempfile.mkdtemp(dir=self._folder.name),
                 curve_seconds=0 if without_autocast else self._seconds,
+                batches_a_step=batches_a_step,
                 across_devices=across_devices,
                 across_frameworks=across_frameworks,
                 without_autocast=without_autocast,
             )
-            self._leads[key] = replace(replay, leader=self._version.record(replay))
+            self._leads[key] = replace(replay, leader=own.record(replay))
         return self._leads[key]
 
     def follow(self, candidate: Version, without_compiler: bool = False) -> Comparison:
         """Raises CaseFailed if the candidate's run fails."""
-        found, trace = self._judge(self.lead(candidate), candidate, without_compiler)
-        leader = self.lead(candidate).leader
+        lead = self.lead(candidate)
+        run = _Run(candidate, replace(lead, is_candidate=True, without_compiler=without_compiler))
+        found = self._judge(lead, run)
         is_torch = candidate.framework == self._version.framework == "torch"
-        is_float32 = leader and leader.precision == trace.precision == "float32"
+        is_float32 = (
+            lead.leader and lead.leader.precision == self._trace(run).precision == "float32"
+        )
         if found.verdict != Training.CLOSE or not is_torch or is_float32:
             return found
         # A lower precision can hide a fault that came with it, above all under batch norm.
         with contextlib.suppress(CaseFailed):
-            replay = self.lead(candidate, without_autocast=True)
-            exact, _ = self._judge(replay, candidate, without_compiler)
+            exact = self._judge(*self._without_autocast(candidate))
             if exact.verdict == Training.DIFFERENT:
                 return replace(exact, note=f"{exact.note} That was with autocast switched off.")
             if exact.verdict == Training.SAME:
@@ -97,24 +123,63 @@ class Baseline:
                 return replace(found, note=f"{found.note} {remark}")
         return found
 
-    def _judge(
-        self, replay: Replay, candidate: Version, without_compiler: bool
-    ) -> tuple[Comparison, Trace]:
-        assert replay.leader
-        own = replace(replay, is_candidate=True, without_compiler=without_compiler)
-        trace, vary = candidate.record(own), partial(self._vary, replay)
-        return judge(replay.leader, trace, vary, replay.across_frameworks), trace
+    def record_ahead(self, candidates: Mapping[Version, str], at_once: int) -> None:
+        """Make side by side the runs that these candidates are likely to need.
 
-    def _vary(self, replay: Replay, variation: Variation) -> Trace | None:
-        key = replay.folder, variation
-        if key not in self._varied:
-            host, case = self._version
-            seed = (case.seed + variation.seed_offset) % 2**32
+        Each is given with the lowest precision that it computes in. A run that fails is tried
+        again, alone, when it is needed.
+        """
+        runs = []
+        with contextlib.suppress(CaseFailed):
+            for candidate, precision in candidates.items():
+                lead = self.lead(candidate)
+                runs.append(_Run(candidate, replace(lead, is_candidate=True)))
+                runs += [self._varied(lead, one) for one in likely_variations(precision)]
+                if precision == "bfloat16" and candidate.framework == "torch":
+                    runs.append(self._without_autocast(candidate)[1])
+        owed = list({run.key: run for run in runs if run.key not in self._traces}.values())
+        for first in range(0, len(owed), at_once):
+            self._record_together(owed[first : first + at_once])
+
+    def _record_together(self, runs: list[_Run]) -> None:
+        def record(worker: LiveWorker, run: _Run) -> None:
+            with contextlib.suppress(CaseFailed):
+                worker.prepare()
+                self._traces[run.key] = worker.record_training(run.replay)
+
+        # The workers end first, so that an interrupt does not wait for the threads.
+        with ThreadPoolExecutor(len(runs)) as threads, contextlib.ExitStack() as stack:
+            workers = [stack.enter_context(v.host.spawn(v.case, None)) for v, _ in runs]
+            list(threads.map(record, workers, runs))
+
+    def _without_autocast(self, candidate: Version) -> tuple[Replay, _Run]:
+        lead = self.lead(candidate)
+        if lead.leader and lead.leader.precision != "float32":
+            lead = self.lead(candidate, without_autocast=True)
+        own = replace(lead, is_candidate=True, without_autocast=True, curve_seconds=0)
+        return lead, _Run(candidate, own)
+
+    def _varied(self, lead: Replay, variation: Variation) -> _Run:
+        host, case = self._version
+        seed = (case.seed + variation.seed_offset) % 2**32
+        return _Run(Version(host, replace(case, seed=seed)), replace(lead, variation=variation))
+
+    def _judge(self, lead: Replay, run: _Run) -> Comparison:
+        def vary(variation: Variation) -> Trace | None:
+            with contextlib.suppress(CaseFailed):
+                return self._trace(self._varied(lead, variation))
+            return None
+
+        assert lead.leader
+        return judge(lead.leader, self._trace(run), vary, lead.across_frameworks)
+
+    def _trace(self, run: _Run) -> Trace:
+        if run.key not in self._traces:
             try:
-                version = Version(host, replace(case, seed=seed))
-                self._varied[key] = version.record(replace(replay, variation=variation))
+                self._traces[run.key] = run.version.record(run.replay)
             except CaseFailed as failure:
-                if failure.status == Status.UNAVAILABLE:
-                    raise
-                self._varied[key] = None
-        return self._varied[key]
+                self._traces[run.key] = failure
+        found = self._traces[run.key]
+        if isinstance(found, CaseFailed):
+            raise found
+        return found

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed, wrong
+from benchbed.spec.levers import with_levers
 from benchbed.spec.training import Comparison, Training
 from benchbed.subjects import kind_of
 from benchbed.supervisor.host import Host
@@ -21,7 +22,7 @@ def needs_twin(case: Case) -> bool:
 def check_twin(host: Host, case: Case, device_bytes: int | None) -> str | None:
     """None if the twin agrees, or else why it shows nothing. Raises CaseFailed if it disagrees."""
     sizes = [case.batch_size]
-    if (device_bytes or 0) > _LARGE_BYTES and host.takes_batch_size(case):
+    if (device_bytes or 0) > _LARGE_BYTES and host.takes(case, "batch_size"):
         sizes.insert(0, min(_SMALL_BATCH, case.batch_size))
     for size in dict.fromkeys(sizes):
         sized = replace(case, batch_size=size)
@@ -44,7 +45,8 @@ def check_twin(host: Host, case: Case, device_bytes: int | None) -> str | None:
 
 def _compare(host: Host, case: Case) -> Comparison | CaseFailed:
     """The GPU leads, so that the runs that set the limits are quick."""
-    on_cpu = Version(host, replace(case, device="cpu", threads=None))
+    plain = case if host.levers(case) is None else with_levers(case, [])
+    on_cpu = Version(host, replace(plain, device="cpu", threads=None))
     with Baseline(Version(host, case), seconds=0) as baseline:
         try:
             baseline.lead(on_cpu)

@@ -110,6 +110,8 @@ def _apply(sweep: Sweep, options: Mapping[str, Any], folder: Path) -> Sweep:
         for name in list(options):
             if _key(name) not in known or _is_own_target(name, options[name]):
                 own_axes[name] = _own_values(name, options.pop(name))
+    if "levers" in options:
+        raise BenchbedError("levers apply to your own script or Step, not to the built-in model")
     for key, value in _by_key(options, [*AXES, *SETTINGS, "backends"]).items():
         if key == "baseline":
             changes[key] = parse_baseline(value)

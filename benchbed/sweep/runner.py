@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -46,6 +46,7 @@ def run_sweep(
     """
     began = time.monotonic()
     folder.check_usable(resume)
+    _require_made_by(folder, "run")
     with ExitStack() as stack:
         host = stack.enter_context(Host(sweep))
         if client is None:
@@ -89,7 +90,7 @@ def begin_run(
     cases: list[Case],
     software: dict[str, Software],
     on_cluster: bool = False,
-    is_search: bool = False,
+    search: Literal["tune", "faster"] | None = None,
 ) -> Keeper:
     """Write the manifest. Raises BenchbedError if a stored run cannot go on with these."""
     commit, commit_time, dirty = current_commit()
@@ -104,7 +105,8 @@ def begin_run(
         data=host.inputs.reading,
         machine=None if on_cluster else host.machine,
         software=software,
-        is_search=is_search,
+        is_search=bool(search),
+        searches_levers=search == "faster",
     )
     if folder.is_run:
         manifest = _continued(folder, manifest)
@@ -130,12 +132,15 @@ def _mention_missing_frameworks(sweep: Sweep) -> None:
         warn(f"Not installed: {', '.join(missing)}; {backends.install_hint(*missing)}")
 
 
+def _require_made_by(folder: RunFolder, command: str) -> None:
+    if folder.is_run and (made_by := folder.read_manifest().command) != command:
+        raise BenchbedError(f"{folder.path} was made by `benchbed {made_by}`: resume it with that")
+
+
 def _continued(folder: RunFolder, new: Manifest) -> Manifest:
     """The stored manifest with the new cases, unless old results would be served as new."""
     old = folder.read_manifest()
-    if old.is_search != new.is_search:
-        command = "tune" if old.is_search else "run"
-        raise BenchbedError(f"{folder.path} was made by `benchbed {command}`: resume it with that")
+    _require_made_by(folder, new.command)
     changes = [
         f"{name.removeprefix('round_')} {getattr(old.sweep, name)} → {getattr(new.sweep, name)}"
         for name in _FIXED_SETTINGS

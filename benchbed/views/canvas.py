@@ -293,8 +293,14 @@ def _legend(owner: Figure | Axes, entries: dict[str, dict[str, Any]]) -> None:
 
 
 def png(chart: Chart, rows: list[Row]) -> bytes:
-    figure, content = draw(chart, rows), io.BytesIO()
+    figure = draw(chart, rows)
     assert isinstance(figure, Figure)
+    return figure_png(figure)
+
+
+def figure_png(figure: Figure) -> bytes:
+    """It closes the figure."""
+    content = io.BytesIO()
     try:
         figure.savefig(content, format="png", dpi=110, metadata={"Software": None})
     finally:

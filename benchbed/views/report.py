@@ -47,8 +47,9 @@ def _default_title(results: Results) -> str:
     return "Benchmark results"
 
 
-def command(sweep: Sweep, is_search: bool = False) -> str:
-    words = ["benchbed", "tune" if is_search else "run"]
+def command(sweep: Sweep, made_by: str = "run") -> str:
+    words = ["benchbed", made_by]
+    left_out = {"run": (), "tune": ("stats",), "faster": ("stats", "baseline")}[made_by]
     if sweep.backends:
         words.append("backends.toml")
     elif sweep.subject and not sweep.command:
@@ -59,7 +60,7 @@ def command(sweep: Sweep, is_search: bool = False) -> str:
         words += ["--set", shlex.quote(f"{axis}={','.join(map(str, values))}")]
     for name in SETTINGS:
         value = getattr(sweep, name)
-        if value == getattr(Sweep(), name) or (is_search and name == "stats"):
+        if value == getattr(Sweep(), name) or name in left_out:
             continue
         if isinstance(value, dict):
             value = ",".join(f"{axis}={one}" for axis, one in value.items())

@@ -25,6 +25,8 @@ _PHASES_IN_ANY_FRAMEWORK = (
 # Models and their gradients also run inside these, as a transform or a recomputation does.
 _ENCLOSING_PHASES = ("loading", "backward")
 
+_WITHOUT_GRADIENTS = "forward, no gradients"  # as in evaluation
+
 Place = tuple[str, str | None, int, str]  # phase, file, line and function
 
 
@@ -42,7 +44,10 @@ def sample_time(work: Callable[[], object], toolkit: Toolkit, on_gpu: bool) -> l
         if on_gpu:  # or the kernels' time would go to whichever line next waits for them
             toolkit.wait()
         elapsed = perf_counter() - last
-        seconds[reader.place_of(frame)] += elapsed
+        phase, file, line, function = reader.place_of(frame)
+        if phase == "forward" and not toolkit.records_gradients(frame):
+            phase = _WITHOUT_GRADIENTS
+        seconds[phase, file, line, function] += elapsed
         is_sampling, last = False, perf_counter()
 
     earlier_handler = signal.signal(signal.SIGALRM, toolkit.untraced(sample))
@@ -86,7 +91,7 @@ class _StackReader:
             phase = next((phase for pattern, phase in self._patterns if pattern in name), None)
             is_generated = "/compiled/" in name or "__autograph" in name
             is_users_code = is_users(code.co_filename) and not is_generated
-            if phase is None and is_users_code and code.co_name == "forward":
+            if phase is None and is_users_code and code.co_name in ("forward", "training_step"):
                 phase = "forward"
             self._known[code] = phase, is_users_code
         return self._known[code]

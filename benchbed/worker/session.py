@@ -99,6 +99,8 @@ class Session:
                 return self._subject.observe()
             case requests.FindSymptoms(steps):
                 return self._subject.find_symptoms(steps)
+            case requests.OfferLevers(names):
+                return self._subject.offer_levers(names)
             case requests.Collect():
                 return freed_by_collection(self._subject)
             case requests.Evaluate():

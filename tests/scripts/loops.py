@@ -89,6 +89,24 @@ def gan_with_short_last_batch():
     gan(inputs for (inputs,) in forever(loader(20)))
 
 
+def gan_with_slow_generator():
+    generator, critic = mlp(4), mlp()
+    generator_optimizer, critic_optimizer = adam(generator), adam(critic)
+    for index, (real,) in enumerate(forever(loader())):
+        fake = generator(torch.randn(BATCH, 4))
+        update(critic_optimizer, (critic(fake.detach()) + critic(real) - 1).square().mean())
+        if index % 3 == 0:
+            update(generator_optimizer, critic(generator(torch.randn(BATCH, 4))).square().mean())
+
+
+def never_updates():
+    model = mlp()
+    optimizer = adam(model)
+    for inputs in random_batches():
+        optimizer.zero_grad()
+        model(inputs).mean().backward()
+
+
 def siamese(batches=None):
     model = mlp()
     optimizer = adam(model)

@@ -6,9 +6,10 @@ off while a model runs, and for good after the first steps.
 
 import functools
 import inspect
+import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -31,7 +32,7 @@ class CallWatcher:
         self.is_in_backward = False
         self.is_repeating = False  # the calls repeat a batch that is already counted
         self.backward_passes = 0
-        self._models: weakref.WeakSet[_Watched] = weakref.WeakSet()
+        self._models: weakref.WeakSet[Watched] = weakref.WeakSet()
         self._is_searching, self._has_compiled = True, False
         self._counted: int | None = None
         self._search: Any = None
@@ -67,7 +68,7 @@ class CallWatcher:
         """The first call of a model has already begun, so it is not recorded."""
         if self._depth or self.is_in_backward or next(module.parameters(), None) is None:
             return
-        watched = _Watched(self, private.whole_call(module), module)
+        watched = Watched(self, private.whole_call(module), module)
         private.replace_call(module, watched)
         self._models.add(watched)
         self._depth += 1
@@ -93,7 +94,7 @@ class CallWatcher:
             if not inspect.isfunction(compiled):
                 return compiled
             owner = getattr(model, "__self__", None)
-            watched = _Watched(self, compiled, owner if isinstance(owner, nn.Module) else None)
+            watched = Watched(self, compiled, owner if isinstance(owner, nn.Module) else None)
 
             @functools.wraps(compiled)
             def function(*arguments: Any, **keywords: Any) -> Any:
@@ -105,7 +106,7 @@ class CallWatcher:
 
         torch.compile = compile_and_watch
 
-    def run(self, watched: "_Watched", arguments: tuple, keywords: dict) -> Any:
+    def run(self, watched: "Watched", arguments: tuple, keywords: dict) -> Any:
         is_wanted = self._is_searching or id(watched) == self._counted
         if self._depth or self.is_in_backward or not is_wanted:
             return watched.function(*arguments, **keywords)
@@ -130,7 +131,7 @@ class CallWatcher:
         return output
 
     def _run_closely(
-        self, watched: "_Watched", call: Call | None, arguments: tuple, keywords: dict
+        self, watched: "Watched", call: Call | None, arguments: tuple, keywords: dict
     ) -> Any:
         self.pause_search()
         module = watched.module
@@ -156,15 +157,17 @@ class CallWatcher:
                 node.register_prehook(reached)
 
 
-class _Watched:
+class Watched:
     """Stands in for the call of a module, or for a compiled function."""
 
     def __init__(self, watcher: CallWatcher, function: Callable, module: nn.Module | None) -> None:
         self._watcher, self.function, self.module = watcher, function, module
-        self._has_embedding = False
+        self._has_embedding = self._has_padding_token = False
         source = function
         if module is not None:
-            self._has_embedding = any(isinstance(one, nn.Embedding) for one in module.modules())
+            embeddings = [one for one in module.modules() if isinstance(one, nn.Embedding)]
+            self._has_embedding = bool(embeddings)
+            self._has_padding_token = any(one.padding_idx is not None for one in embeddings)
             source = private.uncompiled(module).forward
         try:
             self._names = list(inspect.signature(source).parameters)
@@ -183,10 +186,9 @@ class _Watched:
         private.restore_call(self.module, self.function)
 
     def describe(self, arguments: tuple, keywords: dict) -> Call:
-        call = Call(id(self), {}, self._has_embedding)
-        named = dict(zip(self._names, arguments, strict=False))
-        named.update(enumerate(arguments[len(named) :], len(named)))  # type: ignore[arg-type]
-        for argument, value in (named | keywords).items():
+        call = Call(id(self), {}, self._has_embedding, self._has_padding_token)
+        names = itertools.chain(self._names, itertools.count(len(self._names)))
+        for argument, value in [*zip(names, arguments, strict=False), *keywords.items()]:
             if type(value) is list:  # such as images of different sizes
                 call.inputs[f"len({argument})"] = Input((len(value),), False, False)
             for name, tensor in _tensors_in(str(argument), value):
@@ -199,17 +201,19 @@ class _Watched:
         return call
 
 
-def _tensors_in(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Tensor]]:
+def _tensors_in(name: str, value: Any, depth: int = 2) -> list[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
-        yield name, value
-    elif depth and isinstance(value, list | tuple):
+        return [(name, value)]
+    found = []
+    if depth and isinstance(value, list | tuple):
         for index, member in enumerate(value[:_MEMBERS_READ]):
-            yield from _tensors_in(f"{name}[{index}]", member, depth - 1)
+            found += _tensors_in(f"{name}[{index}]", member, depth - 1)
     elif depth and isinstance(value, Mapping):
         for key, member in value.items():
-            yield from _tensors_in(str(key), member, depth - 1)
+            found += _tensors_in(str(key), member, depth - 1)
     elif depth == 2 and hasattr(value, "__dict__"):  # such as a dataclass or a distribution
-        yield from _tensors_in(name, vars(value), 1)
+        found += _tensors_in(name, vars(value), 1)
+    return found
 
 
 def _note_batch_size(call: Call, layer: nn.Module, arguments: tuple) -> None:

@@ -21,6 +21,7 @@ from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 
 _MOST_UPDATES_A_STEP = 64  # beyond this, the optimiser that ended the steps is no longer in use
+_MOST_PASSES_A_STEP = 4096
 _GRAPHS_READ = 4
 
 
@@ -45,14 +46,14 @@ class TorchHooks(Hooks):
         self._dtypes: set[str] = set()
         self._graphs_to_read = _GRAPHS_READ
         self._models: list[weakref.ref] = []
+        self._has_begun = self._is_lone_model_known = False
         self._install()
 
     def _install(self) -> None:
         register_optimizer_step_pre_hook(torch.compiler.disable(self._begin_update))
         register_optimizer_step_post_hook(torch.compiler.disable(self._end_update))
         wrap(torch.optim.Optimizer, "__init__", self._create_optimizer)
-        wrap(Tensor, "backward", self._backward)
-        wrap(torch.autograd, "backward", self._backward)
+        wrap(torch.autograd, "backward", self._backward)  # Tensor.backward calls it
         wrap(torch.amp.GradScaler, "scale", self._scale)
         wrap(torch.amp.GradScaler, "step", self._scaler_step)
         wrap(torch, "save", self._save)
@@ -67,7 +68,7 @@ class TorchHooks(Hooks):
         self._calls.watch_only(None)
 
     def watch_only(self, model: int | None) -> None:
-        self._graphs_to_read = 0
+        self._graphs_to_read, self._has_begun = 0, True
         self._calls.watch_only(model)
 
     def _note_evaluation(self) -> None:
@@ -121,6 +122,8 @@ class TorchHooks(Hooks):
             original(*arguments, **keywords)
             return
         loss = arguments[0] if arguments else keywords.get("tensors")
+        if isinstance(loss, tuple | list) and len(loss) == 1:
+            loss = loss[0]
         if isinstance(loss, Tensor) and not calls.is_repeating:
             self._note_loss(loss)
         self.listener.step.fetches += self._loaders.trained_batches()
@@ -131,9 +134,16 @@ class TorchHooks(Hooks):
             calls.is_in_backward = False
         # L-BFGS evaluates the same batch again and again inside one update.
         calls.is_repeating = self._update_depth > 0
+        if self._has_optimizer and not self._optimizers:
+            self._require_update()
         if self._ends_after_backward or not self._has_optimizer:
             self._ends_after_backward = False
             self.listener.end_step(self)
+
+    def _require_update(self) -> None:
+        if self._calls.backward_passes >= _MOST_PASSES_A_STEP and self._last_optimizer is None:
+            reason = f"the script takes no training step. {self.why_no_step()}"
+            self.listener.refuse(CaseFailed(Status.CRASHED, reason))
 
     def _note_loss(self, loss: Tensor) -> None:
         if self._graphs_to_read and loss.grad_fn:
@@ -189,9 +199,11 @@ class TorchHooks(Hooks):
         found = self._trained_models()
         loose = models.unowned(self._trained_tensors(), found)
         if len(found) == 1 and not loose:
+            self._is_lone_model_known |= self._has_begun
             return found[0]
-        named: dict[str, Any] = {}
-        for model in found:
+        # The weights of a model that was long alone keep their names when another one appears.
+        named: dict[str, Any] = {"": found[0]} if found and self._is_lone_model_known else {}
+        for model in found[len(named) :]:
             name = type(model).__name__
             named[f"{name}{len(named)}" if name in named else name] = model
         return named | {"tensors": loose} if named or loose else None

@@ -1,17 +1,16 @@
 """Watches a script's DataLoaders, for the batches that it trains on and the wait for them."""
 
-import functools
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from benchbed.backends.hooks import Fetch, Listener
 from benchbed.backends.torch import private
 from benchbed.backends.torch.calls import CallWatcher
+from benchbed.backends.torch.patching import wrap
 
 _PASS_ATTRIBUTE = "benchbed_pass"
 
@@ -37,12 +36,14 @@ class LoaderWatcher:
         self.is_watching = True
         self._is_loading = False  # a data set may have a loader of its own
         self._waiting: list[Fetch] = []  # since the last backward pass
-        _wrap(DataLoader, "__iter__", self._begin)
+        wrap(DataLoader, "__iter__", self._begin)
         iterator, start_pass, draw_indices = private.loader_internals()
-        _wrap(iterator, "__next__", self._next)
-        _wrap(iterator, "__init__", self._start_pass)
-        _wrap(iterator, start_pass, self._start_pass)
-        _wrap(iterator, draw_indices, self._draw_indices)
+        wrap(iterator, "__next__", self._next)
+        wrap(iterator, "__init__", self._start_pass)
+        wrap(iterator, start_pass, self._start_pass)
+        # It runs inside the methods above, which already keep the compiler out.
+        original = getattr(iterator, draw_indices)
+        setattr(iterator, draw_indices, lambda own: self._draw_indices(original, own))
 
     def _start_pass(
         self, original: Callable, iterator: Any, loader: DataLoader, *others: Any, **keywords: Any
@@ -104,13 +105,3 @@ class LoaderWatcher:
         counts = Counter(fetch.loader for fetch in likely)
         # Loaders that are zipped together give equally many batches.
         return [fetch for fetch in likely if counts[fetch.loader] == counts[likely[-1].loader]]
-
-
-def _wrap(owner: type, name: str, handler: Callable) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        return handler(original, *arguments, **keywords)
-
-    setattr(owner, name, torch.compiler.disable(wrapper))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchbed.spec import BETA1, BETA2, EPSILON
@@ -164,3 +165,12 @@ def depends_on_mode(module: torch.nn.Module) -> bool:
     if isinstance(module, torch.nn.modules.dropout._DropoutNd):
         return module.p > 0
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+
+
+def flatten(value: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested containers, and a structure whose `unflatten` puts them back."""
+    return _pytree.tree_flatten(value)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, value)

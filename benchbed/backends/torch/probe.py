@@ -28,6 +28,7 @@ class TorchProbe(Probe):
         super().__init__(replay, seed)
         self._losses: list[Tensor] = []
         self._learning_rate: float | None = None
+        self._captured_rate: float | None = None  # in a CUDA graph, which keeps it for good
         self._updated: set[int] = set()  # optimisers, in this step
         self._withheld: list[tuple[Tensor, Tensor]] = []
         self._loss_scale = 1.0
@@ -38,7 +39,7 @@ class TorchProbe(Probe):
         self._promotion: _PromoteToFloat64 | None = None
         self._loader_batch_sizes: set[int] = set()
 
-        UpdateWatcher(self._before_update, self._after_update)
+        UpdateWatcher(self._before_update, self._after_update, self._note_capture)
         wrap(torch.autograd, "backward", self._backward)
         wrap(torch.amp.GradScaler, "__init__", self._create_scaler)
         wrap(torch.amp.GradScaler, "scale", self._scale)
@@ -113,6 +114,11 @@ class TorchProbe(Probe):
             for weight in weights:
                 self._exchange(weight, 1.0 if scale is None else float(scale))
 
+    def _note_capture(self, optimizer: Optimizer) -> None:
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        if self._captured_rate is None and all(isinstance(rate, float) for rate in rates):
+            self._captured_rate = _mean_learning_rate(optimizer)
+
     def _exchange(self, weight: Tensor, scale: float) -> None:
         assert self.on_gradient and weight.grad is not None
         gradient = weight.grad.detach()
@@ -143,6 +149,8 @@ class TorchProbe(Probe):
     def end_step(self) -> tuple[float | None, float | None]:
         loss = sum(map(float, self._losses)) if self._losses else None
         learning_rate = self._learning_rate
+        if learning_rate is None:
+            learning_rate = self._captured_rate
         self._losses, self._learning_rate, self._updated = [], None, set()
         return loss, learning_rate
 

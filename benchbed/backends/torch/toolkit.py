@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from benchbed.backends.probe import Probe
+from benchbed.backends.site import Site
 from benchbed.backends.toolkit import ModelCall, SymptomWatch, Toolkit
 from benchbed.backends.torch import private, watching
 from benchbed.backends.torch.probe import TorchProbe
+from benchbed.backends.torch.site import TorchSite
 from benchbed.backends.torch.symptoms import watch_symptoms
 from benchbed.backends.torch.updates import scaler_watcher
 from benchbed.probes.cpu import widest_vectors
@@ -60,6 +63,12 @@ class TorchToolkit(Toolkit):
     def untraced(self, function: Callable) -> Callable:
         return torch.compiler.disable(function)
 
+    def records_gradients(self, frame: FrameType | None) -> bool:
+        # torch itself switches them off inside a custom function, and inside compiled code.
+        while frame and not frame.f_code.co_filename.endswith("torch/autograd/function.py"):
+            frame = frame.f_back
+        return torch.is_grad_enabled() or frame is not None
+
     @property
     def _on_gpu(self) -> bool:
         return self.device.type == "cuda"
@@ -74,6 +83,9 @@ class TorchToolkit(Toolkit):
 
     def probe(self, replay: Replay, seed: int) -> Probe:
         return TorchProbe(replay, seed)
+
+    def site(self, case: Case, has_fixed_threads: bool) -> Site:
+        return TorchSite(case, has_fixed_threads)
 
     def watch_symptoms(
         self, tensors: dict[str, Any], given: Any

@@ -17,6 +17,8 @@ from benchbed.backends.torch.patching import wrap
 
 _SCALER_UPDATES_KEPT = 2000
 
+Handler = Callable[[Optimizer], None]
+
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -30,16 +32,20 @@ class UpdateWatcher:
     """
 
     def __init__(
-        self, before: Callable[[Optimizer], None], after: Callable[[Optimizer], None]
+        self, before: Handler, after: Handler, on_capture: Handler = lambda _: None
     ) -> None:
-        self._before, self._after = before, after
+        """`on_capture` is called in place of the other two while a CUDA graph is captured."""
+        self._before, self._after, self._on_capture = before, after, on_capture
         self._depth = 0  # an optimiser may wrap another
         register_optimizer_step_pre_hook(torch.compiler.disable(self._begin))
         register_optimizer_step_post_hook(torch.compiler.disable(self._end))
 
     def _begin(self, optimizer: Optimizer, arguments: tuple, keywords: dict) -> Any:
         self._depth += 1
-        if self._depth > 1 or is_capturing():
+        if self._depth > 1:
+            return None
+        if is_capturing():
+            self._on_capture(optimizer)
             return None
         is_positional = len(arguments) > 1 and callable(arguments[1])
         closure = arguments[1] if is_positional else keywords.get("closure")

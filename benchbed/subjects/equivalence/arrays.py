@@ -41,6 +41,8 @@ class LeaderArrays:
 
 
 def norm(values: NDArray) -> float:
+    if values.size <= _SAMPLE_SIZE:  # BLAS would wake threads that then slow the next step
+        return finite(math.sqrt(np.square(np.abs(values), dtype=np.float64).sum()))
     return finite(float(np.linalg.norm(values.ravel())))
 
 

@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from benchbed.spec.training import (
     NOT_FINITE,
     ROUNDING,
@@ -50,6 +52,20 @@ class _Allowance(NamedTuple):
 
 def judge(leader: Trace, candidate: Trace, vary: Vary, across_frameworks: bool) -> Comparison:
     return _Judge(leader, candidate, vary, across_frameworks).verdict()
+
+
+def likely_variations(precision: str) -> list[Variation]:
+    """Those that a candidate in this precision needs first."""
+    if precision == "bfloat16":
+        return _disturbed(ROUNDING[precision])[:1]
+    return [
+        _IN_FLOAT64,
+        _disturbed(_CURVE_NOISE if precision == "float32" else ROUNDING[precision])[0],
+    ]
+
+
+def _disturbed(noise: float) -> list[Variation]:
+    return [Variation(weight_noise=noise, noise_seed=seed) for seed in (1, 2)]
 
 
 class _Judge:
@@ -122,21 +138,18 @@ class _Judge:
         return max(["float32", *names], key=ROUNDING.__getitem__)
 
     def _allowances(self, for_curves: bool) -> Iterator[_Allowance]:
-        def disturbed(noise: float) -> list[Variation]:
-            return [Variation(weight_noise=noise, noise_seed=seed) for seed in (1, 2)]
-
         leader, candidate = self._leader, self._candidate
         precision = self._lowest_precision(with_tf32=for_curves)
         rounding = ROUNDING[precision]
         if rounding == _FLOAT32:
             first_steps = [_IN_FLOAT64, _JUST_ABOVE_ROUNDING]
-            variations = disturbed(_CURVE_NOISE) if for_curves else first_steps
+            variations = _disturbed(_CURVE_NOISE) if for_curves else first_steps
             yield _Allowance(Training.SAME, _FLOAT32, variations)
         else:
             if not for_curves:
                 yield _Allowance(Training.SAME, _FLOAT32, [])
             remark = f"They differ by no more than {precision} explains."
-            yield _Allowance(Training.CLOSE, rounding, disturbed(rounding), remark)
+            yield _Allowance(Training.CLOSE, rounding, _disturbed(rounding), remark)
 
         if rounding == _FLOAT32 and None in (leader.precision, candidate.precision):
             rounding = ROUNDING["bfloat16"]
@@ -144,7 +157,7 @@ class _Judge:
                 "They differ by more than float32 explains, and by no more than bfloat16 does. "
                 "benchbed cannot see which of those this code uses."
             )
-            yield _Allowance(Training.UNKNOWN, rounding, disturbed(rounding), remark)
+            yield _Allowance(Training.UNKNOWN, rounding, _disturbed(rounding), remark)
         if self._is_port or leader.draws != candidate.draws:
             remark = (
                 "The two versions draw different random numbers, and differ by no more than two "
@@ -163,7 +176,8 @@ class _Judge:
             for variation in allowance.variations:
                 if self._is_far_off and allowance.verdict == Training.SAME and not for_curves:
                     break
-                if yardstick := self._vary(variation):
+                own = replace(variation, keeps_own_gradients=not self._is_exact)
+                if yardstick := self._vary(own):
                     yardsticks = [*yardsticks, yardstick]
                     yield allowance, yardsticks
 

@@ -156,7 +156,9 @@ class Recorder:
             return None
         key = f"gradient {self._readings.number} {name}"
         self._readings.gradients[name] = self._arrays.read(key, self._toolkit.to_host(gradient))
-        leaders = self._arrays.load(key) if self._leader else None
+        leaders = None
+        if self._leader and not self._replay.variation.keeps_own_gradients:
+            leaders = self._arrays.load(key)
         if self._leader and leaders is None:
             self.probe.has_unforced_update = True
         return leaders

@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchbed import backends
-from benchbed.spec import BenchbedError
+from benchbed.spec import BenchbedError, levers
 from benchbed.spec.case import DEFAULTS, Scalar
 from benchbed.spec.protocol import Declaration
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.values import axis_values
 from benchbed.subjects.kind import GENERAL_AXES, Axes, Family
 from benchbed.subjects.script.command import filled, placeholders, read_program
+from benchbed.subjects.step.axes import read_levers_axis
 
 # These take effect without a placeholder. One seed does too, but most scripts then set their own.
-_SET_FROM_OUTSIDE = ("backend", "device", "threads", "heap")
+_SET_FROM_OUTSIDE = ("backend", "device", "threads", "heap", levers.AXIS)
 _TRIAL_BATCH_SIZE = 8
 
 
@@ -57,8 +58,9 @@ def given_axes(sweep: Sweep, script: Declaration, has_siblings: bool) -> Axes:
         name = written.strip().replace("-", "_")
         if name not in script.parameters:
             name = spellings.get(name.lower(), name)
-        if name in script.parameters or not has_siblings:
+        if name in (*script.parameters, levers.AXIS) or not has_siblings:
             axes[name] = _as_typed(values)
+    read_levers_axis(script, axes)
 
     for name, values in axes.items():
         if not values:

@@ -85,6 +85,7 @@ def _by_loader(
     batch_rows = {rows for step in loaded for rows in step}
     largest, total = max(batch_rows), sum(map(sum, loaded))
     found: list[tuple[bool, int, bool, Place]] = []
+    sees_every_batch = False
     for place in places:
         sizes = [place.sizes(step) for step in steps]
         every_size = [size for step in sizes for size in step]
@@ -100,9 +101,14 @@ def _by_loader(
             found.append((not matches, 1, is_unconfirmed, place))
         elif is_multiple and (matches or place.axis == 0):
             found.append((not matches, int(ratio), is_unconfirmed, place))
+        # As in a GAN whose critic takes several batches a step, the calls need be no multiple.
+        sees_every_batch |= set(every_size) <= batch_rows and sum(every_size) >= total
+    is_exact = all(fetch.is_exact for step in steps for fetch in step.fetches)
+    if not found and sees_every_batch and is_exact:
+        return Counting(None)
     if not found:
         return (
-            f"its loader gives batches of {largest:,} samples, but a step calls the model "
+            f"its loader gives batches of {largest:,} samples, but a step calls a model "
             f"{_describe_calls(places[0], steps[-1])}"
         )
     _, uses, _, place = min(found, key=lambda option: option[:3])

@@ -45,6 +45,7 @@ class Loop:
         self._before_import, self._after_import = before_import, after_import
         self.step = SeenStep()
         self.steps = 0  # taken so far
+        self.batches_a_step = 1
         self.marks = Marks(self)
         self.hooks: list[Hooks] = [self.marks]
         self.leader = Hooks(self)  # the hooks that end the steps
@@ -78,7 +79,8 @@ class Loop:
 
     def _never_stepped(self) -> CaseFailed:
         reason = "the script ended without taking a training step"
-        detail = next(filter(None, (hooks.why_no_step() for hooks in self.hooks)), NO_STEP_ADVICE)
+        usual = f"If it resumed from a finished checkpoint, give it more epochs. {NO_STEP_ADVICE}"
+        detail = next(filter(None, (hooks.why_no_step() for hooks in self.hooks)), usual)
         return CaseFailed(Status.CRASHED, f"{reason}. {detail}")
 
     def _announce(self, module: str) -> None:

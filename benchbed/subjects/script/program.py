@@ -60,7 +60,9 @@ def _file_of(program: Program) -> Path:
             raise CaseFailed(Status.UNAVAILABLE, f"there is no command named {program.target}")
         file = Path(found)
     if not file.exists():
-        raise CaseFailed(Status.UNAVAILABLE, f"cannot read {program.target}: no such file")
+        is_module = Path(f"{program.target.replace('.', os.sep)}.py").is_file()
+        hint = f". For the module, write `python -m {program.target}`" if is_module else ""
+        raise CaseFailed(Status.UNAVAILABLE, f"cannot read {program.target}: no such file{hint}")
     if file.is_file() and file.suffix != ".py":
         with file.open("rb") as opened:
             start = opened.read(512)

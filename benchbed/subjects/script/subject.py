@@ -25,6 +25,7 @@ from benchbed.subjects.script.runner import ScriptRunner
 from benchbed.subjects.script.tally import Tally
 from benchbed.subjects.step import invariants
 from benchbed.subjects.step.checks import UsersSubject, closing_notes
+from benchbed.subjects.step.levers import Levers
 from benchbed.subjects.step.loading import seed_host
 
 _FIRST_STEPS = 10
@@ -61,6 +62,17 @@ class ScriptSubject(UsersSubject):
         if name == self.job.adapter:
             toolkit.take_scaler_counts()
             self._prepare_recorder()
+            self._prepare_levers()
+
+    def _prepare_levers(self) -> None:
+        if self.job.levers is not None and not self._levers:
+            self._levers = Levers(self.job, backends.toolkit_of(self.job.adapter))
+            self._levers.site.begin_first_step()
+
+    def _pull_levers(self) -> None:
+        if self._levers:
+            with self.phase("compiling"):
+                self._levers.pull()
 
     def _prepare_recorder(self) -> None:
         if self._replay and not self._recorder:
@@ -70,7 +82,7 @@ class ScriptSubject(UsersSubject):
 
     def record_training(self, replay: Replay) -> Trace:
         """A script shows its weights only by taking steps. Until then, its updates are withheld."""
-        self._replay = replay
+        self._replay, self._loop.batches_a_step = replay, replay.batches_a_step
         self._start_script()
         self._prepare_recorder()  # NumPy's import is not watched
         assert self._recorder
@@ -79,6 +91,7 @@ class ScriptSubject(UsersSubject):
                 self._runner.take(1)  # a GAN's second optimiser appears only now
         for hooks in self._loop.hooks:
             hooks.watch_only(None)
+        self._pull_levers()
         return self._recorder.record(self._runner, self._loop.steps)
 
     def open(self) -> Opening:
@@ -90,6 +103,7 @@ class ScriptSubject(UsersSubject):
     def _open(self) -> Opening:
         threads_before = set(threading.enumerate())
         start_s = self._start_script()
+        self._pull_levers()
         runner = self._runner
         self._first_loss = runner.first_loss
         self.losses.add([runner.first_loss])
@@ -111,11 +125,12 @@ class ScriptSubject(UsersSubject):
         self._check_first_movement()
         self._collect_garbage()
 
-        batches, batch_size = tally.usual_step(steps)
+        batches = tally.usual_step(steps)
+        batch_size = max(batches, default=None)
         has_batches = runner.passes.has_loader or bool(runner.pass_steps)
         return Opening(
             verification=Level.INVARIANTS,
-            first_batch=batch_size and batches * batch_size,
+            first_batch=told if told == sum(batches) else batch_size,
             observed_axes=self._observed_axes(batch_size),
             start_s=start_s,
             compile_s=start_s + later_s,
@@ -147,6 +162,9 @@ class ScriptSubject(UsersSubject):
             self.toolkit.attach(self.case)
             self._runner = ScriptRunner(self._loop, self.case, self.toolkit, first)
             self._check_devices()
+            self._prepare_levers()
+            if self._levers:
+                self._levers.observe(self._runner)
         return start_s
 
     def _check_devices(self) -> None:
@@ -167,7 +185,9 @@ class ScriptSubject(UsersSubject):
             )
 
     def _check_first_movement(self) -> None:
-        self._start = invariants.digests(self._runner) | self._start
+        now = invariants.digests(self._runner)
+        # A second model, such as a GAN's generator, changes the names of the first one's weights.
+        self._start = {name: self._start.get(name, digest) for name, digest in now.items()}
         if not self._start:
             return
         with contextlib.suppress(ScriptEnded):

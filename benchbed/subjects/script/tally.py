@@ -80,21 +80,22 @@ class Tally:
         is_additive = call.mask.is_floating_point() and float(call.mask.min()) < 0
         return positions - marked if call.mask_marks_padding or is_additive else marked
 
-    def usual_step(self, steps: Sequence[SeenStep]) -> tuple[int, int | None]:
-        """The batches in a full step, and the samples in each."""
+    def usual_step(self, steps: Sequence[SeenStep]) -> list[int]:
+        """The samples in each batch of a full step. It is empty if they cannot be counted."""
         step = max(steps, key=lambda step: self.samples([step]))
         if self.uncounted:
-            return 1, None
-        count = step.batches or 1
+            return []
         if self.rule and not self._is_stated:
-            count = len(self.rule.batches(step))
-        return count, round(self.samples([step]) / max(count, 1))
+            return [round(size) for size in self.rule.batches(step)]
+        count = step.batches or 1
+        return [round(self.samples([step]) / count)] * count
 
     def describe(self, steps: Sequence[SeenStep]) -> str:
         """What one step is, such as "4 batches of 16 × 512 tokens"."""
-        count, size = self.usual_step(steps)
-        if size is None:
-            return "an unknown number of samples"
+        sizes = self.usual_step(steps)
+        if not sizes:
+            return "of unknown size"
+        count, size = len(sizes), max(sizes)
         batch = f"{size:,} sample{'' if size == 1 else 's'}"
         place = self.rule.place if self.rule and not self._is_stated else None
         calls = [call for step in steps for call in place.calls(step)] if place else []
@@ -105,8 +106,12 @@ class Tally:
             batch = f"{size:,} × {length} tokens"
             if any(call.mask is not None for call in calls):
                 batch += ", less padding"
+            elif any(call.has_padding_token for call in calls):
+                batch += ", padding included"
         elif steps[-1].tokens is not None:
             batch += f" ({self.tokens(steps[-1:]):,} tokens)"
+        if len(set(sizes)) > 1:
+            batch = f"up to {batch} ({sum(sizes):,} samples in all)"
         if place and self.rule and self.rule.is_assumed:
             batch += ", taking the first axis for the samples"
         return f"{count} batch{'' if count == 1 else 'es'} of {batch}"

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from benchbed.spec import BenchbedError
+from benchbed.backends.levers import read_levers
+from benchbed.spec import BenchbedError, levers
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import unknown
 from benchbed.spec.protocol import Declaration
@@ -26,7 +27,7 @@ def chosen(sweep: Sweep, declarations: Sequence[Declaration]) -> list[Declaratio
 
 def subject_axes(sweep: Sweep, subjects: list[Declaration]) -> dict[str, Axes]:
     """The values of each Step's axes, by the subject's name."""
-    own_names = []
+    own_names = [levers.AXIS]
     for subject in subjects:
         own_names += [n for n in [*subject.axes, *subject.parameters] if n not in GENERAL_AXES]
 
@@ -56,12 +57,22 @@ def _axes(sweep: Sweep, one: Declaration, overrides: Axes, subjects: list[Declar
         raise BenchbedError(f"say which framework {one.name} uses: @benchbed.subject(backend=...)")
 
     for name, values in overrides.items():
-        if name in one.axes or name in one.parameters:
+        if name == levers.AXIS and name not in one.parameters:
+            axes[name] = values
+        elif name in one.axes or name in one.parameters:
             axes[name] = []
             for value in values:
                 axes[name] += _typed(name, value, one.axes.get(name, []))
+    read_levers_axis(one, axes)
     _check(one, axes)
     return {name: list(dict.fromkeys(values)) for name, values in axes.items()}
+
+
+def read_levers_axis(one: Declaration, axes: Axes) -> None:
+    """Check the values of `levers`, unless the subject takes an axis of that name itself."""
+    if levers.AXIS in axes and levers.AXIS not in one.parameters:
+        typed = [part for value in axes[levers.AXIS] for part in str(value).split(",")]
+        axes[levers.AXIS] = [read_levers(part) for part in typed if part.strip()]
 
 
 def _declared_axes(one: Declaration) -> Axes:
@@ -89,7 +100,7 @@ def _check(one: Declaration, axes: Axes) -> None:
     for name, values in axes.items():
         if not values and name != "backend":
             raise BenchbedError(f"{one.name}: {name} has no values")
-        must_be_passed = name == "batch_size" or name not in GENERAL_AXES
+        must_be_passed = name == "batch_size" or name not in (*GENERAL_AXES, levers.AXIS)
         is_changed = len(values) > 1 or values != one.axes.get(name)
         if must_be_passed and is_changed and name not in one.parameters:
             raise BenchbedError(

@@ -7,11 +7,13 @@ from numbers import Real
 import numpy as np
 
 from benchbed.spec.errors import CaseFailed, ScriptEnded, wrong
+from benchbed.spec.levers import Offer
 from benchbed.spec.protocol import Closing, Diagnosis, Observation
 from benchbed.spec.record import Level
 from benchbed.spec.training import Symptoms
 from benchbed.subjects.base import Done, Subject, Work
 from benchbed.subjects.step import invariants
+from benchbed.subjects.step.levers import Levers
 from benchbed.subjects.step.stepper import Stepper
 from benchbed.subjects.step.tensors import count_parameters
 
@@ -25,6 +27,7 @@ class UsersSubject(Subject):
     _runner: Stepper
     _start: invariants.Digests
     _first_loss: float
+    _levers: Levers | None = None
     _before_timing: invariants.Digests | None = None
     _after_timing: invariants.Digests | None = None
 
@@ -118,6 +121,9 @@ class UsersSubject(Subject):
             found.without_optimizer = [n for n in found.without_optimizer if n not in moved]
         found.scaler_updates, found.scaler_skips = self.toolkit.take_scaler_counts()
         return found
+
+    def offer_levers(self, names: list[str]) -> list[Offer]:
+        return self._levers.offers(names) if self._levers else []
 
     def _diagnosis(self, notes: list[str]) -> Diagnosis:
         trainable, frozen = count_parameters(self._runner.weights())

@@ -6,6 +6,8 @@ import os
 import re
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 import psutil
@@ -23,6 +25,7 @@ from benchbed.subjects.equivalence.recording import Recorder
 from benchbed.subjects.step import invariants
 from benchbed.subjects.step.blame import blamed
 from benchbed.subjects.step.checks import UsersSubject, closing_notes
+from benchbed.subjects.step.levers import Levers
 from benchbed.subjects.step.loading import load_subjects
 from benchbed.subjects.step.runner import Runner, seed_everything
 
@@ -48,6 +51,8 @@ class StepSubject(UsersSubject):
             self.toolkit.use(msgspec.structs.replace(self.case, threads=None))
         seed_everything(self.toolkit, self.case.seed)  # for data that the file makes on import
         self.toolkit.take_scaler_counts()
+        if job.levers is not None:
+            self._levers = Levers(job, self.toolkit)
         self._function = load_subjects(job.code, job.adapter)[self.case.subject]
 
     def open(self) -> Opening:
@@ -59,11 +64,12 @@ class StepSubject(UsersSubject):
             self._require_possible()
             invariants.check_weights_device(runner)
             self._start = invariants.digests(runner)
-            first_s, first = self.run(1)
+            with self._first_step(runner):
+                steps_s, first = self.run(1)
             invariants.check_devices(runner)
         for _ in range(_FIRST_STEPS - 1):
             with self.phase("compiling"):  # one at a time, since each may compile
-                self.run(1)
+                steps_s += self.run(1)[0]
         self._check_first_movement()
         self._first_loss = float(first.losses[0])
         feed = runner.feed
@@ -76,8 +82,8 @@ class StepSubject(UsersSubject):
             first_batch=runner.inferred.first_batch if runner.inferred else first.samples,
             observed_axes=self._observed_axes(first),
             start_s=start_s,
-            compile_s=start_s + first_s,
-            compiling_steps=1,
+            compile_s=start_s + steps_s,
+            compiling_steps=_FIRST_STEPS,
             trains=runner.trains,
             prefetches=prefetches,
             steps_taken=self.steps,
@@ -86,6 +92,18 @@ class StepSubject(UsersSubject):
             pass_steps=feed.pass_steps if feed else None,
             late_variables=self._late_variables(variables_before),
         )
+
+    @contextmanager
+    def _first_step(self, runner: Runner) -> Iterator[None]:
+        """It shows the levers what the code trains, and they are pulled after it."""
+        levers = self._levers
+        if levers:
+            levers.site.begin_first_step()
+        yield
+        if levers:
+            levers.observe(runner)
+            levers.pull()
+            runner.step.run = levers.wrap_step(runner.step.run)
 
     def _late_variables(self, before: dict[str, str]) -> list[str]:
         """The framework's variables that the subject's function set, too late to be read."""
@@ -196,8 +214,10 @@ class StepSubject(UsersSubject):
         recorder = Recorder(replay, self.toolkit, self.case.seed, self.phase)
         with self.phase("compiling"):
             runner = Runner(self._function, self.case, self.toolkit)
-            if runner.weights() or not runner.trains:
+            if (runner.weights() or not runner.trains) and not self._levers:
                 return recorder.record(runner)
-            recorder.probe.withholds_updates = True  # the weights are made in the first step
-            runner.take(1)
+            # The first step makes the weights, or shows them to the levers.
+            recorder.probe.withholds_updates = True
+            with self._first_step(runner):
+                runner.take(1)
             return recorder.record(runner, steps_taken=1)

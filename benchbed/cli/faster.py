@@ -1,0 +1,45 @@
+"""faster."""
+
+from typing import Annotated, Any
+
+import typer
+
+from benchbed.cli.flags import LIMITS, SweepFile, exit_code, format_option, given, with_flags
+from benchbed.cli.measure import Out, Resume, resumable
+from benchbed.spec.errors import CaseFailed
+from benchbed.supervisor.console import emit, warn
+
+
+@with_flags("seconds", *LIMITS, built_in_axes=False)
+def faster(
+    sweep: SweepFile = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="S", help="Seconds for the search. [default: 300]")
+    ] = None,
+    out: Out = None,
+    resume: Resume = False,
+    style: Annotated[str, format_option("table", "json")] = "table",
+    **options: Any,
+) -> None:
+    """Find levers that make your training faster, and show that it is unchanged.
+
+    It prints the lines to add to your code. --levers limits the search to those that you name.
+
+    \b
+    Example:
+      benchbed faster -- python train.py
+    """
+    from benchbed.api import faster_into
+    from benchbed.store.folder import RunFolder
+    from benchbed.views.formats import to_json
+    from benchbed.views.levers import levers_table
+
+    folder = RunFolder.at(out, resume)
+    try:
+        with resumable(folder, "faster"):
+            answer, rows = faster_into(folder, sweep, given(options | {"budget": budget}), resume)
+    except CaseFailed as failure:
+        warn(f"error: {failure.reason}")
+        raise typer.Exit(exit_code([failure.status])) from None
+    emit(to_json(rows) if style == "json" else f"{answer}\n\n{levers_table(rows)}")
+    warn(f"The tries are in {folder.path}, with levers.png.")

@@ -1,0 +1,75 @@
+"""Which combinations of levers are worth a try. Several levers pay only together."""
+
+from collections.abc import Iterable
+
+from benchbed.backends.levers import in_order, lever
+
+Combination = tuple[str, ...]
+
+
+def combine(*parts: Iterable[str]) -> Combination:
+    """Of rival levers, the one in the later part stays."""
+    chosen: dict[str, str] = {}
+    for name in (name for part in parts for name in part):
+        chosen[lever(name).rivals or name] = name
+    return tuple(in_order(list(chosen.values())))
+
+
+def for_loading(usable: list[str]) -> list[Combination]:
+    """Each loading lever with the one that it needs, and all of them together."""
+    names = [name for name in usable if lever(name).speeds_loading]
+    found = [combine([name], [n for n in names if n == lever(name).needs]) for name in names]
+    return _distinct([*found, combine(names)])
+
+
+def quick_ones(usable: list[str], base: Combination) -> list[Combination]:
+    """Each lever alone, and the full sets that need no compiler."""
+    names = [name for name in usable if not (lever(name).speeds_loading or _is_slow(name))]
+    singles = [combine(base, [name]) for name in names]
+    launchers = [[], *([name] for name in names if lever(name).removes_overhead)]
+    return _distinct([*singles, *_full_sets(usable, combine(base, helpers(usable)), launchers)])
+
+
+def compiled_ones(usable: list[str], base: Combination) -> list[Combination]:
+    """The likeliest winners first: those with the lowest precision, and with CUDA graphs."""
+    compilers = [[name] for name in reversed(usable) if _is_slow(name)]
+    return _distinct(_full_sets(usable, base, compilers))
+
+
+def helpers(usable: list[str]) -> list[str]:
+    """The levers that exclude no other. Each may gain little until launching stops hiding it."""
+    levers = map(lever, usable)
+    return [
+        one.name for one in levers if not (one.rivals or one.speeds_loading or one.removes_overhead)
+    ]
+
+
+def _full_sets(
+    usable: list[str], base: Combination, launchers: list[list[str]]
+) -> list[Combination]:
+    precisions = [[name] for name in reversed(usable) if lever(name).precision != "float32"]
+    return [combine(base, launcher, low) for launcher in launchers for low in [*precisions, []]]
+
+
+def without_each(combination: Combination) -> list[Combination]:
+    found = []
+    for name in combination:
+        found.append(tuple(n for n in combination if name not in (n, lever(n).needs)))
+    return _distinct(found)
+
+
+def precision_of(combination: Combination) -> str:
+    names = [lever(name).precision for name in combination]
+    return next((name for name in ("bfloat16", "tf32") if name in names), "float32")
+
+
+def is_slow_to_build(combination: Combination) -> bool:
+    return any(map(_is_slow, combination))
+
+
+def _is_slow(name: str) -> bool:
+    return lever(name).is_slow_to_build
+
+
+def _distinct(combinations: list[Combination]) -> list[Combination]:
+    return list(dict.fromkeys(one for one in combinations if one))

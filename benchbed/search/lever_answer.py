@@ -1,0 +1,196 @@
+"""What `benchbed faster` found, as rows and in words."""
+
+from pathlib import Path
+from typing import Any
+
+from benchbed.analysis import coverage
+from benchbed.analysis.payback import payback_steps
+from benchbed.analysis.row import Row
+from benchbed.analysis.summary import Section
+from benchbed.search.combinations import Combination, is_slow_to_build
+from benchbed.search.lever_tries import PLAIN
+from benchbed.search.levers import LEAST_GAIN, Found
+from benchbed.spec.protocol import OTHER_PHASE
+from benchbed.spec.text import format_bytes, format_seconds, listed
+from benchbed.spec.training import Training
+
+_LIMITING_SHARE = 0.1
+
+
+def lever_rows(found: Found) -> list[dict[str, Any]]:
+    """A row for each combination that was tried, fastest first."""
+    tries, rows = found.tries, []
+    for one in sorted(tries.records, key=tries.gain, reverse=True):
+        (row, plain), record = tries.rows(one), tries.records[one]
+        speedup = tries.speedup(one)
+        value, low, high = speedup or (None, None, None)
+        pays_after = payback_steps(row, plain) if is_slow_to_build(one) else None
+        rows.append(
+            {
+                "levers": tries.name(one),
+                "speedup": value,
+                "speedup_low": low if one else 1.0,
+                "speedup_high": high if one else 1.0,
+                "training": record.training and record.training.verdict.value,
+                "recommended": one == found.best,
+                "status": row.status,
+                "reason": _reason(row, has_speedup=bool(speedup)),
+                "step_s": row.step_s,
+                "samples_per_s": row.samples_per_s,
+                "peak_memory_bytes": _peak_bytes(row),
+                "compile_s": row.compile_s,
+                "payback_steps": pays_after,
+                "rounds": row.rounds,
+                "training_note": record.training and record.training.note,
+                "lines": _lines(found, one),
+                "id": record.id,
+            }
+        )
+    return rows
+
+
+def _reason(row: Row, has_speedup: bool) -> str | None:
+    if not row.verified:
+        return row.reason
+    if not has_speedup:
+        return row.speed_note or "its steps hold other work than those of the plain code"
+    if (row.recompile_share or 0) >= 0.01:
+        return f"it keeps compiling, for {row.recompile_share:.0%} of the timed steps' time"
+    return None
+
+
+def _peak_bytes(row: Row) -> float | None:
+    return row.peak_device_bytes if row.on_gpu else row.peak_rss_bytes
+
+
+def _lines(found: Found, combination: Combination) -> str:
+    """Arguments of one call are gathered into one line."""
+    calls: dict[str, list[str]] = {}
+    for name in combination:
+        offer = found.survey.offers.get(name)
+        lines = offer.lines if offer else f"# {name}"
+        call, has_arguments, arguments = lines.partition("(..., ")
+        calls.setdefault(call, []).extend([arguments.removesuffix(")")] if has_arguments else [])
+    return "\n".join(
+        f"{call}(..., {', '.join(arguments)})" if arguments else call
+        for call, arguments in calls.items()
+    )
+
+
+def lever_answer(found: Found) -> list[Section]:
+    """The recommendation, the lines for it, what still limits the speed, and what was left out."""
+    best, tries = found.best, found.tries
+    if best:
+        sections = [Section(_headline("Recommended", found, best), _about(found, best))]
+        sections.append(Section("Add to your code", _lines(found, best).split("\n")))
+    else:
+        sections = [Section("Nothing helped.", _why_nothing(found))]
+    if same := found.best_same:
+        title = _headline("The best that trains exactly the same", found, same)
+        sections.append(Section(title, _lines(found, same).split("\n")))
+    elif best and _verdict(found, best) == Training.CLOSE:
+        sections.append(Section("No faster combination was shown to train exactly the same.", []))
+
+    refused = []
+    for one, record in tries.records.items():
+        if record.training and record.training.verdict in (Training.DIFFERENT, Training.UNKNOWN):
+            is_different = record.training.verdict == Training.DIFFERENT
+            why = "trains differently" if is_different else "is not known to train the same"
+            gain = f"{tries.name(one)} is {tries.gain(one):.3g} times as fast"
+            refused.append(f"{gain}, but it {why}. {record.training.note}")
+    others = (
+        Section("Faster, but not recommended", refused),
+        Section("What still limits the speed", _limits(found, best or PLAIN)),
+        Section("Not tried", _not_tried(found)),
+    )
+    return sections + [section for section in others if section.lines]
+
+
+def _verdict(found: Found, combination: Combination) -> Training | None:
+    training = found.tries.records[combination].training
+    return training.verdict if training else None
+
+
+def _headline(title: str, found: Found, combination: Combination) -> str:
+    speedup = found.tries.speedup(combination)
+    assert speedup
+    return (
+        f"{title}: {found.tries.name(combination)}, {speedup.value:.3g} times as fast "
+        f"({speedup.low:.3g} to {speedup.high:.3g})."
+    )
+
+
+def _about(found: Found, best: Combination) -> list[str]:
+    (row, plain), training = found.tries.rows(best), found.tries.records[best].training
+    assert training and row.step_s and plain.step_s
+    lines = [f"Training: {training.verdict}. {training.note}"]
+    if row.samples_per_s and plain.samples_per_s:
+        speeds = f"{plain.samples_per_s:,.1f} → {row.samples_per_s:,.1f} samples/s, and "
+    else:
+        speeds = ""
+    steps = f"{format_seconds(plain.step_s)} → {format_seconds(row.step_s)} a step"
+    lines.append(f"Speed: {speeds}{steps}, in {row.rounds} fresh rounds.")
+    before, after = _peak_bytes(plain), _peak_bytes(row)
+    if before and after:
+        where = "on the GPU" if row.on_gpu else "of the main process"
+        change = f"{format_bytes(before)} → {format_bytes(after)} ({after / before - 1:+.0%})"
+        lines.append(f"Peak memory {where}: {change}.")
+    if is_slow_to_build(best) and (pays_after := payback_steps(row, plain)) is not None:
+        extra_s = max(0, (row.compile_s or 0) - (plain.compile_s or 0))
+        beside = " while other tries compiled" if row.compiled_beside else ""
+        lines.append(
+            f"Compiling took {format_seconds(extra_s)}{beside}, and has paid for itself after "
+            f"{pays_after:,.0f} steps."
+        )
+    lines.append(_coverage([row, plain]))
+    return lines
+
+
+def _coverage(rows: list[Row]) -> str:
+    sentences = [f"The speeds cover {coverage.timed_steps(rows)}.", *coverage.limits_of(rows)]
+    return " ".join(sentences)
+
+
+def _why_nothing(found: Found) -> list[str]:
+    tries, plain = found.tries, found.tries.rows(PLAIN)[0]
+    count = len(tries.records) - 1
+    if not found.survey.offers:
+        return ["benchbed has levers for torch and for Keras, and this code uses neither."]
+    if not count:
+        return ["No lever was left to try."]
+    if plain.speed_note:
+        return [f"No speed could be compared with that of the plain code: {plain.speed_note}."]
+    tried = "The one combination tried did not" if count == 1 else f"None of {count} combinations"
+    verb = "prove" if count == 1 else "proved"
+    return [
+        f"{tried} {verb} at least {LEAST_GAIN - 1:.0%} faster with the same training.",
+        _coverage([plain]),
+    ]
+
+
+def _limits(found: Found, combination: Combination) -> list[str]:
+    row, survey = found.tries.rows(combination)[0], found.survey
+    lines = []
+    if (row.input_wait_share or 0) >= _LIMITING_SHARE:
+        lines.append(f"It waits for its data {row.input_wait_share:.0%} of the time.")
+    if survey.host_syncs:
+        lines.append(f"In each step, the host waits for the GPU at {listed(survey.host_syncs)}.")
+    # No lever touches these lines, so they take as long as they did.
+    for line in survey.split.get("lines", ()):
+        share = line["s_per_step"] / (row.step_s or 1)
+        if line["phase"] == OTHER_PHASE and share >= _LIMITING_SHARE and len(lines) < 4:
+            place = f"{Path(line['file']).name}:{line['line']} in {line['function']}"
+            lines.append(
+                f"{place} takes {format_seconds(line['s_per_step'])} a step outside the model, "
+                "the optimiser and the loader."
+            )
+    return lines
+
+
+def _not_tried(found: Found) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for name, offer in found.survey.offers.items():
+        why = "the code already does this" if offer.is_used else offer.why_not
+        if why := why or found.left_out.get(name):
+            by_reason.setdefault(why, []).append(name)
+    return [f"{', '.join(names)}: {why}." for why, names in by_reason.items()]

@@ -1,0 +1,94 @@
+"""Times combinations of levers against the code as it is, and stores them as a run."""
+
+from msgspec.structs import replace
+
+from benchbed.analysis.row import Row
+from benchbed.analysis.rows import record_row
+from benchbed.analysis.speedups import ratio
+from benchbed.search.combinations import Combination
+from benchbed.search.tries import Tries
+from benchbed.spec import Case, Status
+from benchbed.spec.errors import CaseFailed
+from benchbed.spec.levers import join_levers, with_levers
+from benchbed.spec.record import Record
+from benchbed.stats.speedups import Interval
+from benchbed.supervisor.groups import add_rounds
+from benchbed.supervisor.host import Host
+from benchbed.supervisor.member import Extras, new_record
+from benchbed.sweep.progress import Progress
+
+PLAIN: Combination = ()
+
+
+class LeverTries:
+    def __init__(self, tries: Tries, plain: Case, stored: list[Record], progress: Progress) -> None:
+        self._tries, self._plain, self._progress = tries, plain, progress
+        self.records: dict[Combination, Record] = {}
+        for record in stored:
+            names = tuple(tries.host.levers(record.case) or ())
+            if record.id == self.case(names).id and (names or record.status == Status.OK):
+                self.records[names] = record
+
+    def case(self, combination: Combination) -> Case:
+        return with_levers(self._plain, list(combination))
+
+    def try_once(self, combinations: list[Combination], host: Host | None = None) -> None:
+        """Give a round to those that have none, in turns with the plain code."""
+        new = [one for one in combinations if one not in self.records]
+        if new or PLAIN not in self.records:
+            self.add_round(new, host)
+
+    def add_round(self, combinations: list[Combination], host: Host | None = None) -> None:
+        """Raises CaseFailed if the plain code fails."""
+        host, group = host or self._tries.host, []
+        for one in (PLAIN, *combinations):
+            if one not in self.records:
+                self.records[one] = new_record(host, self.case(one))
+            group.append(self.records[one])
+        self._progress.extend(len(group))
+        extras = Extras(twin=False)  # the plain code is what each is compared with
+        add_rounds(host, [group], self._keep, self._tries.length, self._progress.opened, extras)
+        plain = self.records[PLAIN]
+        if plain.status != Status.OK:
+            raise CaseFailed(plain.status, str(plain.reason))
+
+    def _keep(self, record: Record, _: bytes | None) -> None:
+        self.keep(record)
+        self._progress.finished(record)
+
+    def keep(self, record: Record) -> None:
+        self._tries.keep(record)
+
+    def fresh_rounds(self, combination: Combination) -> int:
+        """Those after its first, whose luck may have chosen it."""
+        return max(0, len(self.records[combination].rounds) - 1)
+
+    def rows(self, combination: Combination) -> tuple[Row, Row]:
+        """Its row and that of the plain code, from the rounds that they shared.
+
+        A combination that has fresh rounds is judged by those alone.
+        """
+        record, plain = self.records[combination], self.records[PLAIN]
+        if record.status != Status.OK:
+            return record_row(record), record_row(plain)
+        rounds = record.rounds[1:] if combination and record.rounds[1:] else record.rounds
+        groups = {one.group for one in rounds}
+        shared = [one for one in plain.rounds if one.group in groups] or plain.rounds
+        pair = record_row(replace(record, rounds=rounds)), record_row(replace(plain, rounds=shared))
+        # Only a first round compiles into an empty cache.
+        for row, whole in zip(pair, (record, plain), strict=True):
+            row.compile_s = whole.rounds[0].compile_s
+            row.compiled_beside = whole.rounds[0].compiled_beside
+        return pair
+
+    def speedup(self, combination: Combination) -> Interval | None:
+        row, plain = self.rows(combination)
+        return ratio(row, plain) if row.verified else None
+
+    def gain(self, combination: Combination) -> float:
+        """Its speed-up, or 0 if it has none."""
+        found = self.speedup(combination)
+        return found.value if found else 0.0
+
+    def name(self, combination: Combination) -> str:
+        return join_levers(list(combination))

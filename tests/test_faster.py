@@ -1,0 +1,173 @@
+"""The levers, and the search among them."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, cli, needs
+
+import benchbed
+from benchbed import BenchbedError
+from benchbed.backends.levers import all_levers
+from benchbed.search import combinations
+from benchbed.supervisor.host import Host
+from benchbed.sweep.options import read_sweep
+from benchbed.sweep.plan import plan
+
+pytestmark = needs("torch")
+SLEEPY = f"{ROOT}/tests/planted_trainings.py:sleepy"
+LEVERED = ROOT / "tests/scripts/levered.py"
+QUICK = {"device": "cpu", "threads": 1, "seconds": 0.1}
+FOR_A_GPU = ("tf32", "cudnn-benchmark", "pinned-memory", "compile-graphs")
+ON_THE_CPU = ("workers", "persistent-workers", "fused", "channels-last", "compile", "bf16")
+
+
+def open_script(command, levers, **options):
+    """The offers of all the levers, once the script has taken its first steps."""
+    sweep = read_sweep(benchbed.script(command), {"device": "cpu", "levers": levers} | options)
+    with Host(sweep) as host, host.start(plan(host)[0]) as worker:
+        worker.open()
+        return {offer.name: offer for offer in worker.offer_levers([])}
+
+
+def run_levered(report, levers="none", lines=""):
+    command = ["python", LEVERED, report, *filter(None, [lines])]
+    offers = open_script(command, levers, backend="torch")
+    return offers, json.loads(report.read_text())
+
+
+def assert_lines_do_what_the_lever_does(names, folder, can_pull=True):
+    offers, plain = run_levered(folder / "plain")
+    for name in names:
+        assert not offers[name].is_used, name
+        with_lines, by_hand = run_levered(folder / name, lines=offers[name].lines)
+        assert by_hand != plain and with_lines[name].is_used, name
+        if can_pull:
+            assert run_levered(folder / name, levers=name)[1] == by_hand, name
+
+
+def test_a_levers_lines_do_what_it_does(tmp_path_factory):
+    assert_lines_do_what_the_lever_does(ON_THE_CPU, tmp_path_factory.mktemp("reports"))
+
+
+def test_the_lines_of_a_lever_for_the_gpu_run_too(tmp_path_factory):
+    assert_lines_do_what_the_lever_does(FOR_A_GPU, tmp_path_factory.mktemp("reports"), False)
+
+
+def test_the_levers_for_threads(tmp_path_factory, all_cores, monkeypatch):
+    folder = tmp_path_factory.mktemp("reports")
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert_lines_do_what_the_lever_does(["one-thread"], folder)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert_lines_do_what_the_lever_does(["all-threads"], folder)
+
+
+def test_every_torch_lever_has_its_test():
+    tested = {*ON_THE_CPU, *FOR_A_GPU, "one-thread", "all-threads", "half-threads", "cuda-graph"}
+    assert {name for name, one in all_levers().items() if one.library == "torch"} == tested
+    assert "torch" not in sys.modules
+
+
+KERAS = """
+import sys, keras, numpy as np
+lines = sys.argv[1]
+if lines.startswith("keras."):
+    exec(lines)
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(1)])
+model.compile("sgd", "mse", jit_compile=False)
+if lines.startswith("model."):
+    exec(lines.replace("...", '"sgd", "mse"'))
+inputs = np.random.randn(80, 4)
+model.fit(inputs, inputs[:, :1], batch_size=4, epochs=10**6, verbose=0)
+"""
+
+
+@needs("keras", "jax")
+def test_kerass_levers_and_their_lines(keras_preloaded):
+    Path("fit.py").write_text(KERAS)
+    offers = open_script("python fit.py plain", "none", backend="jax")
+    assert list(offers) == ["jit-compile", "steps-per-execution", "mixed-bfloat16"]
+    pulled = open_script("python fit.py plain", "+".join(offers), backend="jax")
+    for name, offer in offers.items():
+        by_hand = open_script(["python", "fit.py", offer.lines], "none", backend="jax")
+        assert (offer.is_used, pulled[name].is_used, by_hand[name].is_used) == (False, True, True)
+
+    options = {"levers": "none,jit-compile+steps-per-execution", "baseline": "levers=none"}
+    script = benchbed.script("python fit.py plain")
+    frame = benchbed.run(script, backend="jax", rounds=1, stats=False, **QUICK | options)
+    assert frame.training[1] == "same", frame.training_note[1]
+
+
+def test_levers_are_an_axis_of_a_run():
+    options = QUICK | {"rounds": 1, "baseline": "levers=none", "out": "run"}
+    assert cli("run", SLEEPY, "--levers", "none, Fused + BF16,tf32", **options).returncode == 0
+    frame = benchbed.load("run").fillna("")
+    assert list(frame.levers) == ["none", "fused+bf16", "tf32"]
+    assert list(frame.training) == ["", "close", ""]
+    assert frame.reason[2] == "the lever tf32 does not apply: it needs a GPU"
+
+
+@pytest.mark.parametrize(
+    ("subject", "levers", "words"),
+    [
+        (SLEEPY, "fuzed", "fused"),
+        (SLEEPY, "compile+cuda-graph", "cannot be combined"),
+        (None, "fused", "not to the built-in model"),
+    ],
+)
+def test_bad_levers_are_refused(subject, levers, words):
+    with pytest.raises(BenchbedError, match=words):
+        benchbed.run(subject, levers=levers)
+
+
+def test_a_subjects_own_axis_may_still_be_named_levers():
+    @benchbed.subject(backend="numpy", levers=[1, 2])
+    def own(levers):
+        import numpy as np
+
+        weight = np.ones(1)
+        return benchbed.Step(lambda: np.add(weight, levers, out=weight)[0], [weight])
+
+    frame = benchbed.run(own, levers="3,4", rounds=1, **QUICK)
+    assert list(zip(frame.levers, frame.status, strict=True)) == [(3, "ok"), (4, "ok")]
+
+
+def test_code_that_waits_for_its_data_gets_workers_and_the_search_resumes(capsys):
+    options = QUICK | {"loading_s": 0.004, "levers": "workers,compile", "out": "run"}
+    tried = benchbed.faster(SLEEPY, **options)
+    (best,) = tried.query("recommended").itertuples()
+    assert (best.levers, best.training) == ("workers", "same") and best.speedup_low > 1
+    assert best.lines == "loader = torch.utils.data.DataLoader(..., num_workers=2)"
+    assert "compile: the code waits for its data" in capsys.readouterr().out
+    assert Path("run/levers.png").exists() and benchbed.plot.levers(tried).axes[0].patches
+
+    again = json.loads(cli("faster", "--resume", out="run", format="json").stdout)
+    assert again[0]["speedup"] == best.speedup
+    assert "made by `benchbed faster`" in cli("run", "--resume", out="run").stderr
+
+
+def test_a_lever_that_skips_work_crashes_or_hangs_is_not_recommended():
+    planted = [f"planted_trainings:{name}" for name in ("SKIPS", "CRASHES", "HANGS")]
+    options = QUICK | {"levers": ",".join(planted), "start_timeout": 10, "out": "run"}
+    done = cli("faster", SLEEPY, **options)
+    assert done.returncode == 0 and done.stdout.startswith("Nothing helped.")
+    assert "but it trains differently. At step 2, the gradient of" in done.stdout
+    frame = benchbed.load("run").set_index("levers").loc[planted]
+    assert list(frame.status) == ["ok", "crashed", "stalled"]
+    assert frame.training.iloc[0] == "different" and frame.speedup.iloc[0] > 1.5
+
+
+def test_levers_that_pay_only_together_are_tried_together():
+    usable = ["fused", "channels-last", "compile", "compile-graphs", "tf32", "bf16", "cuda-graph"]
+    helpers = combinations.combine(combinations.helpers(usable))
+    assert ("fused", "channels-last", "bf16", "cuda-graph") in combinations.quick_ones(usable, ())
+    compiled = combinations.compiled_ones(usable, helpers)
+    assert compiled[0] == ("fused", "channels-last", "compile-graphs", "bf16")
+    assert len(compiled) == 6
+
+
+def test_code_that_cannot_be_timed_is_an_error():
+    Path("train.py").write_text("import torch\n1 / 0")
+    done = cli("faster", "--", "python", "train.py")
+    assert done.returncode == 1 and "train.py:2: ZeroDivisionError" in done.stderr
