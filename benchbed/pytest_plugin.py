@@ -6,6 +6,31 @@ from typing import Any
 
 import pytest
 
+_DEFAULTS: dict[str, list] = {"batch_size": [100], "weights": ["dense"]}
+
+
+def pytest_configure(config: Any) -> None:
+    config.addinivalue_line(
+        "markers", "benchbed(subject, **axes): run the test once for each case, with benchbed_case"
+    )
+
+
+def pytest_generate_tests(metafunc: Any) -> None:
+    marker = metafunc.definition.get_closest_marker("benchbed")
+    if not marker or "benchbed_case" not in metafunc.fixturenames:
+        return
+    from benchbed.supervisor.host import Host
+    from benchbed.sweep.options import read_sweep
+    from benchbed.sweep.plan import plan
+
+    options = {"device": "cpu"} | marker.kwargs
+    subject = options.pop("subject") if "subject" in options else next(iter(marker.args), None)
+    with Host(read_sweep(subject, options)) as host:
+        cases = plan(host, _DEFAULTS)
+    chosen = [(subject, options, case) for case in cases]
+    names = [str(case).replace(" ", "-") for case in cases]
+    metafunc.parametrize("benchbed_case", chosen, ids=names, indirect=True)
+
 
 @pytest.fixture(scope="session")
 def _benchbed_hosts() -> Iterator[dict]:
@@ -16,7 +41,9 @@ def _benchbed_hosts() -> Iterator[dict]:
 
 
 @pytest.fixture
-def benchbed_case(benchmark: Any, _benchbed_hosts: dict) -> Callable[..., dict[str, Any]]:
+def benchbed_case(
+    request: Any, benchmark: Any, _benchbed_hosts: dict
+) -> Callable[..., dict[str, Any]]:
     """A fixture that measures one verified case through pytest-benchmark.
 
     Parameters
@@ -24,7 +51,8 @@ def benchbed_case(benchmark: Any, _benchbed_hosts: dict) -> Callable[..., dict[s
     subject : function or path, optional
         As for `benchbed.run`. The default is the built-in model.
     **options
-        The axes of the case, with one value each.
+        The axes of the case, with one value each. Under `@pytest.mark.benchbed(subject=train)`,
+        the test runs once for each of the subject's cases, and the fixture takes no arguments.
 
     Returns
     -------
@@ -47,6 +75,11 @@ def benchbed_case(benchmark: Any, _benchbed_hosts: dict) -> Callable[..., dict[s
     from benchbed.sweep.plan import plan
 
     def measure(subject: Any = None, /, **options: Any) -> dict[str, Any]:
+        marked = getattr(request, "param", None)
+        if marked and (subject or options):
+            pytest.fail("under the benchbed marker, give the axes to the marker", pytrace=False)
+        if marked:
+            subject, options, _ = marked
         sweep = read_sweep(subject, {"device": "cpu"} | options)
         # Cases that differ in their axes alone share a host, and so its imports.
         key = msgspec.json.encode(
@@ -55,11 +88,17 @@ def benchbed_case(benchmark: Any, _benchbed_hosts: dict) -> Callable[..., dict[s
         if key not in _benchbed_hosts:
             _benchbed_hosts[key] = Host(sweep)
         host = _benchbed_hosts[key].with_sweep(sweep)
-        cases = plan(host, {"batch_size": [100], "weights": ["dense"]})
+        cases = [case for case in plan(host, _DEFAULTS) if not marked or case == marked[2]]
         if len(cases) != 1:
-            pytest.fail(f"these axes make {len(cases)} cases, not one", pytrace=False)
-        where = ", GPU" if cases[0].on_gpu else ""  # whose calls are longer blocks
-        benchmark.group = benchmark.group or f"batch {cases[0].batch_size}{where}"
+            pytest.fail(
+                f"these axes make {len(cases)} cases, not one. For a test of each, put "
+                "@pytest.mark.benchbed(subject=...) above the test, and call benchbed_case()",
+                pytrace=False,
+            )
+        size = "" if cases[0].chooses_batch_size else f"batch {cases[0].batch_size}, "
+        where = "GPU, " if cases[0].on_gpu else ""
+        steps = host.kind.steps_a_call(cases[0])
+        benchmark.group = benchmark.group or f"{size}{where}times are for {steps} steps"
         record = new_record(host, cases[0])
         lone_round(host, record, partial(_time, benchmark), Extras(allocations=True))
         if record.status == Status.OK:

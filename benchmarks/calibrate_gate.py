@@ -2,10 +2,12 @@
 
     python benchmarks/calibrate_gate.py steady [--runs 20] [--slowdown 0.02]
     python benchmarks/calibrate_gate.py periodic [--runs 20] [--jobs 10]
+    python benchmarks/calibrate_gate.py explain
 
-Both run the real command in a small repository whose head has a planted cost. `steady` slows every
+Each runs the real command in a small repository whose head has a planted cost. `steady` slows every
 step of the built-in model in torch. `periodic` gives a user's step of 10 ms a cost of 10% that
-comes only now and then. That step sleeps, so several gates can run side by side.
+comes only now and then. That step sleeps, so several gates can run side by side. `explain`
+gates the commits of planted_regressions.py, and checks which function the explanation names first.
 """
 
 import argparse
@@ -21,6 +23,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+
+from planted_regressions import FILES, HARMLESS, REGRESSIONS, edited
 
 ADAPTER = """
 import time
@@ -81,13 +85,17 @@ SHARP = [*ONE_THREAD, "--threshold", "1%"]
 STEADY_ROWS = [(0, SHARP), (0.02, SHARP), (0.05, ONE_THREAD), (0.10, [])]
 
 
+def commit_base(folder: str) -> None:
+    identity = ["-c", "user.name=benchbed", "-c", "user.email=benchbed@example.invalid"]
+    for step in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Base"]):
+        subprocess.run(["git", *step], cwd=folder, check=True)
+
+
 def gate(base: str, head: str, flags: list[str], _: int) -> tuple[str, float, float]:
     """The verdict, the estimated change in time, and the seconds that the command took."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as scratch:
         Path(folder, "bench.py").write_text(base)
-        identity = ["-c", "user.name=benchbed", "-c", "user.email=benchbed@example.invalid"]
-        for step in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Base"]):
-            subprocess.run(["git", *step], cwd=folder, check=True)
+        commit_base(folder)
         Path(folder, "bench.py").write_text(head)
 
         command = [sys.executable, "-m", "benchbed", "gate", "--base=HEAD", "--format=json"]
@@ -134,14 +142,47 @@ def periodic(given: argparse.Namespace) -> None:
         report(title, truth, partial(gate, base, head, ["bench.py", *ONE_THREAD]), given)
 
 
+def explain_one(edit: tuple[str, str, str], seconds: float) -> tuple[list[dict], float]:
+    """The gate's explanations, and the seconds that they took."""
+    with tempfile.TemporaryDirectory() as folder:
+        for files in (FILES, edited([*HARMLESS, edit])):
+            for name, text in files.items():
+                Path(folder, name).write_text(text)
+            if files is FILES:
+                commit_base(folder)
+        command = [sys.executable, "-m", "benchbed", "gate", "--base=HEAD", "--format=json"]
+        command += [*ONE_THREAD, "--device=cpu", *([f"--seconds={seconds}"] if seconds else [])]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([*command, "--", "python", "train.py"], cwd=folder, **pipes) as gate:
+            began = math.nan
+            for line in gate.stderr:
+                if "profiling both sides" in line:
+                    began = time.monotonic()
+            return json.load(gate.stdout)["explanations"], time.monotonic() - began
+
+
+def explain(given: argparse.Namespace) -> None:
+    right = 0
+    for name, (function, edit) in REGRESSIONS.items():
+        explanations, seconds = explain_one(edit, given.seconds)
+        causes = [cause for one in explanations for cause in one["causes"]]
+        is_right = bool(causes) and causes[0]["function"] == function
+        right += is_right
+        print(f"{name}: {'right' if is_right else 'WRONG'}, explained in {seconds:.0f} s")
+        for one in explanations:
+            print("\n    ".join([f"  {one['headline']}", *one["text"]]), flush=True)
+    print(f"The first line names the right function for {right} of {len(REGRESSIONS)}.")
+
+
 def main() -> None:
-    parts = {"steady": steady, "periodic": periodic}
+    parts = {"steady": steady, "periodic": periodic, "explain": explain}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--jobs", type=int, default=1, help="gates that run side by side")
     parser.add_argument("--backend", default="torch", help="for steady")
     parser.add_argument("--slowdown", type=float, help="only the steady row with this slowdown")
+    parser.add_argument("--seconds", type=float, help="for explain: the length of each pair")
     given = parser.parse_args()
     parts[given.part](given)
 

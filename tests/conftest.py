@@ -37,6 +37,7 @@ def own_devices(tmp_path_factory):
         filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
     )
     os.environ.pop("GITHUB_STEP_SUMMARY", None)
+    os.environ.pop("GITHUB_ACTIONS", None)
     # Each case compiles into an empty cache. Without this, torch.compile would first try every
     # vector instruction set of the CPU, each with a C++ build and a new import of torch.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")

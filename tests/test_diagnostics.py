@@ -96,10 +96,11 @@ def test_a_gpu_trace_gives_kernels_copies_and_the_busy_share():
         ("a", "kernel", "1", 0, 30),
         ("b", "kernel", "2", 20, 20),
         ("c", "gpu_memcpy", "1", 90, 10),
+        ("on the host", "cpu_op", "3", 0, 500),
     ]
     write_trace(Path("trace.json"), [Span(*span) for span in spans])
     rows, totals = summarize_trace(Path("trace.json"), steps=2)
-    assert [row["name"] for row in rows] == ["a", "b", "c"]
+    assert [row["name"] for row in rows] == ["a", "b", "c", "on the host"]
     assert totals == pytest.approx(
         {"kernels_per_step": 1, "copies_per_step": 0.5, "gpu_busy_share": 0.5}
     )

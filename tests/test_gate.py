@@ -83,16 +83,6 @@ def test_a_broken_head_is_a_regression_and_a_broken_base_is_nothing_to_compare(c
     assert cli("gate", base="no-such-branch", **case).returncode == 2
 
 
-def test_an_adapter_from_outside_its_revision_is_refused(case):
-    commit("pass", "lib/ours.py")
-    path = (
-        f"{Path('lib').resolve()}{os.pathsep}{os.environ['PYTHONPATH']}"  # as an editable install
-    )
-    done = cli("gate", base="HEAD", env=os.environ | {"PYTHONPATH": path}, **case)
-    assert done.returncode == 2
-    assert "not from its own revision" in done.stderr
-
-
 def test_a_side_can_be_a_script_that_starts_an_interpreter(case):
     commit(f"__import__('os').environ.get('OLD') or {EXTRA_MIB}")
     path = os.pathsep.join([str(ROOT), *filter(None, sys.path)])

@@ -3,13 +3,11 @@
 import json
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import yaml
-from helpers import ROOT, cli
+from helpers import cli
 from test_gate import git, verdicts
 
 BENCH = """
@@ -118,28 +116,3 @@ def test_a_gate_that_measures_nothing_of_the_repository_says_so():
 def test_gits_own_error_is_passed_on():
     env = os.environ | {"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1", "GIT_CONFIG_GLOBAL": os.devnull}
     assert "dubious ownership" in gate(env=env | {"GIT_CONFIG_NOSYSTEM": "1"}).stderr
-
-
-def test_the_action_fetches_the_base_and_keeps_its_inputs_as_text(tmp_path_factory):
-    origin, temp = Path.cwd(), tmp_path_factory.mktemp("runner")
-    git("checkout", "-b", "change")
-    write("kept.append(np.ones(4096))")
-    git("commit", "-am", "A leak")
-    git("clone", "--depth=1", "--branch=change", origin.as_uri(), str(temp / "clone"))
-    (temp / "clone/data").symlink_to(origin / "data")
-    _, gating = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
-    assert "${{" not in gating["run"]
-
-    def act(arguments, command=""):
-        inputs = {"PYTHON": sys.executable, "FILE": "bench.py", "BASE": "main", "ARGS": arguments}
-        inputs["COMMAND"] = command
-        env = os.environ | {f"BENCHBED_{name}": value for name, value in inputs.items()}
-        env |= {"RUNNER_TEMP": str(temp), "GITHUB_STEP_SUMMARY": str(temp / "summary.md")}
-        command = ["bash", "-eo", "pipefail", "-c", gating["run"]]
-        return subprocess.run(command, cwd=temp / "clone", env=env, capture_output=True, text=True)
-
-    assert act("--metrics 'growth' --seconds 0.02").returncode == 1
-    assert "| growth | worse |" in (temp / "summary.md").read_text()
-    assert "unknown metric '$(touch planted)'" in act("--metrics '$(touch planted)'").stderr
-    assert "cannot read $(touch planted)" in act("", "python '$(touch planted)' --size 2").stderr
-    assert not (temp / "clone/planted").exists()

@@ -54,6 +54,15 @@ def test_the_fixture_takes_a_subject(benchbed_case):
     assert (info["verification"], info["batch_size"]) == ("invariants", 8)
 
 
+@needs("pytest_benchmark")
+@pytest.mark.benchmark(max_time=0.01)
+@pytest.mark.benchbed(subject=planted_subjects.honest)
+def test_the_marker_gives_a_test_for_each_case(benchbed_case, benchmark, request):
+    size = benchbed_case()["batch_size"]
+    assert f"batch-{size}" in request.node.name
+    assert benchmark.group == f"batch {size}, times are for 16 steps"
+
+
 def test_a_file_of_an_earlier_fixture_is_read_by_its_steps_per_call():
     extra = {"steps_per_call": 40, "samples_per_s": 5.0, "technique": ""}
     Path("b.json").write_text(

@@ -17,15 +17,28 @@ class Operator(TypedDict):
 
 
 def summarize_trace(path: Path, steps: int) -> tuple[list[Operator], dict[str, Any]]:
-    """Rows by falling time, and the totals. Where a GPU worked, the rows are its own."""
+    """The GPU's rows and then the host's, each by falling time, and the totals."""
     trace = json.loads(path.read_text(errors="replace"), strict=False)
     events = [e for e in trace["traceEvents"] if e.get("ph") == "X" and e.get("cat") in _KINDS]
     on_gpu = [event for event in events if event["cat"] != "cpu_op"]
+    on_host = [event for event in events if event["cat"] == "cpu_op"]
+    rows = _rows([(event, event["dur"] / 1e6) for event in on_gpu], steps)
+    rows += _rows(_self_times(on_host), steps)
+    kernels = sum(event["cat"] == "kernel" for event in on_gpu)
+    return rows, {
+        "kernels_per_step": kernels / steps if on_gpu else None,
+        "copies_per_step": (len(on_gpu) - kernels) / steps if on_gpu else None,
+        "gpu_busy_share": _busy_share(on_gpu) if on_gpu else None,
+    }
+
+
+def _rows(timed: list[tuple[dict, float]], steps: int) -> list[Operator]:
+    """A share is of these events' time alone."""
     calls: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for event, seconds in [(e, e["dur"] / 1e6) for e in on_gpu] or _self_times(events):
+    for event, seconds in timed:
         calls[event["name"], _KINDS[event["cat"]]].append(seconds)
     total = sum(map(sum, calls.values())) or 1
-    rows = [
+    return [
         Operator(
             name=name,
             kind=kind,
@@ -35,12 +48,6 @@ def summarize_trace(path: Path, steps: int) -> tuple[list[Operator], dict[str, A
         )
         for (name, kind), times in sorted(calls.items(), key=lambda item: -sum(item[1]))
     ]
-    kernels = sum(event["cat"] == "kernel" for event in on_gpu)
-    return rows, {
-        "kernels_per_step": kernels / steps if on_gpu else None,
-        "copies_per_step": (len(on_gpu) - kernels) / steps if on_gpu else None,
-        "gpu_busy_share": _busy_share(on_gpu) if on_gpu else None,
-    }
 
 
 def _self_times(events: list[dict]) -> list[tuple[dict, float]]:

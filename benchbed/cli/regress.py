@@ -1,6 +1,7 @@
 """compare, gate and history."""
 
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -87,6 +88,9 @@ def gate(
                 file.write(f"### benchbed gate\n\n{outcome.render('markdown')}\n")
         except OSError as error:
             warn(f"warning: cannot write the step summary: {error}")
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        for command in outcome.annotations():
+            print(command, file=sys.stderr)  # the runner reads both streams, and JSON stays clean
     _conclude(outcome, style, strict, bisect, same_training)
 
 

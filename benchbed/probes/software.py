@@ -15,6 +15,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
 mirror_root: str | None = None  # set where a script runs in a copy of its project
@@ -25,8 +26,8 @@ def original_path(file: str) -> str:
     return file.removeprefix(mirror_root) if mirror_root else file
 
 
-def _is_installed(file: str) -> bool:
-    return file.startswith(_INSTALLED) or "-packages" in file
+def is_installed(file: str) -> bool:
+    return file.startswith(_INSTALLED) or any(folder in file for folder in _PACKAGE_FOLDERS)
 
 
 def is_ours(file: str) -> bool:
@@ -36,7 +37,7 @@ def is_ours(file: str) -> bool:
 def is_users(file: str) -> bool:
     """Whether a frame's file is neither a library's nor ours, nor generated code."""
     is_generated = file.startswith("<") and not file.startswith("<ipython")
-    return not (is_generated or _is_installed(file) or is_ours(file) or file.endswith(".pyx"))
+    return not (is_generated or is_installed(file) or is_ours(file) or file.endswith(".pyx"))
 
 
 def users_line() -> str | None:
@@ -53,7 +54,7 @@ def own_modules(adapter_module: str) -> dict[str, str]:
         file = getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(file, str):
             continue
-        is_own = not _is_installed(file)
+        is_own = not is_installed(file)
         if (is_own or name.partition(".")[0] == package) and Path(file).is_file():
             files[name] = original_path(str(Path(file).resolve()))
     return files

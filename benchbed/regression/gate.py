@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from benchbed.analysis import coverage
 from benchbed.analysis.rows import record_row
+from benchbed.regression.explain import explain
 from benchbed.regression.outcome import Outcome
 from benchbed.regression.pairs import Pairs
 from benchbed.regression.sides import Side
@@ -16,6 +17,7 @@ from benchbed.regression.verdicts import GATES, Judgement, Rule, Verdict, is_set
 from benchbed.spec import BenchbedError, Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.sweep import Sweep, split_subject
+from benchbed.spec.text import listed
 from benchbed.stats.changes import FIRST_LOOK
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
@@ -51,7 +53,9 @@ def run_gate(
         head_host.choices = base_host.choices  # or chance could give the sides different routes
         base_host.scripts.tell = lambda _: None  # the head says the same
         sides = Side("base", base, base_host), Side("head", head, head_host)
-        cases, judged = _plan(sides)
+        sides[0].meet(sides[1])
+        sides[1].meet(sides[0])
+        cases, judged, notes = _plan(sides)
         if budget is None:
             budget = len(cases) * BUDGET_A_CASE_S
         length = Length(sweep.round_seconds)
@@ -62,8 +66,13 @@ def run_gate(
         gpu_note = exclusive_note(base_host, cases)
         verdicts = _measure(sides, every, rule, asked, began + budget)
         trainings = {str(one.case): found for one in every if (found := one.compare_training())}
+        explanations = {}
+        for pairs in every:
+            if explanation := explain(sides, pairs, verdicts[pairs]):
+                explanations[str(pairs.case)] = explanation
 
-    notes = [note for pairs in every for note in _descriptions(pairs)]
+    notes += _unreached_change(sides, every)
+    notes += [note for pairs in every for note in _descriptions(pairs)]
     if "time" in judged_metrics:
         notes += [note for pairs in every for note in _limits_of_timing(pairs, sweep)]
     notes += filter(None, [gpu_note])
@@ -73,43 +82,67 @@ def run_gate(
         notes.insert(0, "Both sides ran the same code and libraries, so no change can show.")
         warn(f"warning: {notes[0]}")
     judgements = [one for pairs in every for one in verdicts[pairs]] + judged
-    return Outcome(judgements, notes, {side.role: side.about for side in sides}, trainings)
+    return Outcome(
+        judgements, notes, {side.role: side.about for side in sides}, trainings, explanations
+    )
 
 
-def _plan(sides: Sides) -> tuple[list[Case], list[Judgement]]:
-    """The cases to measure, and verdicts on those that one side lacks."""
+def _plan(sides: Sides) -> tuple[list[Case], list[Judgement], list[str]]:
+    """The cases to measure, verdicts on those that one side lacks, and notes."""
     sweep = sides[0].host.sweep
     if not sides[0].host.kind.declares_axes:
         with ThreadPoolExecutor(2) as pool:
             plans = pool.map(lambda side: plan(side.host, _DEFAULTS), sides)
-            return list(dict.fromkeys(itertools.chain(*plans))), []
+            return list(dict.fromkeys(itertools.chain(*plans))), [], []
     if not any(side.has_source_file for side in sides):
         require_source_file(sides[1].host)
     with ThreadPoolExecutor(2) as pool:
         old, new = pool.map(_subject_cases, sides, (False, True))
     if sweep.is_script and isinstance(old, CaseFailed) and isinstance(new, CaseFailed):
         raise BenchbedError(f"cannot run {sweep.subject}: {new.reason}")
+    name = str(sweep.subject)
     if isinstance(old, CaseFailed):
-        return [], [
-            Judgement(
-                str(sweep.subject), "status", Verdict.NOT_COMPARED, note=f"on the base, {old}"
-            )
-        ]
+        return [], [Judgement(name, "status", Verdict.NOT_COMPARED, note=f"on the base, {old}")], []
     if isinstance(new, CaseFailed):
         if not old:
             raise BenchbedError(f"cannot load {sweep.subject}: {new.reason}")
-        return [], [
-            Judgement(str(sweep.subject), "status", Verdict.BROKEN, note=f"on the head, {new}")
-        ]
+        return [], [Judgement(name, "status", Verdict.BROKEN, note=f"on the head, {new}")], []
     if sweep.is_script:  # a head that fails at once has not shown its framework or its device
-        return old or new, []
+        return old or new, [], []
     if not old and not new:
         plan(sides[1].host)  # it says what is wrong with the name
-    one_sided = [(c, Verdict.NEW, "the base does not have it") for c in new if c not in old]
-    one_sided += [(c, Verdict.MISSING, "the head does not have it") for c in old if c not in new]
-    return [case for case in new if case in old], [
-        Judgement(str(case), "status", verdict, note=note) for case, verdict, note in one_sided
-    ]
+    return _match(old, new)
+
+
+def _match(old: list[Case], new: list[Case]) -> tuple[list[Case], list[Judgement], list[str]]:
+    """Where the head has replaced the values of an axis, both sides run the head's."""
+    gone = [case for case in old if case not in new]
+    added = [case for case in new if case not in old]
+    replaced = {_form(case) for case in gone} & {_form(case) for case in added}
+    notes = []
+    for form in sorted(replaced):
+        before, after = ([case for case in cases if _form(case) == form] for cases in (old, new))
+        for axis in after[0].axes:
+            was, now = (
+                list(dict.fromkeys(str(c.axes[axis]) for c in one)) for one in (before, after)
+            )
+            if set(was) != set(now):
+                notes.append(
+                    f"{after[0].subject}: {axis} has changed from {', '.join(was)} to "
+                    f"{', '.join(now)}. Both sides ran with the new values."
+                )
+    judged = []
+    for cases, verdict, side in ((added, Verdict.NEW, "base"), (gone, Verdict.MISSING, "head")):
+        for case in cases:
+            if _form(case) not in replaced:
+                note = f"the {side} does not have it"
+                judged.append(Judgement(str(case), "status", verdict, note=note))
+    return [case for case in new if case in old or _form(case) in replaced], judged, notes
+
+
+def _form(case: Case) -> tuple[str, ...]:
+    """What two cases must share for one side to be able to run the other's."""
+    return str(case.subject), case.backend, case.device, *(name for name, _ in case.own_axes)
 
 
 def _subject_cases(side: Side, is_head: bool) -> list[Case] | CaseFailed:
@@ -220,6 +253,22 @@ def _require_repository_code(sides: Sides) -> None:
             "`benchbed gate bench.py --base ...` for a @benchbed.subject. To compare libraries, "
             "give an interpreter for each side."
         )
+
+
+def _unreached_change(sides: Sides, every: list[Pairs]) -> list[str]:
+    changed = sides[1].changed
+    for pairs in every:
+        old, new = (sorted(record.sources.values()) for record in pairs.records)
+        if old != new or not old:
+            return []
+    if not (changed and every):
+        return []
+    note = (
+        f"Both sides loaded identical code, although {listed(changed)} changed. The benchmark does "
+        "not reach the change, unless it reads such a file as data or settings."
+    )
+    warn(f"warning: {note}")
+    return [note]
 
 
 def _descriptions(pairs: Pairs) -> Iterator[str]:

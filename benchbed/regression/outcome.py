@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from benchbed.analysis.summary import Section
 from benchbed.regression.verdicts import GATED, GATES, REGRESSIONS, Judgement, Verdict
 from benchbed.spec.training import Comparison, Training
 from benchbed.views import tables
 from benchbed.views.formats import to_json
+
+if TYPE_CHECKING:
+    from benchbed.regression.explain import Explanation
 
 SKIP_COMMIT = 125  # what `git bisect run` takes for "cannot tell"
 _UNTELLING = {
@@ -30,6 +35,7 @@ class Outcome:
     notes: list[str]
     sides: dict[str, dict] = field(default_factory=dict)  # what each side really imported
     trainings: dict[str, Comparison] = field(default_factory=dict)  # by case
+    explanations: "dict[str, Explanation]" = field(default_factory=dict)  # the same
 
     @property
     def verdicts(self) -> set[Verdict]:
@@ -78,6 +84,25 @@ class Outcome:
             "training_note": training and training.note,
         }
 
+    def _explanation_columns(self) -> list[dict[str, Any]]:
+        return [
+            {"case": case, **msgspec.to_builtins(one), "text": one.lines()}
+            for case, one in self.explanations.items()
+        ]
+
+    def annotations(self) -> list[str]:
+        """GitHub's workflow commands, which mark the lines that the explanations name."""
+        commands = []
+        for one in self.explanations.values():
+            for cause, text in zip(one.causes, one.lines(), strict=False):
+                if cause.file:
+                    file = _escaped(cause.file).replace(":", "%3A").replace(",", "%2C")
+                    message = _escaped(f"{one.headline}\n{' '.join(text.split())}")
+                    commands.append(
+                        f"::warning file={file},line={cause.line},title=benchbed::{message}"
+                    )
+        return commands
+
     def _columns(self) -> list[tables.Column]:
         def shown(judgement: Judgement, *values: float | None) -> str:
             known = [value for value in values if value is not None]
@@ -98,15 +123,27 @@ class Outcome:
     def render(self, style: str) -> str:
         if style == "json":
             verdicts = list(map(self._verdict_columns, self.judgements))
-            return to_json({"verdicts": verdicts, "notes": self.notes, "sides": self.sides})
+            return to_json(
+                {
+                    "verdicts": verdicts,
+                    "notes": self.notes,
+                    "sides": self.sides,
+                    "explanations": self._explanation_columns(),
+                }
+            )
         trainings = [f"{case}: {one.verdict}. {one.note}" for case, one in self.trainings.items()]
-        sections = [Section("Training", trainings), Section("Notes", self.notes)]
+        sections = [Section(one.headline, one.lines()) for one in self.explanations.values()]
+        sections += [Section("Training", trainings), Section("Notes", self.notes)]
         notes = [section for section in sections if section.lines]
         if style == "markdown":
             parts = tables.markdown_table(self._columns()), tables.markdown_sections(notes)
         else:
             parts = tables.text_table(self._columns()), tables.text_sections(notes)
         return "\n\n".join(filter(None, parts))
+
+
+def _escaped(text: str) -> str:
+    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
 
 
 def _signed(metric: str, change: float) -> str:

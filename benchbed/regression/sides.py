@@ -1,15 +1,23 @@
 """A side of the gate: a git revision, the working tree, or another interpreter."""
 
-import contextlib
 import os
+import shlex
 import shutil
 from pathlib import Path
 
+import msgspec
+
+from benchbed.probes import side_imports
 from benchbed.probes.git import git
+from benchbed.regression import trees
 from benchbed.spec import BenchbedError
 from benchbed.spec.protocol import Origin
+from benchbed.spec.text import listed
 from benchbed.store.privacy import scrub_text
 from benchbed.supervisor.host import Host
+
+# A change to any other file may be one that only a build would carry into a compiled extension.
+_NEED_NO_BUILD = (".py", ".pyi", ".md", ".rst", ".ipynb", ".json", ".yaml", ".yml", ".csv")
 
 
 class Side:
@@ -19,26 +27,40 @@ class Side:
         self.role, self.host = role, host
         self.about: dict = {"side": "the working tree", "imported": {}}
         self._top, self._why_no_repository = _repository()
-        self._root = self._top
-        self._own_files: set[str] = set()  # of the revision
-        self.used_repository = False  # whether a worker has imported any of them
-        self._tracked: set[str] = set()
+        self.root = self._top
+        self._working_files = trees.working_files(self._top) if self._top else set()
+        self.files = self._working_files
+        self.changed: list[str] = []  # the files that differ from the other side's
+        self.used_repository = False  # whether a worker has imported any of its files
+        self._is_interpreter = False
         workspace = host.workspace
         workspace.env["PYTHONDONTWRITEBYTECODE"] = "1"  # the user's tree is left as it is
-        if self._top:
-            self._tracked = set(git("ls-files", "-z", cwd=self._top).split("\0"))
         if given is not None:
             self._open(given)
-        if self._top and self._root:
-            workspace.folder = self._root / Path.cwd().resolve().relative_to(self._top)
+        if self._top and self.root:
+            workspace.folder = self.root / Path.cwd().resolve().relative_to(self._top)
             if self.is_revision:
-                workspace.projects.append(self._root)
+                workspace.projects.append(self.root)
             workspace.folder.mkdir(parents=True, exist_ok=True)
-            workspace.import_path[:0] = map(str, (workspace.folder, self._root, self._root / "src"))
+            workspace.import_path[:0] = map(str, (workspace.folder, self.root, self.root / "src"))
             file = workspace.source_file
             if file and file.parent.resolve().is_relative_to(self._top):
                 in_repository = (file.parent.resolve() / file.name).relative_to(self._top)
-                workspace.source_file = self._root / in_repository
+                workspace.source_file = self.root / in_repository
+
+    def meet(self, other: "Side") -> None:
+        """Call it once both sides are open, and before any worker starts."""
+        if not (self._top and self.root and other.root):
+            return
+        if self.root != other.root:
+            self.changed = trees.changed_files(other.root, other.files, self.root, self.files)
+        if self._is_interpreter:
+            return  # what is installed for it is the very thing to compare
+        folders = trees.import_folders(self.files | other.files | self._working_files)
+        path = self.host.scratch / "side.json"
+        side = side_imports.SideMap(str(self._top), str(self.root), folders)
+        path.write_bytes(msgspec.json.encode(side))
+        self.host.workspace.worker_variables[side_imports.VARIABLE] = str(path)
 
     @property
     def is_revision(self) -> bool:
@@ -47,28 +69,40 @@ class Side:
     @property
     def has_source_file(self) -> bool:
         """Whether the side has the file. An untracked file is only linked into a revision."""
-        file, root = self.host.workspace.source_file, self._root
+        file, root = self.host.workspace.source_file, self.root
         if file and root and self.is_revision and file.is_relative_to(root):
-            return str(file.relative_to(root)) in self._own_files
+            return str(file.relative_to(root)) in self.files
         return not file or file.is_file()
 
     def _open(self, given: str) -> None:
         path = os.path.expanduser(given)  # noqa: PTH111
         commit = None if os.sep in given and Path(path).is_file() else self._commit(given)
-        if commit:
-            self._check_out(commit)
+        if commit and self._top:
+            self.root = self.host.scratch.resolve() / "tree"
+            self.files = trees.check_out(self._top, commit, self.root)
             self.about |= {"side": given, "commit": commit}
         elif python := shutil.which(path) or shutil.which(f"./{path}"):
             # Not resolved: a virtual environment's python is a link that must stay one.
-            workspace = self.host.workspace
+            workspace, self._is_interpreter = self.host.workspace, True
             workspace.python, workspace.import_path = str(Path(python).absolute()), []
             self.about |= {"side": scrub_text(given)}
         else:
             where = "of this repository" if self._top else f"({self._why_no_repository})"
             raise BenchbedError(
                 f"the {self.role} {given!r} is neither a git revision {where} nor an executable "
-                "Python interpreter"
+                f"Python interpreter{self._how_to_fetch(given)}"
             )
+
+    def _how_to_fetch(self, given: str) -> str:
+        if not self._top or git("rev-parse", "--is-shallow-repository") != "true":
+            return ""
+        if "~" in given or "^" in given:
+            return ". This clone is shallow: fetch its history with `git fetch --unshallow`"
+        name = shlex.quote(given.removeprefix("origin/"))
+        return (
+            f". This clone is shallow: run `git fetch --depth=1 origin {name}`, and give "
+            f"--{self.role} FETCH_HEAD"
+        )
 
     def _commit(self, revision: str) -> str | None:
         try:
@@ -76,51 +110,19 @@ class Side:
         except BenchbedError:
             return None
 
-    def _check_out(self, commit: str) -> None:
-        """Check the commit out through a separate index, which leaves the repository unchanged."""
-        self._root = self.host.scratch.resolve() / "tree"
-        self._root.mkdir()
-        env = os.environ | {"GIT_INDEX_FILE": str(self.host.scratch / "index")}
-        git("read-tree", commit, cwd=self._top, env=env)
-        git("checkout-index", "--all", f"--prefix={self._root}/", cwd=self._top, env=env)
-        self._own_files = set(git("ls-files", "-z", cwd=self._top, env=env).split("\0"))
-        self._tracked |= self._own_files
-        self._link_untracked()
-
-    def _link_untracked(self) -> None:
-        """Every revision needs the data that git does not hold, which only the working tree has."""
-        assert self._top and self._root
-        names = git("ls-files", "-z", "--others", "--directory", cwd=self._top).split("\0")
-        pending = [Path(name) for name in names if name]
-        while pending:
-            name = pending.pop()
-            source, link = self._top / name, self._root / name
-            if name.name == "__pycache__" or link.is_symlink() or link.is_file():
-                continue
-            if link.is_dir():
-                pending += [name / member.name for member in source.glob("*")]
-            else:
-                with contextlib.suppress(OSError):  # the revision has a file where a folder is now
-                    link.parent.mkdir(parents=True, exist_ok=True)
-                    link.symlink_to(source)
-
     def admit(self, backend: str, origin: Origin) -> None:
         """Record what a worker imported, and refuse the repository's code from another place."""
         for module, file in origin.modules.items():
-            if self._root and Path(file).is_relative_to(self._root):
+            if self.root and Path(file).is_relative_to(self.root):
                 self.used_repository = True
-            elif self._root:
-                is_adapter = module == origin.adapter_module
-                if self._is_tracked(Path(file)) or (
-                    is_adapter and self.is_revision and self._holds(module)
-                ):
-                    raise BenchbedError(
-                        f"the {self.role} imported {module} from {file}, "
-                        "not from its own revision. An installed copy (editable, perhaps) was "
-                        "found: run the gate from the folder that holds the module."
-                    )
+            elif self._is_from_working_tree(Path(file)):
+                raise BenchbedError(
+                    f"the {self.role} loaded {module} from {file}, not from its own revision. "
+                    "Load it with `import`, or by a path relative to the file that loads it."
+                )
+        self._require_no_build(origin)
         path = Path(origin.modules.get(origin.adapter_module, ""))
-        own = self._root and path.is_relative_to(self._root) and path.relative_to(self._root)
+        own = self.root and path.is_relative_to(self.root) and path.relative_to(self.root)
         self.about["imported"][backend] = {
             "adapter": str(own) if own else f"{origin.adapter_module} (installed)",
             "code": origin.software.code,
@@ -128,17 +130,23 @@ class Side:
             "tuning": origin.software.tuning,
         }
 
-    def _is_tracked(self, file: Path) -> bool:
-        top = self._top
-        return bool(
-            top and file.is_relative_to(top) and str(file.relative_to(top)) in self._tracked
-        )
+    def _is_from_working_tree(self, file: Path) -> bool:
+        """An untracked file is shared by the sides, unless the revision has a version of it."""
+        if not (self._top and file.is_relative_to(self._top)):
+            return False
+        return str(file.relative_to(self._top)) in self.files
 
-    def _holds(self, module: str) -> bool:
-        stem = "/" + module.replace(".", "/")
-        return any(
-            f"/{name}".endswith((f"{stem}.py", f"{stem}/__init__.py")) for name in self._tracked
-        )
+    def _require_no_build(self, origin: Origin) -> None:
+        compiled = [name for name, file in origin.borrowed.items() if not file.endswith(".py")]
+        sources = [
+            n for n in self.changed if not n.endswith(_NEED_NO_BUILD) or n.endswith("setup.py")
+        ]
+        if compiled and sources:
+            raise BenchbedError(
+                f"the {self.role} would need a build of its own: it loads the compiled extension "
+                f"{compiled[0]}, and {listed(sources)} changed. Build each side into an "
+                "environment, and give their interpreters as --base and --head."
+            )
 
     def notes(self) -> list[str]:
         commit = f" ({self.about['commit'][:12]})" if "commit" in self.about else ""

@@ -118,6 +118,7 @@ class Origin(msgspec.Struct, kw_only=True):
     software: Software
     adapter_module: str
     modules: dict[str, str]  # files by module name, libraries left out
+    borrowed: dict[str, str] = {}  # in a gate: those of the repository that git does not hold
 
 
 class Survey(msgspec.Struct, kw_only=True):
@@ -206,6 +207,7 @@ class TimeSample(msgspec.Struct):
     line: int
     function: str
     seconds: float
+    steps: list[int] = []  # in which it was seen, counted from the first step of the process
 
 
 class Score(msgspec.Struct, kw_only=True):

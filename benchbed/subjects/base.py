@@ -108,6 +108,10 @@ class Subject(ABC):
     def end_timing(self) -> None:  # noqa: B027
         """Called after the last timed block."""
 
+    def current_step(self) -> int:
+        """For a profiler, in the middle of a block. It may be that of the block's start."""
+        return self.steps + 1
+
     def observe(self) -> Observation:
         """From untimed steps: the FLOPs of one, and where it stalls a GPU for the host."""
         return Observation()

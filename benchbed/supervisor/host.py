@@ -216,7 +216,7 @@ class Host:
     def _fork(
         self, server: Server, label: str, threads: int | None = None, rss_limit: int | None = None
     ) -> Child:
-        environment = {CHOICES_VARIABLE: str(self.choices)}
+        environment = {CHOICES_VARIABLE: str(self.choices)} | self.workspace.worker_variables
         fork = Fork(
             str(self.workspace.folder), environment, self._variables_from_file(label), threads
         )

@@ -35,6 +35,7 @@ class Workspace:
         self._command = sweep.command
         self.source_file = kind_of(sweep).source_file(sweep)
         self.env = dict(os.environ)
+        self.worker_variables: dict[str, str] = {}  # for the workers, and not for their servers
         self._labels = sweep.backends
         self._defaults = dict(_DEFAULTS)
         if not kind_of(sweep).is_users_code:

@@ -102,7 +102,9 @@ def _only_checked(cases: list[Verification]) -> list[str]:
 
 
 def profile_text(rows: list[Operator], totals: dict[str, Any]) -> str:
-    top = rows[:_TOP_OPERATORS]
+    on_gpu = [row for row in rows if row["kind"] != "operator"]
+    on_host = [row for row in rows if row["kind"] == "operator"]
+    top = on_gpu[:_TOP_OPERATORS] + on_host[: _TOP_LINES if on_gpu else _TOP_OPERATORS]
     columns = [
         figures("share", [row["share"] for row in top], "{:.1%}".format),
         figures("time a step", [row["self_s_per_step"] for row in top], format_seconds),

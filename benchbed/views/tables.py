@@ -144,6 +144,6 @@ def markdown_table(columns: list[Column]) -> str:
 
 def markdown_sections(sections: list[Section]) -> str:
     return "\n\n".join(
-        f"**{title}**\n" + "".join(f"\n- {markdown_text(x)}" for x in lines)
+        f"**{markdown_text(title)}**\n" + "".join(f"\n- {markdown_text(x)}" for x in lines)
         for title, lines in sections
     )

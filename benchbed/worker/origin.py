@@ -6,7 +6,7 @@ import re
 import msgspec
 
 from benchbed import backends
-from benchbed.probes import software
+from benchbed.probes import side_imports, software
 from benchbed.probes.cpu import widest_vectors
 from benchbed.probes.environment import THREAD_VARIABLES
 from benchbed.spec.protocol import Origin, SubjectCode
@@ -42,6 +42,7 @@ def read_origin(adapter: str, code: SubjectCode | None, is_script: bool = False)
         software=msgspec.structs.replace(found, tuning=tuning, handicaps=handicaps),
         adapter_module=module,
         modules=modules,
+        borrowed=side_imports.borrowed,
     )
 
 

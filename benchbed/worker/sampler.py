@@ -7,9 +7,9 @@ from time import perf_counter
 from types import CodeType, FrameType
 
 from benchbed import backends
-from benchbed.backends.toolkit import Toolkit
 from benchbed.probes.software import is_users, original_path
 from benchbed.spec.protocol import OTHER_PHASE, TimeSample
+from benchbed.subjects.base import Subject
 
 _INTERVAL_S = 0.001
 _PHASES_IN_ANY_FRAMEWORK = (
@@ -30,10 +30,11 @@ _WITHOUT_GRADIENTS = "forward, no gradients"  # as in evaluation
 Place = tuple[str, str | None, int, str]  # phase, file, line and function
 
 
-def sample_time(work: Callable[[], object], toolkit: Toolkit, on_gpu: bool) -> list[TimeSample]:
+def sample_time(work: Callable[[], object], subject: Subject) -> list[TimeSample]:
     """Python handles a signal once native code has returned, in the frame that called that code.
     So each sample is given all the time since the last one."""
     reader, seconds = _StackReader(), defaultdict[Place, float](float)
+    toolkit, on_gpu, steps = subject.toolkit, subject.case.on_gpu, defaultdict[Place, set[int]](set)
     is_sampling, last = False, perf_counter()
 
     def sample(_: int, frame: FrameType | None) -> None:
@@ -48,6 +49,7 @@ def sample_time(work: Callable[[], object], toolkit: Toolkit, on_gpu: bool) -> l
         if phase == "forward" and not toolkit.records_gradients(frame):
             phase = _WITHOUT_GRADIENTS
         seconds[phase, file, line, function] += elapsed
+        steps[phase, file, line, function].add(subject.current_step())
         is_sampling, last = False, perf_counter()
 
     earlier_handler = signal.signal(signal.SIGALRM, toolkit.untraced(sample))
@@ -59,7 +61,7 @@ def sample_time(work: Callable[[], object], toolkit: Toolkit, on_gpu: bool) -> l
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier_handler)
     seconds[OTHER_PHASE, None, 0, ""] += perf_counter() - last
-    return [TimeSample(*place, spent) for place, spent in seconds.items()]
+    return [TimeSample(*place, spent, sorted(steps[place])) for place, spent in seconds.items()]
 
 
 class _StackReader:

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, Union
 import msgspec
 
 from benchbed.backends import choices
-from benchbed.probes import environment, sources
+from benchbed.probes import environment, side_imports, sources
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed, ScriptEnded, failure_of
 from benchbed.spec.protocol import PROTOCOL, Reply
@@ -105,6 +105,7 @@ def become_worker(folder: str, connection: int, lifeline: int, log: int, stacks:
         sys.argv = [""]  # for a user's file that parses its arguments
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1, stacks)
+        side_imports.install()
         sources.watch_imports()
         channel = Channel(socket.socket(fileno=connection))
         phases = Phases(lambda phase: _send(channel, Reply(phase=phase)))

@@ -115,7 +115,7 @@ class Session:
                     return profile_memory(self._watched_block(steps), steps, Path(path))
             case requests.SampleTime(steps):
                 work = self._subject.block(steps, counted=False)
-                return sample_time(work, self._subject.toolkit, self._subject.case.on_gpu)
+                return sample_time(work, self._subject)
             case requests.Close(steps, cores):
                 with self._sharing(cores):
                     closing = self._subject.close(steps)

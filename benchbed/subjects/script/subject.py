@@ -209,6 +209,9 @@ class ScriptSubject(UsersSubject):
             axes["threads"] = threads
         return axes
 
+    def current_step(self) -> int:
+        return self._loop.steps + 1
+
     def observe(self) -> Observation:
         # The FLOP counter can break a script, which cannot then go on to the closing checks.
         self._closing = self.close(1)

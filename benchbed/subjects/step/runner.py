@@ -36,6 +36,7 @@ class Runner(Stepper):
             kind = type(step).__name__
             raise CaseFailed(Status.CRASHED, f"{case.subject} returns {kind}, not a benchbed.Step")
         self.step, self.trains = step, step.trains
+        self.block_losses: list[Any] = []  # while a block is being taken
         self._loss_type: type | None = None
         has_batches = step.batches is not None
         with blamed():
@@ -65,7 +66,7 @@ class Runner(Stepper):
         """
         feed, run = self.feed, self.step.run
         tally = _Tally(self._stated)
-        losses: list[Any] = []
+        losses = self.block_losses = []
         ends_pass = False
         waited_before = feed.waited_s if feed else 0
         with blamed():
@@ -88,6 +89,7 @@ class Runner(Stepper):
             done = Done(self.toolkit.numbers(losses), samples=0, ends_epoch=ends_pass)
             tally.add_stated(len(losses), tally.uncounted_batches)
 
+        self.block_losses = []
         done.seconds = ended - began - tally.counting_s
         done.samples, done.tokens = tally.totals["samples"], tally.totals.get("tokens")
         if feed:

@@ -148,6 +148,9 @@ class StepSubject(UsersSubject):
         if moved := invariants.moved(self._start, invariants.digests(self._runner)):
             raise wrong(f"trains=False, and yet {moved[0]} moved")
 
+    def current_step(self) -> int:
+        return self.steps + len(self._runner.block_losses) + 1
+
     def begin_timing(self) -> None:
         if self.job.by_epochs and self._runner.feed:
             self._runner.feed.restart()

@@ -1,0 +1,108 @@
+"""The files of a revision or of the working tree, with those of its submodules."""
+
+import contextlib
+import difflib
+import filecmp
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from benchbed.probes.git import git
+from benchbed.spec import BenchbedError
+
+_SUBMODULE_MODE = "160000"
+
+
+def working_files(top: Path) -> set[str]:
+    """Those that git tracks, and the Python files that are only waiting to be added."""
+    tracked = git("ls-files", "-z", "--recurse-submodules", cwd=top)
+    waiting = git("ls-files", "-z", "--others", "--exclude-standard", "*.py", cwd=top)
+    names = [*tracked.split("\0"), *waiting.split("\0")]
+    return {name for name in names if "-packages/" not in name and (top / name).is_file()}
+
+
+def check_out(repository: Path, commit: str, root: Path) -> set[str]:
+    """Write a commit's files under `root`, and give their names. The repository is not changed."""
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        env = os.environ | {"GIT_INDEX_FILE": str(Path(folder, "index"))}
+        git("read-tree", commit, cwd=repository, env=env)
+        git("checkout-index", "--all", f"--prefix={root}/", cwd=repository, env=env)
+        entries = git("ls-files", "-z", "--stage", cwd=repository, env=env).split("\0")
+
+    names = set()
+    for entry in filter(None, entries):
+        about, _, name = entry.partition("\t")
+        mode, content, _ = about.split()
+        if mode != _SUBMODULE_MODE:
+            names.add(name)
+        elif (repository / name / ".git").exists():
+            inner = _check_out_submodule(repository / name, content, root / name)
+            names |= {f"{name}/{member}" for member in inner}
+    _link_untracked(repository, root)
+    return names
+
+
+def _check_out_submodule(repository: Path, commit: str, root: Path) -> set[str]:
+    try:
+        git("cat-file", "-e", commit, cwd=repository)
+    except BenchbedError:
+        raise BenchbedError(
+            f"the submodule {repository.name} lacks its commit {commit[:12]}. Fetch it with: "
+            f"git -C {os.path.relpath(repository)} fetch origin {commit}"
+        ) from None
+    return check_out(repository, commit, root)
+
+
+def _link_untracked(repository: Path, root: Path) -> None:
+    """Every revision needs the data that git does not hold, which only the working tree has."""
+    names = git("ls-files", "-z", "--others", "--directory", cwd=repository).split("\0")
+    pending = [Path(name) for name in names if name]
+    while pending:
+        name = pending.pop()
+        source, link = repository / name, root / name
+        if name.name == "__pycache__" or link.is_symlink() or link.is_file():
+            continue
+        if link.is_dir():
+            pending += [name / member.name for member in source.glob("*")]
+        else:
+            with contextlib.suppress(OSError):  # the revision has a file where a folder is now
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(source)
+
+
+def import_folders(files: Iterable[str]) -> dict[str, list[str]]:
+    """For each module's dotted name, the folders from which `import` would find it by that name."""
+    paths = [PurePosixPath(name) for name in sorted(files) if name.endswith(".py")]
+    packages = {path.parent for path in paths if path.name == "__init__.py"}
+    found: dict[str, list[str]] = {}
+    for path in paths:
+        module = path.parent if path.name == "__init__.py" else path.with_suffix("")
+        for folder in module.parents:
+            # The top of a repository may hold an __init__.py, and still be on the import path.
+            if folder not in packages or not folder.parts:
+                folders = found.setdefault(".".join(module.relative_to(folder).parts), [])
+                folders += [] if str(folder) in folders else [str(folder)]
+    return found
+
+
+def changed_files(old: Path, old_names: set[str], new: Path, new_names: set[str]) -> list[str]:
+    changed = old_names ^ new_names
+    for name in old_names & new_names:
+        are_files = (old / name).is_file() and (new / name).is_file()
+        if are_files and not filecmp.cmp(old / name, new / name, shallow=False):
+            changed.add(name)
+    return sorted(changed)
+
+
+def changed_lines(old: Path | None, new: Path) -> set[int]:
+    """The numbers of the new file's lines that the old one lacks."""
+    before, after = (
+        one.read_bytes().splitlines() if one and one.is_file() else [] for one in (old, new)
+    )
+    numbers: set[int] = set()
+    for kind, _, _, start, end in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
+        if kind in ("replace", "insert"):
+            numbers.update(range(start + 1, end + 1))
+    return numbers

@@ -1,0 +1,143 @@
+"""The action, on scratch repositories and with the events that GitHub sends."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from helpers import ROOT
+from test_gate import git
+from test_gate_subjects import write
+
+from benchbed.regression import action, action_install
+from benchbed.spec import BenchbedError
+
+NO_COMMIT = "0" * 40
+STEPS = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
+
+
+def commit(name):
+    Path(name).touch()
+    git("add", "--all")
+    git("commit", "-m", name)
+    return git("rev-parse", "HEAD").strip()
+
+
+@pytest.fixture
+def commits(tmp_path, monkeypatch):
+    """A pull request whose base has moved on since it was opened, with GitHub's merge commit."""
+    (tmp_path / "origin").mkdir()
+    monkeypatch.chdir(tmp_path / "origin")
+    git("init", "--initial-branch=main")
+    write()
+    found = {"first": commit("first"), "opened on": commit("second")}
+    git("checkout", "-b", "change")
+    write("kept.append(np.ones(4096))")
+    found["head"] = commit("a leak")
+    git("checkout", "main")
+    found["moved"] = commit("another change")
+    git("checkout", "--detach")
+    git("merge", "--no-ff", "--no-edit", "change")
+    git("update-ref", "refs/pull/1/merge", "HEAD")
+    git("checkout", "main")
+    return found
+
+
+@pytest.fixture
+def check_out(tmp_path, monkeypatch):
+    def as_githubs_action_does(ref, depth=("--depth=1",)):
+        (tmp_path / "runner").mkdir()
+        monkeypatch.chdir(tmp_path / "runner")
+        git("init")
+        git("remote", "add", "origin", (tmp_path / "origin").as_uri())
+        git("fetch", "--no-tags", *depth, "origin", ref)
+        git("checkout", "--detach", "FETCH_HEAD")
+
+    return as_githubs_action_does
+
+
+def pull_request(commits):
+    base, head = ({"sha": commits[name]} for name in ("opened on", "head"))
+    return {
+        "action": "synchronize",
+        "before": NO_COMMIT,
+        "pull_request": {"base": base, "head": head},
+    }
+
+
+def push(branch, before):
+    repository = {"default_branch": "main"}
+    return {"ref": f"refs/heads/{branch}", "before": before, "repository": repository}
+
+
+@pytest.mark.parametrize(
+    ("ref", "given", "event", "base"),
+    [
+        ("refs/pull/1/merge", "", pull_request, "moved"),
+        ("change", "", pull_request, "opened on"),
+        ("change", "", lambda commits: push("change", commits["first"]), "first"),
+        ("change", "", lambda _: push("change", NO_COMMIT), "moved"),
+        ("change", "", lambda _: push("change", "1" * 40), "moved"),
+        ("main", "", lambda _: push("main", NO_COMMIT), "opened on"),
+        ("change", "", lambda commits: {"merge_group": {"base_sha": commits["moved"]}}, "moved"),
+        ("change", "origin/main", lambda _: {}, "moved"),
+        ("change", "HEAD~2", lambda _: {}, "first"),
+    ],
+)
+def test_the_base_of_an_event_in_a_shallow_checkout(ref, given, event, base, commits, check_out):
+    check_out(ref)
+    assert action.find_base(given, event(commits)) == commits[base]
+    git("cat-file", "-e", f"{commits[base]}:bench.py")
+
+
+def test_a_full_clone_stays_full(commits, check_out):
+    check_out("change", depth=())
+    assert action.find_base("main", {}) == commits["moved"]
+    assert git("rev-parse", "--is-shallow-repository").strip() == "false"
+    with pytest.raises(BenchbedError, match="give the input base"):
+        action.find_base("", {"schedule": "0 0 * * *"})
+
+
+def test_the_step_gates_a_pull_request_in_a_container_and_keeps_its_inputs_as_text(
+    commits, check_out, tmp_path
+):
+    check_out("refs/pull/1/merge")
+    Path("data").mkdir()
+    np.save("data/rows.npy", np.ones(8))
+    (tmp_path / "event.json").write_text(json.dumps(pull_request(commits)))
+    assert not any("${{" in step["run"] for step in STEPS)
+
+    def act(arguments, command=""):
+        inputs = {"PYTHON": sys.executable, "FILE": "bench.py", "BASE": "", "ARGS": arguments}
+        env = os.environ | {f"BENCHBED_{name}": value for name, value in inputs.items()}
+        env |= {
+            "BENCHBED_COMMAND": command,
+            "GITHUB_ACTIONS": "true",
+            "GITHUB_EVENT_PATH": str(tmp_path / "event.json"),
+            "GITHUB_STEP_SUMMARY": str(tmp_path / "summary.md"),
+            "GIT_TEST_ASSUME_DIFFERENT_OWNER": "1",
+        }
+        return subprocess.run(
+            ["sh", "-ec", STEPS[1]["run"]], env=env, capture_output=True, text=True
+        )
+
+    git("fetch", "--depth=1", "origin", "main")  # the scratch origin would not trust its caller
+    done = act("--metrics 'growth' --seconds 0.02")
+    assert done.returncode == 1, done.stderr
+    assert "| growth | worse |" in (tmp_path / "summary.md").read_text()
+    assert "::warning file=bench.py,line=13," in done.stderr
+    assert "unknown metric '$(touch planted)'" in act("--metrics '$(touch planted)'").stderr
+    assert "cannot read $(touch planted)" in act("", "python '$(touch planted)' --size 2").stderr
+    assert not Path("planted").exists()
+
+
+def test_the_install_keeps_every_version_and_does_without_pip(monkeypatch):
+    pins = action_install.constraints().splitlines()
+    assert f"numpy=={np.__version__}" in pins and not any("benchbed" in pin for pin in pins)
+    monkeypatch.setattr(action_install, "find_spec", lambda _: None)
+    monkeypatch.setattr(action_install.shutil, "which", lambda name: f"/bin/{name}")
+    assert action_install.installer() == ["/bin/uv", "pip", "install", "--python", sys.executable]
