@@ -247,6 +247,21 @@ def train(batch_size):
     assert shares[1] > shares[0] > shares[2]
 
 
+def test_a_repeated_first_round_keeps_the_time_of_the_cold_start(tmp_path_factory):
+    Path("train.py").write_text("""
+import sys, time, pathlib, benchbed
+cache = pathlib.Path(sys.argv[1])
+benchbed.mark(1.0, samples=3)
+time.sleep(0 if cache.exists() else 0.5)
+cache.touch()
+for step in range(100):
+    benchbed.mark(1.0, samples=3)
+""")
+    script = benchbed.script(["python", "train.py", tmp_path_factory.mktemp("cache") / "filled"])
+    (row,) = benchbed.run(script, backend="numpy", device="cpu", rounds=1).itertuples()
+    assert "ends-early" in row.findings and row.compile_s > 0.4
+
+
 def test_a_script_that_ends_early_is_timed_within_its_steps():
     Path("train.py").write_text("""
 import sys, benchbed

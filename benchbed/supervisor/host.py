@@ -60,6 +60,7 @@ class Host:
         self.sources = SourceLedger()
         self.scripts = Scripts(self)
         self.worker_bytes: dict[str, tuple[int, int]] = {}  # host and GPU, of earlier groups
+        self.cold_compiles: dict[str, tuple[float, int]] = {}  # seconds and company, by case
         self.twins: dict[Case, Comparison | CaseFailed] = {}  # what each CPU twin has shown
         self._surveys: dict[str, Survey | CaseFailed] = {}
         self._preambles: dict[Launch, Preamble] = {}

@@ -127,6 +127,8 @@ class Member:
                 checks=opening.checks,
                 opening_pass_steps=opening.pass_steps,
             )
+            if self.is_first:
+                self._keep_cold_compile()
             self.record.rounds.append(self.round)  # now, so that a failure keeps earlier blocks
             if self.is_first:
                 self._describe(opening)
@@ -134,6 +136,12 @@ class Member:
             self._start_afresh()
         if not self.ok:
             self.end()
+
+    def _keep_cold_compile(self) -> None:
+        """A first round that is repeated finds the cache that the earlier try has filled."""
+        own = self.round.compile_s, self.round.compiled_beside
+        cold = self.host.cold_compiles.setdefault(self.record.id, own)
+        self.round.compile_s, self.round.compiled_beside = cold
 
     def _start_afresh(self) -> None:
         """In a new process, since an adapter need not be able to start twice in one."""
