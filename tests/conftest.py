@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import shared_servers
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from benchbed.backends import FRAMEWORKS
 from benchbed.data.prepared import map_arrays, prepare_mnist
@@ -44,6 +45,7 @@ def own_devices(tmp_path_factory):
     if (name := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, count = allowed_cpus(), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         os.sched_setaffinity(0, cores[int(name[2:]) % count :: count] or cores)
+        threadpool_limits(len(allowed_cpus()))  # NumPy has already made a thread for each core
     yield
     shared_servers.SHARED.stop_all()
     assert not set(FRAMEWORKS) & set(sys.modules), "only a worker may import a framework"

@@ -1,5 +1,6 @@
 """Versions of one training: honest ones, altered ones, and some with a silent bug."""
 
+import copy
 import time
 
 import numpy as np
@@ -24,11 +25,18 @@ def torch_model(batch_size, variant):
     width = 48 if "wider" in changes else 32
     norm = nn.BatchNorm1d(width) if "batch norm" in changes else nn.LayerNorm(width)
     dropout = nn.Dropout(0.5 if "more dropout" in changes else 0.2)
+    if "dropout by channel" in changes:
+        dropout = nn.Dropout1d(0.2)
+    if "dropout by hand" in changes:
+        dropout.forward = lambda hidden: hidden * torch.empty_like(hidden).bernoulli_(0.8) / 0.8
     model = nn.Sequential(
         nn.Linear(FEATURES, width), norm, nn.ReLU(), dropout, nn.Linear(width, CLASSES)
     )
     model[0].requires_grad_("frozen" not in changes)
     model[0].weight.data *= 3 if "larger start" in changes else 1
+    norm.weight.data *= 5 if "larger gain" in changes else 1
+    if "symmetric" in changes:
+        nn.init.constant_(model[0].weight, float(model[0].weight.detach().std()))
     model.train("eval" not in changes)
     if "frozen norm" in changes:
         norm.requires_grad_(False).eval()
@@ -39,6 +47,8 @@ def torch_model(batch_size, variant):
         weight_decay=0.0 if "no decay" in changes else 0.01,
         fused="fused" in changes or None,
     )
+    if changes & {"sgd", "penalty"}:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.01 * ("sgd" in changes))
     decay_step = 8 if "early decay" in changes else 12
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [decay_step])
     scaler = torch.amp.GradScaler("cpu", enabled=bool(changes & {"scaler", "overflow"}))
@@ -48,6 +58,8 @@ def torch_model(batch_size, variant):
 
     def step(batch):
         inputs, labels = (part[:-2] for part in batch) if "dropped rows" in changes else batch
+        if "extra pass" in changes and schedule.last_epoch == 6:
+            list(loader)
         if "other noise" in changes:
             torch.rand(1)
         if changes & {"noise", "other noise"}:
@@ -59,6 +71,8 @@ def torch_model(batch_size, variant):
         for some, their_labels in zip(inputs.chunk(parts), labels.chunk(parts), strict=True):
             with torch.autocast("cpu", torch.bfloat16, enabled="bfloat16" in changes):
                 loss = nn.functional.cross_entropy(forward(some), their_labels)
+            if "penalty" in changes:
+                loss = loss + 0.005 * sum(weight.square().sum() for weight in model.parameters())
             scaler.scale(factor * loss).backward()
         if "overflow" in changes and schedule.last_epoch % 2:
             model[0].bias.grad[0] = float("inf")
@@ -67,7 +81,9 @@ def torch_model(batch_size, variant):
         schedule.step()
         return loss
 
-    return benchbed.Step(step, model, batches=DataLoader(data, batch_size, shuffle=True))
+    loader = DataLoader(data, batch_size, shuffle=True)
+    average = copy.deepcopy(model).requires_grad_(False)
+    return benchbed.Step(step, [model, average] if "average" in changes else model, batches=loader)
 
 
 def regression(start_seed=0):

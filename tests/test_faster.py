@@ -74,7 +74,8 @@ import sys, keras, numpy as np
 lines = sys.argv[1]
 if lines.startswith("keras."):
     exec(lines)
-model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(1)])
+layers = keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)
+model = keras.Sequential([keras.Input((4,)), *layers])
 model.compile("sgd", "mse", jit_compile=False)
 if lines.startswith("model."):
     exec(lines.replace("...", '"sgd", "mse"'))

@@ -44,9 +44,13 @@ def test_honest_changes_train_the_same():
         "accumulation": ("same", "loss curves"),
         "scaler+fused": ("same", ""),
         "other start": ("same", "it was given the baseline's"),
+        "average": ("same", ""),
+        "extra pass": ("same", ""),
         "bfloat16": ("close", "no more than bfloat16 explains"),
+        "dropout by hand": ("unknown", "written by hand"),
     }
     assert_verdicts(f"{FILE}:torch_model", expected)
+    assert_verdicts(f"{FILE}:torch_model", {"penalty": ("same", "The updates agree")}, base="sgd")
 
 
 @needs("torch")
@@ -62,8 +66,11 @@ def test_altered_training_is_named_with_its_cause():
         "more dropout": "Dropout is at 0.5, and in the baseline it is at 0.2.",
         "early decay": "At step 9, the learning rate is 0.001 against 0.01",
         "late fault": "At step 11, the loss is",
-        "wider": "another model, with 916 parameters against 612",
+        "wider": "another model, with 916 trainable parameters against 612",
         "larger start": "initialised differently: 0.weight",
+        "larger gain": "1.weight starts at 5 ± 0, against 1 ± 0",
+        "symmetric": "initialised differently: 0.weight",
+        "dropout by channel": "Dropout is at 0.2 by channel",
     }
     expected = {variant: ("different", words) for variant, words in causes.items()}
     assert_verdicts(f"{FILE}:torch_model", expected)

@@ -49,7 +49,6 @@ STEPS_PER_EXECUTION = Lever(
     apply=lambda _: _compile_with(steps_per_execution=_BATCHES_AN_EXECUTION),
     lines=f"model.compile(..., steps_per_execution={_BATCHES_AN_EXECUTION})",
     comes_first=True,
-    batches_a_step=_BATCHES_AN_EXECUTION,
 )
 MIXED_BFLOAT16 = Lever(
     name="mixed-bfloat16",

@@ -1,5 +1,6 @@
 """How a run is watched and steadied, so that its training can be compared with another's."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,16 @@ from benchbed.spec.training import Replay, Settings
 GradientHandler = Callable[[Any, Any], Any]
 
 
+def dropout_factor(rate: float) -> float:
+    """What stands in for dropout's mask."""
+    return 1 - rate / 2
+
+
 class Probe:
     """Creating one changes the process for good. This base class sees no gradients."""
 
     def __init__(self, replay: Replay, seed: int) -> None:
-        self.replay, self.seed = replay, seed
+        self.replay, self.step_seed = replay, seed
         self.on_gradient: GradientHandler | None = None
         # While it is set, optimisers change neither the weights nor their own state.
         self.withholds_updates = False
@@ -21,7 +27,19 @@ class Probe:
         self.has_unforced_update = False  # one that did not come from the gradients given to it
         self.has_gpu_generator = False
         self.settings: dict[int, Settings] = {}  # by the id of a weight
-        self.dropout_rates: set[float] = set()
+        self.dropouts: set[str] = set()
+
+    def replace_keras_dropout(self) -> None:
+        """As for torch's, since XLA and a lower precision draw other masks from one seed."""
+        backend = sys.modules.get("keras.src.backend")
+        if backend is None or self.replay.across_frameworks:
+            return
+
+        def dropout(inputs: Any, rate: float, noise_shape: Any = None, seed: Any = None) -> Any:
+            self.dropouts.add(f"at {rate:g}{' by channel' if noise_shape else ''}")
+            return inputs * dropout_factor(rate)
+
+        backend.random.dropout = dropout
 
     def end_step(self) -> tuple[float | None, float | None]:
         """The loss that the step differentiated and its learning rate, where they were seen."""

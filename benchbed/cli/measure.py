@@ -65,7 +65,8 @@ def run(
         results = run_into(folder, sweep, given(options), resume, scheduler)
     emit(as_table(results))
     if any(row.verified for row in results.rows):
-        warn(f"Saved in {folder.path}, with throughput.png.")
+        plots = sorted(path.name for path in folder.path.glob("*.png"))
+        warn(f"Saved in {folder.path}, with {' and '.join(plots)}.")
     else:
         warn(f"error: no case gave a timing. The reasons are above, and the logs in {folder.path}.")
     has_failed_resume = any("failed-resume" in row.findings for row in results.rows)

@@ -5,7 +5,7 @@ from benchbed.analysis.speedups import check_baseline
 from benchbed.analysis.symptoms import NEXT_STEPS, symptom_sentences
 from benchbed.analysis.training import pairs_to_compare
 from benchbed.spec import Case
-from benchbed.spec.errors import CaseFailed
+from benchbed.spec.errors import NOT_RUN, CaseFailed
 from benchbed.spec.protocol import Diagnosis, Verification
 from benchbed.spec.record import Level
 from benchbed.spec.sweep import Sweep
@@ -42,8 +42,9 @@ def verify_sweep(sweep: Sweep) -> list[Verification]:
                 progress.advance(f"{case}: {verified[case].status}")
             candidates: dict[Case, list[Case]] = {}
             for row, base in pairs_to_compare(list(rows), sweep.baseline):
-                candidates.setdefault(rows[base], []).append(rows[row])
-                progress.extend(1)
+                if verified[rows[row]].status not in NOT_RUN:
+                    candidates.setdefault(rows[base], []).append(rows[row])
+                    progress.extend(1)
             for base_case, others in candidates.items():
                 with Baseline(Version(host, base_case), curve_seconds(sweep)) as baseline:
                     for case in others:

@@ -96,7 +96,7 @@ def lever_answer(found: Found) -> list[Section]:
         if record.training and record.training.verdict in (Training.DIFFERENT, Training.UNKNOWN):
             is_different = record.training.verdict == Training.DIFFERENT
             why = "trains differently" if is_different else "is not known to train the same"
-            gain = f"{tries.name(one)} is {tries.gain(one):.3g} times as fast"
+            gain = f"{tries.name(one)} seemed {tries.gain(one):.3g} times as fast in one round"
             refused.append(f"{gain}, but it {why}. {record.training.note}")
     others = (
         Section("Faster, but not recommended", refused),
@@ -124,12 +124,12 @@ def _about(found: Found, best: Combination) -> list[str]:
     (row, plain), training = found.tries.rows(best), found.tries.records[best].training
     assert training and row.step_s and plain.step_s
     lines = [f"Training: {training.verdict}. {training.note}"]
+    speeds = []
     if row.samples_per_s and plain.samples_per_s:
-        speeds = f"{plain.samples_per_s:,.1f} → {row.samples_per_s:,.1f} samples/s, and "
-    else:
-        speeds = ""
-    steps = f"{format_seconds(plain.step_s)} → {format_seconds(row.step_s)} a step"
-    lines.append(f"Speed: {speeds}{steps}, in {row.rounds} fresh rounds.")
+        speeds.append(f"{plain.samples_per_s:,.1f} → {row.samples_per_s:,.1f} samples/s")
+    if _has_plain_step(row, plain):
+        speeds.append(f"{format_seconds(plain.step_s)} → {format_seconds(row.step_s)} a step")
+    lines.append(f"Speed: {', or '.join(speeds)}, in {row.rounds} fresh rounds.")
     before, after = _peak_bytes(plain), _peak_bytes(row)
     if before and after:
         where = "on the GPU" if row.on_gpu else "of the main process"
@@ -137,13 +137,19 @@ def _about(found: Found, best: Combination) -> list[str]:
         lines.append(f"Peak memory {where}: {change}.")
     if is_slow_to_build(best) and (pays_after := payback_steps(row, plain)) is not None:
         extra_s = max(0, (row.compile_s or 0) - (plain.compile_s or 0))
-        beside = " while other tries compiled" if row.compiled_beside else ""
+        beside = " while other tries were being built" if row.compiled_beside else ""
         lines.append(
             f"Compiling took {format_seconds(extra_s)}{beside}, and has paid for itself after "
             f"{pays_after:,.0f} steps."
         )
     lines.append(_coverage([row, plain]))
     return lines
+
+
+def _has_plain_step(row: Row, plain: Row) -> bool:
+    """Whether its step holds as many samples as that of the plain code."""
+    own, plains = ((one.samples_per_s or 0) * (one.step_s or 0) for one in (row, plain))
+    return own <= 1.5 * plains
 
 
 def _coverage(rows: list[Row]) -> str:

@@ -31,6 +31,7 @@ from benchbed.sweep.runner import begin_run
 DEFAULT_BUDGET_S = 300
 LEAST_GAIN = 1.03
 _BUDGET_TO_TRY = 150  # a try is timed for this part of the budget
+_LEAST_TRY_S = 2.0
 _SAMPLED_S = 1.0
 _LOADING_MATTERS, _LOADING_RULES = 0.05, 0.5  # shares of a step's time
 _CORES_A_COMPILER = 2
@@ -80,7 +81,10 @@ def search_levers(sweep: Sweep, folder: RunFolder, resume: bool) -> Found:
         plain, allowed = _one_case(host)
         software = {plain.backend: found} if (found := host.software(plain.backend)) else {}
         budget_s = sweep.budget or DEFAULT_BUDGET_S
-        length = Length(sweep.seconds or budget_s / _BUDGET_TO_TRY, is_limit=not sweep.seconds)
+        length = Length(
+            sweep.seconds or max(_LEAST_TRY_S, budget_s / _BUDGET_TO_TRY),
+            is_limit=not sweep.seconds,
+        )
         try:
             survey = _survey(host, plain, allowed)
             with folder.lock(resume), Progress(0) as progress:
@@ -132,6 +136,7 @@ def _survey(host: Host, plain: Case, allowed: list[str]) -> Survey:
 class _Search:
     def __init__(self, host: Host, found: Found, began: float, budget_s: float) -> None:
         self._host, self._found, self._tries = host, found, found.tries
+        self._began = began
         self._tries_end, self._end = began + _SHARE_FOR_TRIES * budget_s, began + budget_s
         offers = found.survey.offers.values()
         self._usable = [offer.name for offer in offers if not (offer.is_used or offer.why_not)]
@@ -184,7 +189,10 @@ class _Search:
         most = max(1, self._host.machine.cpus // _CORES_A_COMPILER)
         slow = combinations.compiled_ones(usable, combinations.combine(base, helpers))[:most]
         if self._seconds_to_try() < _LEAST_S_TO_COMPILE:
-            self._leave_out(compilers, "the budget is too short for compiling")
+            needed = (time.monotonic() - self._began + 2 * _LEAST_S_TO_COMPILE) / _SHARE_FOR_TRIES
+            self._leave_out(
+                compilers, f"compiling needs a --budget of about {round(needed, -1):.0f}"
+            )
             slow = []
         # A lever that hangs or compiles without end must not take the rest of the budget.
         sweep = self._host.sweep

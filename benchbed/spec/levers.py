@@ -33,7 +33,6 @@ class Lever:
     precision: str = "float32"  # the lowest that it computes in
     removes_overhead: bool = False  # of launching operators, which lets the other levers pay
     is_slow_to_build: bool = False
-    batches_a_step: int = 1
 
 
 class Offer(msgspec.Struct):

@@ -49,6 +49,9 @@ class WeightInfo(msgspec.Struct, array_like=True):
     norm: float  # at the start
     dtype: str
     is_state: bool  # such as a running mean, which no optimiser moves
+    is_trainable: bool
+    mean: float
+    deviation: float
 
 
 class Reading(msgspec.Struct, array_like=True):
@@ -91,7 +94,8 @@ class Trace(msgspec.Struct, kw_only=True):
     used_leaders_gradients: bool = False
     skipped_updates: bool = False  # in those steps, by a gradient scaler
     settings: dict[str, Settings] = {}  # by tensor
-    dropout_rates: list[float] = []
+    dropouts: list[str] = []  # each kind and rate in use, in words
+    batches_a_step: int = 1  # Keras may take several
     draws: list[int] = []  # digests of the random generators' states, after building and each step
     has_gpu_generator: bool = False  # of its own, whose numbers the CPU cannot draw
     precision: str | None = "float32"  # the lowest in use. None if the framework does not show it

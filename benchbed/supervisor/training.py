@@ -1,6 +1,7 @@
 """Runs two versions of a user's code without timing them, to see whether they train alike."""
 
 import contextlib
+import math
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +9,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from benchbed.backends.levers import lever
 from benchbed.spec import Case
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.training import Comparison, Replay, Trace, Training, Variation
-from benchbed.subjects.equivalence.judge import judge, likely_variations
+from benchbed.subjects.equivalence.inquiry import likely_variations
+from benchbed.subjects.equivalence.judge import judge, may_compensate
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
 
@@ -32,11 +33,6 @@ class Version(NamedTuple):
     @property
     def framework(self) -> str:
         return self.host.workspace.adapter(self.case.backend)
-
-    @property
-    def batches_a_step(self) -> int:
-        pulled = self.host.levers(self.case) or []
-        return max((lever(name).batches_a_step for name in pulled), default=1)
 
 
 def curve_seconds(sweep: Sweep) -> float:
@@ -64,6 +60,7 @@ class Baseline:
         self._version, self._seconds = version, seconds
         self._folder = tempfile.TemporaryDirectory(dir=version.host.scratch)
         self._leads: dict[tuple, Replay] = {}
+        self._batches_a_step: dict[Version, int] = {}  # where the two versions' steps differ
         self._traces: dict[tuple, Trace | CaseFailed] = {}
 
     def __enter__(self) -> "Baseline":
@@ -88,7 +85,7 @@ class Baseline:
         own = self._version
         across_devices = candidate.case.on_gpu != own.case.on_gpu
         across_frameworks = candidate.framework != own.framework
-        batches_a_step = max(candidate.batches_a_step, own.batches_a_step)
+        batches_a_step = self._batches_a_step.get(candidate, 1)
         key = across_devices, across_frameworks, batches_a_step, without_autocast
         if key not in self._leads:
             replay = Replay(
@@ -106,7 +103,16 @@ class Baseline:
         """Raises CaseFailed if the candidate's run fails."""
         lead = self.lead(candidate)
         run = _Run(candidate, replace(lead, is_candidate=True, without_compiler=without_compiler))
+        assert lead.leader
+        sizes = lead.leader.batches_a_step, self._trace(run).batches_a_step
+        if sizes[0] != sizes[1] and candidate.case.is_script and lead.batches_a_step == 1:
+            self._batches_a_step[candidate] = math.lcm(*sizes)
+            return self.follow(candidate, without_compiler)
         found = self._judge(lead, run)
+        if found.verdict == Training.DIFFERENT and may_compensate(lead.leader, self._trace(run)):
+            own = replace(run.replay, variation=Variation(keeps_own_gradients=True))
+            by_updates = self._judge(lead, _Run(candidate, own))
+            return found if by_updates.verdict == Training.DIFFERENT else by_updates
         is_torch = candidate.framework == self._version.framework == "torch"
         is_float32 = (
             lead.leader and lead.leader.precision == self._trace(run).precision == "float32"
@@ -117,7 +123,7 @@ class Baseline:
         with contextlib.suppress(CaseFailed):
             exact = self._judge(*self._without_autocast(candidate))
             if exact.verdict == Training.DIFFERENT:
-                return replace(exact, note=f"{exact.note} That was with autocast switched off.")
+                return replace(exact, note=f"{exact.note} Both ran without autocast for this.")
             if exact.verdict == Training.SAME:
                 remark = "Without autocast, the first steps are the same."
                 return replace(found, note=f"{found.note} {remark}")

@@ -128,7 +128,8 @@ def _warm_up(members: Sequence[Member], length: Length, turn_s: float) -> None:
         most_s = _FIRST_PASS_SHARE * length.seconds
         most_steps = _FIRST_PASS_SHARE * (_first_ending(members) or math.inf)
         if pass_steps * leader.worker.step_s <= most_s and pass_steps <= most_steps:
-            leader.warm_up_to(pass_steps - 1, most_s)
+            # A script's first evaluation, which may compile too, comes only after that pass.
+            leader.warm_up_to(pass_steps - (not leader.record.case.is_script), most_s)
             untimed = max(untimed, leader.worker.steps_taken)
     for member in members:
         if member.ok:

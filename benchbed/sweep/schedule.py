@@ -28,6 +28,7 @@ from benchbed.sweep.progress import Progress
 
 FIRST_STAGE = 3  # rounds
 _USUAL_OPENING_S = 0.5
+_LONGEST_ADVISED_S = 7200
 _BUDGET_A_CASE_S, _LONG_BUDGET_A_CASE_S = 5.5, 15
 
 
@@ -243,6 +244,8 @@ class Schedule:
         targets = self._targets()
         more_rounds = max(targets[case] - self._rounds[case] for case in targets)
         more_s = more_rounds * sum(self._cost_s[case] for case in self._rounds)
+        if more_s > _LONGEST_ADVISED_S:
+            return f"{reached}. {plus_minus(within)} for all would take hours on this machine."
         return (
             f"{reached}. {plus_minus(within)} for all would take about {format_seconds(more_s)} "
             "more: resume with that --budget."

@@ -57,6 +57,7 @@ class Chart:
     x: Quantity
     ys: tuple[Quantity, ...]
     parity: tuple[str, str] | None = None  # for a ratio: what passing 1 is called, and its x
+    overlays: tuple[str, ...] = ()  # axes whose lines share a panel, where they would get one each
 
 
 class _LogTicks(ticker.LogLocator):
@@ -134,7 +135,7 @@ def _style_axes(chart: Chart, rows: list[Row], facets: list[str]) -> list[str]:
 
 
 def _facets(chart: Chart, rows: list[Row]) -> list[str]:
-    facets = _splitting(rows, list(_PANEL_AXES), [])
+    facets = _splitting(rows, [axis for axis in _PANEL_AXES if axis not in chart.overlays], [])
     while len(group(rows, styles := _style_axes(chart, rows, facets))) > 4:
         facets.append(styles[0])
     return facets

@@ -53,7 +53,10 @@ EPOCHS = Chart(
 )
 ACCURACY = Chart("Accuracy against time", Quantity.of("train_s"), (Quantity.of("accuracy"),))
 LOSS = Chart(
-    "Training loss", Quantity("step", "step", "number"), (Quantity("loss", "loss", "number"),)
+    "Training loss",
+    Quantity("step", "step", "number"),
+    (Quantity("loss", "loss", "number"),),
+    overlays=("subject", "device"),
 )
 
 

@@ -1,6 +1,5 @@
 """What `benchbed verify` and `benchbed profile` print."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -89,15 +88,15 @@ def _verified_by(one: Verification) -> str:
 
 def _only_checked(cases: list[Verification]) -> list[str]:
     """What is known of the cases that passed, but that nothing has verified."""
-    checks = Counter(
+    checks = dict.fromkeys(
         describe_checks(one.case.on_gpu, one.found.trains, one.found.weights_unseen)
         for one in cases
         if one.status == Status.OK and not _verified_by(one)
     )
     return [
-        f"{'One case' if count == 1 else f'Each of {count} cases'} {what}. That does not show "
-        "that it computes what you meant."
-        for what, count in checks.items()
+        f"A case that is ok, and that nothing has verified, {what}. That does not show that it "
+        "computes what you meant."
+        for what in checks
     ]
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from benchbed.spec.text import format_bytes, format_seconds
+from benchbed.spec.text import format_bytes, format_count, format_seconds
 from benchbed.views.tables import Column, figures, filled, text_table
 
 if TYPE_CHECKING:
@@ -40,13 +40,18 @@ def levers_table(rows: Rows) -> str:
         Column("levers", [row["levers"] for row in rows]),
         column("speed-up", "speedup", "{:.2f}".format),
         Column("95%", list(map(interval, rows)), []),
+        column("samples/s", "samples_per_s", format_count),
         column("step", "step_s", format_seconds),
         column("peak memory", "peak_memory_bytes", format_bytes),
         column("set-up", "compile_s", format_seconds),
         Column("training", list(map(training, rows))),
         Column("note", list(map(remark, rows))),
     ]
-    return text_table(filled(columns))
+    caveat = (
+        "A speed-up without an interval is from one short round, and may be far off. Each is "
+        "against the plain code in the same rounds."
+    )
+    return f"{text_table(filled(columns))}\n\n{caveat}"
 
 
 def _kind(row: dict[str, Any]) -> str:

@@ -51,9 +51,9 @@ class TorchProbe(Probe):
         if replay.without_compiler or replay.without_autocast or replay.variation.in_float64:
             torch.compiler.set_stance("force_eager")
         if not replay.across_frameworks:  # the other framework's dropout stays as it is
-            randomness.replace_dropout(self.dropout_rates)
+            randomness.replace_dropout(self.dropouts)
         randomness.draw_alike(on_cpu=replay.across_devices)
-        randomness.steady_loaders(seed)
+        randomness.steady_loaders(seed, lambda: self.step_seed)
         if replay.across_devices:
             randomness.watch_gpu_generators(self._note_gpu_generator)
 

@@ -15,31 +15,40 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import RandomSampler
 
+from benchbed.backends.probe import dropout_factor
 from benchbed.backends.torch import private
 from benchbed.backends.torch.patching import wrap
 
-_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_DROPOUTS = {
+    "dropout": "",
+    "feature_dropout": " by channel",
+    "alpha_dropout": " (alpha)",
+    "feature_alpha_dropout": " by channel (alpha)",
+}
+_OUR_SHUFFLE = "benchbed_shuffles"
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _FACTORIES = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like")
 _FILLERS = ("normal_", "uniform_", "bernoulli_")
 
 
-def replace_dropout(rates: set[float]) -> None:
+def replace_dropout(in_use: set[str]) -> None:
     """Dropout scales its input by a factor that depends on its rate, and draws no mask.
 
-    So a changed rate still changes the gradients. The rates in use are added to `rates`.
+    So a changed rate still changes the gradients. Each kind and rate is added to `in_use`.
     """
 
     @torch.compiler.assume_constant_result  # so the compiler calls it, and the rate is noted
-    def factor(rate: float) -> float:
-        rates.add(round(float(rate), 6))
-        return 1 - rate / 2
+    def factor(rate: float, kind: str = "") -> float:
+        in_use.add(f"at {rate:g}{kind}")
+        return dropout_factor(rate)
 
-    def dropout(values: Tensor, p: float, train: bool) -> Tensor:
-        return values * factor(p) if train and p else values
+    def stand_in(kind: str, is_in_place: bool) -> Callable:
+        def dropout(values: Tensor, p: float, train: bool) -> Tensor:
+            if not (train and p):
+                return values
+            return values.mul_(factor(p, kind)) if is_in_place else values * factor(p, kind)
 
-    def dropout_in_place(values: Tensor, p: float, train: bool) -> Tensor:
-        return values.mul_(factor(p)) if train and p else values
+        return dropout
 
     def recurrent(original: Callable, *given: Any) -> Any:
         arguments = list(given)
@@ -56,9 +65,9 @@ def replace_dropout(rates: set[float]) -> None:
         return original(*arguments)
 
     operators = private.native_functions()
-    for name in _DROPOUTS:
-        setattr(operators, name, dropout)
-        setattr(operators, f"{name}_", dropout_in_place)
+    for name, kind in _DROPOUTS.items():
+        setattr(operators, name, stand_in(kind, is_in_place=False))
+        setattr(operators, f"{name}_", stand_in(kind, is_in_place=True))
     for name in _RECURRENT:
         wrap(operators, name, recurrent)
     functional.scaled_dot_product_attention = _with_dropout_outside(
@@ -146,12 +155,14 @@ def _wrap_outside_compiler(owner: Any, name: str, handler: Callable) -> None:
     setattr(owner, name, wrapper)
 
 
-def steady_loaders(seed: int) -> None:
-    """A shuffle depends on its pass alone, and a batch's augmentations on its indices alone."""
+def steady_loaders(seed: int, step_seed: Callable[[], int]) -> None:
+    """A shuffle depends on the step in which it begins, however many passes came before it. A
+    batch's augmentations depend on its indices alone."""
 
     def shuffle(original: Callable, sampler: Any) -> Iterator[int]:
-        if sampler.generator is None:
-            sampler.generator = torch.Generator().manual_seed(seed)
+        if sampler.generator is None or hasattr(sampler, _OUR_SHUFFLE):
+            sampler.generator = torch.Generator().manual_seed(step_seed())
+            setattr(sampler, _OUR_SHUFFLE, True)
         return original(sampler)
 
     def fetch(original: Callable, fetcher: Any, indices: Any) -> Any:

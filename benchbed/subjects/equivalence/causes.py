@@ -8,8 +8,9 @@ from benchbed.subjects.equivalence import tensors
 from benchbed.subjects.equivalence.tensors import Excess
 
 _NOUNS = {"gradients": "the gradient of", "updates": "the update of", "outputs": "output"}
-_LEAST_NUMBERS_FOR_SCALE = 256  # with fewer, two random starts can differ that much in size
-_OTHER_SCALE = 1.5
+_OTHER_SPREAD, _STANDARD_ERRORS = 1.5, 6
+_LEAST_NUMBERS_FOR_SPREAD, _LARGEST_RANDOM_START = 4, 2.0
+_SAME_CONSTANT = 0.01  # it may be stored in 16 bits
 _SAME_LOSS = 3e-7  # at a random start, the loss hardly depends on the forward pass
 
 
@@ -83,10 +84,9 @@ def same_optimizer_changed(leader: Trace, candidate: Trace) -> str | None:
 
 def changed_dropout(leader: Trace, candidate: Trace) -> str | None:
     def words(trace: Trace) -> str:
-        rates = " and ".join(f"{rate:g}" for rate in trace.dropout_rates)
-        return f"at {rates}" if rates else "off"
+        return " and ".join(trace.dropouts) or "off"
 
-    if leader.dropout_rates == candidate.dropout_rates:
+    if leader.dropouts == candidate.dropouts:
         return None
     return f"Dropout is {words(candidate)}, and in the baseline it is {words(leader)}."
 
@@ -110,30 +110,38 @@ def other_trained_tensors(leader: Trace, candidate: Trace) -> str | None:
     return None
 
 
-def other_starting_scale(leader: Trace, candidate: Trace) -> str | None:
-    """Two random starts are alike if they have the same size."""
+def other_initialisation(leader: Trace, candidate: Trace) -> str | None:
+    """Two random starts are alike if their means and spreads agree, as far as chance allows."""
     if candidate.start != Start.COPIED:
         return None
     for name, mine in candidate.weights.items():
-        theirs = leader.weights[name]
-        if mine.is_state or math.prod(mine.shape) < _LEAST_NUMBERS_FOR_SCALE:
+        theirs, count = leader.weights[name], math.prod(mine.shape)
+        if mine.is_state or not count:
             continue
-        if max(mine.norm, theirs.norm) > _OTHER_SCALE * min(mine.norm, theirs.norm):
+        narrow, wide = sorted([mine.deviation, theirs.deviation])
+        chance = _STANDARD_ERRORS / math.sqrt(count)
+        if count < _LEAST_NUMBERS_FOR_SPREAD:
+            differs = abs(mine.mean - theirs.mean) > _LARGEST_RANDOM_START
+        else:
+            differs = wide > narrow * max(_OTHER_SPREAD, math.exp(chance))
+            tolerance = (0.5 + chance) * wide + _SAME_CONSTANT * abs(theirs.mean)
+            differs |= abs(mine.mean - theirs.mean) > tolerance
+        if differs:
             return (
-                f"It is initialised differently: {name} starts with a norm of {mine.norm:.3g} "
-                f"against {theirs.norm:.3g}."
+                f"It is initialised differently: {name} starts at {mine.mean:.3g} ± "
+                f"{mine.deviation:.3g}, against {theirs.mean:.3g} ± {theirs.deviation:.3g}."
             )
     return None
 
 
 def other_model(leader: Trace, candidate: Trace) -> str | None:
     mine, theirs = (
-        sum(math.prod(info.shape) for info in trace.weights.values() if not info.is_state)
+        sum(math.prod(info.shape) for info in trace.weights.values() if info.is_trainable)
         for trace in (candidate, leader)
     )
     if mine == theirs or not (mine and theirs):
         return None
-    return f"It is another model, with {mine:,} parameters against {theirs:,}."
+    return f"It is another model, with {mine:,} trainable parameters against {theirs:,}."
 
 
 def percent(share: float) -> str:

@@ -1,7 +1,7 @@
 """Finds which of a follower's weights stands for which of the leader's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from benchbed.spec.training import WeightInfo
 
@@ -18,20 +18,23 @@ def pair_weights(
 ) -> dict[str, str] | None:
     """The leader's name for each of the follower's, or None if the parameters do not pair up.
 
-    State, such as a running mean, may be left without a partner.
+    Frozen weights and state, such as a running mean, may be left without a partner.
     """
-    pairs: dict[str, str] = {}
-    for is_state in (False, True):
-        mine = [name for name, info in own.items() if info.is_state == is_state]
-        theirs = [name for name, info in leaders.items() if info.is_state == is_state]
-        named = [name for name in mine if name in theirs and own[name].shape == leaders[name].shape]
-        shapes_agree = [own[name].shape for name in mine] == [leaders[n].shape for n in theirs]
+
+    def pair(is_wanted: Callable[[WeightInfo], bool]) -> tuple[dict[str, str], bool]:
+        """The pairs among these weights, and whether all of them have a partner."""
+        mine = [name for name, info in own.items() if is_wanted(info)]
+        theirs = [name for name, info in leaders.items() if is_wanted(info)]
+        named = {n: n for n in mine if n in theirs and own[n].shape == leaders[n].shape}
         if len(named) == len(mine) == len(theirs):
-            pairs.update(zip(named, named, strict=True))
-        elif shapes_agree and not by_name_alone:
-            pairs.update(zip(mine, theirs, strict=True))
-        elif is_state:
-            pairs.update(zip(named, named, strict=True))
-        else:
-            return None
-    return pairs
+            return named, True
+        shapes_agree = [own[name].shape for name in mine] == [leaders[n].shape for n in theirs]
+        if shapes_agree and not by_name_alone:
+            return dict(zip(mine, theirs, strict=True)), True
+        return named, False
+
+    parameters, is_whole = pair(lambda info: not info.is_state)
+    if not is_whole:  # one side may have frozen weights of its own, such as a moving average
+        trained, is_whole = pair(lambda info: info.is_trainable)
+        parameters = pair(lambda info: not (info.is_trainable or info.is_state))[0] | trained
+    return parameters | pair(lambda info: info.is_state)[0] if is_whole else None

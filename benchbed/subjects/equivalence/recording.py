@@ -132,7 +132,9 @@ class Recorder:
         trace.used_leaders_gradients = has_gradients and not probe.has_unforced_update
         trace.skipped_updates = self._toolkit.take_scaler_counts()[1] > 0
         trace.has_gpu_generator = probe.has_gpu_generator
-        trace.dropout_rates = sorted(probe.dropout_rates)
+        trace.dropouts = sorted(probe.dropouts)
+        if self._runner.keras_dtypes():
+            trace.batches_a_step = getattr(self._runner.holder(), "steps_per_execution", 1)
         for key, settings in probe.settings.items():
             if key in self._names:
                 trace.settings[self._names[key]] = settings
@@ -199,6 +201,7 @@ class Recorder:
     def _take_step(self) -> None:
         """Every step is seeded, so that an extra draw in one step does not change all the rest."""
         seed = (self._seed * 1_000_003 + self._number + 1) % 2**32
+        self.probe.step_seed = seed
         seed_host(seed)
         self._toolkit.seed_step(seed)
         phase: Phase = "running" if self._replay.without_compiler else "compiling"

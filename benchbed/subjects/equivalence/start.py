@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from benchbed.spec.training import ROUNDING, Start, Trace, Variation, WeightInfo
-from benchbed.subjects.equivalence.arrays import LeaderArrays, norm
+from benchbed.subjects.equivalence.arrays import LeaderArrays, finite, norm, sample
 from benchbed.subjects.equivalence.pairing import plain_name
 from benchbed.subjects.step.stepper import Stepper
 from benchbed.subjects.step.tensors import Weight
@@ -49,8 +49,17 @@ class Weights:
         described = {}
         for name, weight in self.now().items():
             dtype = str(getattr(weight.tensor.dtype, "name", weight.tensor.dtype))
-            shape, size = list(map(int, weight.tensor.shape)), norm(self.values(weight))
-            described[name] = WeightInfo(shape, size, dtype.removeprefix("torch."), weight.is_state)
+            values = self.values(weight)
+            some = sample(values) if values.size else np.zeros(1)
+            described[name] = WeightInfo(
+                shape=list(values.shape),
+                norm=norm(values),
+                dtype=dtype.removeprefix("torch."),
+                is_state=weight.is_state,
+                is_trainable=weight.trainable,
+                mean=finite(some.mean()),
+                deviation=finite(some.std()),
+            )
         return described
 
     def save(self, arrays: LeaderArrays) -> None:

@@ -46,6 +46,7 @@ class Loop:
         self.step = SeenStep()
         self.steps = 0  # taken so far
         self.batches_a_step = 1
+        self.after_keras_import: Callable[[], None] = lambda: None
         self.marks = Marks(self)
         self.hooks: list[Hooks] = [self.marks]
         self.leader = Hooks(self)  # the hooks that end the steps
@@ -90,6 +91,7 @@ class Loop:
     def _watch(self, module: str) -> None:
         if module == "keras":
             self.hooks.append(KerasHooks(self))
+            self.after_keras_import()
             return
         self._after_import(module)
         if marks.on_mark:

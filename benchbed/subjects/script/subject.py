@@ -80,9 +80,15 @@ class ScriptSubject(UsersSubject):
             self._recorder = Recorder(self._replay, toolkit, self.case.seed, self.phase)
             self._recorder.probe.withholds_updates = True
 
+    def _steady_keras(self) -> None:
+        self._prepare_recorder()
+        assert self._recorder
+        self._recorder.probe.replace_keras_dropout()
+
     def record_training(self, replay: Replay) -> Trace:
         """A script shows its weights only by taking steps. Until then, its updates are withheld."""
         self._replay, self._loop.batches_a_step = replay, replay.batches_a_step
+        self._loop.after_keras_import = self._steady_keras
         self._start_script()
         self._prepare_recorder()  # NumPy's import is not watched
         assert self._recorder

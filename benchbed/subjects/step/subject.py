@@ -217,6 +217,7 @@ class StepSubject(UsersSubject):
         recorder = Recorder(replay, self.toolkit, self.case.seed, self.phase)
         with self.phase("compiling"):
             runner = Runner(self._function, self.case, self.toolkit)
+            recorder.probe.replace_keras_dropout()
             if (runner.weights() or not runner.trains) and not self._levers:
                 return recorder.record(runner)
             # The first step makes the weights, or shows them to the levers.
