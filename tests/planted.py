@@ -411,7 +411,7 @@ class LeaksInJumps(WidensTheHeapInJumps):
 
 class SlowsDown(Honest):
     def work(self, batches):
-        time.sleep(self.asked * len(batches) * 1e-4)
+        time.sleep(self.asked * len(batches) * 2e-5)
         self.inner.train(batches)
 
 

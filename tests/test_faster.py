@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from conftest import ALL_CORES
 from helpers import ROOT, cli, needs
 
 import benchbed
@@ -55,12 +56,12 @@ def test_the_lines_of_a_lever_for_the_gpu_run_too(tmp_path_factory):
     assert_lines_do_what_the_lever_does(FOR_A_GPU, tmp_path_factory.mktemp("reports"), False)
 
 
-def test_the_levers_for_threads(tmp_path_factory, all_cores, monkeypatch):
-    folder = tmp_path_factory.mktemp("reports")
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    assert_lines_do_what_the_lever_does(["one-thread"], folder)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert_lines_do_what_the_lever_does(["all-threads"], folder)
+@pytest.mark.parametrize(("name", "threads"), [("one-thread", 2), ("all-threads", 1)])
+def test_a_lever_for_threads(name, threads, tmp_path_factory, monkeypatch):
+    if len(ALL_CORES) < 2:
+        pytest.skip("needs two cores")
+    monkeypatch.setenv("PLANTED_THREADS", f"{threads} {ALL_CORES[0]} {ALL_CORES[1]}")
+    assert_lines_do_what_the_lever_does([name], tmp_path_factory.mktemp("reports"))
 
 
 def test_every_torch_lever_has_its_test():
@@ -71,14 +72,15 @@ def test_every_torch_lever_has_its_test():
 
 KERAS = """
 import sys, keras, numpy as np
-lines = sys.argv[1]
-if lines.startswith("keras."):
-    exec(lines)
+*compiling, policy = sys.argv[1].splitlines()
+if compiling:
+    exec(policy)
 layers = keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)
 model = keras.Sequential([keras.Input((4,)), *layers])
 model.compile("sgd", "mse", jit_compile=False)
-if lines.startswith("model."):
-    exec(lines.replace("...", '"sgd", "mse"'))
+if compiling:  # one call takes the arguments of both lines
+    second = compiling[1].removeprefix("model.compile(...").removesuffix(")")
+    exec(compiling[0].replace("...", f"'sgd', 'mse'{second}"))
 inputs = np.random.randn(80, 4)
 model.fit(inputs, inputs[:, :1], batch_size=4, epochs=10**6, verbose=0)
 """
@@ -90,8 +92,9 @@ def test_kerass_levers_and_their_lines(keras_preloaded):
     offers = open_script("python fit.py plain", "none", backend="jax")
     assert list(offers) == ["jit-compile", "steps-per-execution", "mixed-bfloat16"]
     pulled = open_script("python fit.py plain", "+".join(offers), backend="jax")
+    lines = "\n".join(offer.lines for offer in offers.values())
+    by_hand = open_script(["python", "fit.py", lines], "none", backend="jax")
     for name, offer in offers.items():
-        by_hand = open_script(["python", "fit.py", offer.lines], "none", backend="jax")
         assert (offer.is_used, pulled[name].is_used, by_hand[name].is_used) == (False, True, True)
 
     options = {"levers": "none,jit-compile+steps-per-execution", "baseline": "levers=none"}

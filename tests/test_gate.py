@@ -54,7 +54,7 @@ def verdicts(done):
 
 def test_a_slowdown_in_the_working_tree_fails_and_the_tree_is_untouched(case, tmp_path_factory):
     base = commit("pass")
-    write("time.sleep(0.02)")
+    write("time.sleep(0.005)")
     before, summary = sorted(Path().rglob("*")), tmp_path_factory.mktemp("ci") / "summary.md"
     env = os.environ | {"GITHUB_STEP_SUMMARY": str(summary)}
     done = cli("gate", base="HEAD", format="json", env=env, **case)

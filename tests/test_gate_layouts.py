@@ -26,7 +26,7 @@ def train(batch_size):
 
     return benchbed.Step(step, [weight])
 """
-FAST, SLOW = 0.001, 0.02
+FAST, SLOW = 0.0005, 0.005
 QUICK = {"device": "cpu", "seconds": 0.01, "budget": 60, "metrics": "time", "format": "json"}
 
 

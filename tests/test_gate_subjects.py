@@ -53,7 +53,7 @@ def gate(base="main", *arguments, **options):
 
 
 def test_each_side_reads_its_own_settings_and_both_find_untracked_data():
-    write(pause=0.03)
+    write(pause=0.01)
     done = gate(metrics="time", budget=60)
     assert (done.returncode, verdicts(done)) == (1, {"time": "slower"})
 
@@ -66,15 +66,18 @@ def test_a_leak_fails_and_a_change_of_mathematics_is_noted():
 
 
 def test_other_training_is_shown_beside_a_gain_and_fails_only_on_request():
-    write(pause=0.01)
+    write(pause=0.005)
     git("commit", "-am", "Slow")
     write("weight[:4] = 1", pause=0.001)
     done = gate(metrics="time", budget=60, format="table")
     assert done.returncode == 0
     assert re.search(r"time +faster .* but it trains differently", done.stdout)
     assert re.search(r"training +different", done.stdout)
-    assert gate("main", "--same-training", metrics="growth").returncode == 1
     write(pause=0.001)
+    git("commit", "-am", "Quick")
+    write("weight[:4] = 1")
+    assert gate("main", "--same-training", metrics="growth").returncode == 1
+    write("weight[:4] += 0")
     done = gate("main", "--same-training", metrics="growth")
     assert (done.returncode, json.loads(done.stdout)["verdicts"][0]["training"]) == (0, "same")
 

@@ -95,7 +95,8 @@ def test_a_leak_under_a_cap_runs_out_of_memory_with_its_growth_reported():
 
 
 def test_a_slowdown_is_named(tiny):
-    frame = benchbed.run(**tiny | {"backend": "planted:SlowsDown", "seconds": None, "epochs": 12})
+    options = {"backend": "planted:SlowsDown", "seconds": None, "epochs": 12, "stats": False}
+    frame = benchbed.run(**tiny | options)
     assert "slowdown" in frame.findings[0]
 
 

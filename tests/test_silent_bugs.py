@@ -98,3 +98,9 @@ def test_a_score_that_is_no_accuracy_is_refused():
         "score returns 97, not an accuracy from 0 to 1",
         "score returns NoneType, not an accuracy from 0 to 1",
     ]
+
+
+@needs("torch")
+def test_tune_asks_for_a_score_where_there_is_none():
+    (row,) = benchbed.tune(f"{FILE}:torch_model", device="cpu", target_accuracy=0.9).itertuples()
+    assert row.status == "unsupported" and "needs a Step with score=" in row.reason

@@ -39,7 +39,7 @@ def test_whole_passes_are_timed_with_their_restart(capsys):
     frame = run("restarts", restart_s=[0.0, 2.0])
     assert list(frame.speedup) == pytest.approx([1, 0.5])
     assert (list(frame.timed_passes), frame.input_wait_share[1]) == ([3, 3], pytest.approx(0.5))
-    assert "includes a whole pass" in capsys.readouterr().out
+    assert "include a whole pass" in capsys.readouterr().out
 
 
 def test_a_pass_that_does_not_fit_is_said_not_to_be_timed(capsys):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import planted_subjects
-import pytest
 from helpers import ROOT, cli
 
 import benchbed
@@ -67,5 +66,3 @@ def test_a_target_accuracy_searches_the_rate_too():
     hopeless = benchbed.tune(target_accuracy=0.99, **options | {"learning_rate": 1e-9}).iloc[0]
     assert hopeless.recommended_batch_size is None
     assert "nothing reached 99.00%" in hopeless.reason
-    with pytest.raises(benchbed.BenchbedError, match="built-in workload"):
-        benchbed.tune(planted_subjects.sized, target_accuracy=0.9)

@@ -16,9 +16,12 @@ class Site:
     def __init__(self, case: Case, has_fixed_threads: bool) -> None:
         self.on_gpu, self.is_script = case.on_gpu, case.is_script
         self.has_fixed_threads = has_fixed_threads
-        self.cpus = len(allowed_cpus())
         self.keras_model: Any = None
         self.step_wrappers: list[Callable[[Callable], Callable]] = []  # for a Step's function
+
+    @property
+    def cpus(self) -> int:
+        return len(allowed_cpus())
 
     def begin_first_step(self) -> None:
         pass

@@ -29,7 +29,7 @@ def faster(
     Example:
       benchbed faster -- python train.py
     """
-    from benchbed.api import faster_into
+    from benchbed.actions import faster_into
     from benchbed.store.folder import RunFolder
     from benchbed.views.formats import to_json
     from benchbed.views.levers import levers_table

@@ -61,7 +61,7 @@ def profile(
     Example:
       benchbed profile --backend torch --weights sparse --batch-size 512
     """
-    from benchbed.api import profile_into, profile_memory_into
+    from benchbed.actions import profile_into, profile_memory_into
     from benchbed.views.formats import to_json
     from benchbed.views.investigations import memory_text, profile_text
 

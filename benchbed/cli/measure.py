@@ -56,7 +56,7 @@ def run(
       benchbed run --backend torch,jax --batch-size 100,512 --weights dense
       benchbed run --batch-size 32,64 -- python train.py --batch-size {batch_size}
     """
-    from benchbed.api import run_into
+    from benchbed.actions import run_into
     from benchbed.store.folder import RunFolder
     from benchbed.views.formats import as_table
 

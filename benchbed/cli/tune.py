@@ -43,7 +43,7 @@ def tune(
     Example:
       benchbed tune bench.py --memory-limit 8GiB
     """
-    from benchbed.api import tune_into, tuning_columns
+    from benchbed.actions import tune_into, tuning_columns
     from benchbed.store.folder import RunFolder
     from benchbed.views.formats import to_json
 

@@ -4,6 +4,7 @@ LINES is a lever's own, which are put in as a user would.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -29,6 +30,10 @@ def add_lines(start, in_place_of_dots=""):
     return lines.startswith(start)
 
 
+if planted := os.environ.get("PLANTED_THREADS"):
+    threads, *cores = map(int, planted.split())
+    os.sched_setaffinity(0, cores)  # a parallel test process has only one
+    torch.set_num_threads(threads)
 torch.compile = compile_quickly
 data = torch.randn(16, 3, 4, 4)
 model = nn.Sequential(nn.Conv2d(3, 4, 3))

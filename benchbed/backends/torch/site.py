@@ -30,7 +30,6 @@ class TorchSite(Site):
         super().__init__(case, has_fixed_threads)
         self.device = "cuda" if self.on_gpu else "cpu"
         self.workers = min(max(self.cpus, _LEAST_WORKERS), _MOST_WORKERS)
-        self.half_of_cpus = max(1, self.cpus // 2)
         self.models: list[nn.Module] = []  # those that the first step called and trains
         self.has_autocast = False
         self.compile_modes: list[str | None] = []
@@ -93,6 +92,10 @@ class TorchSite(Site):
             self.loop = "trainer"
         elif {"lightning.pytorch.loops", "pytorch_lightning.loops"} & sys.modules.keys():
             self.loop = "lightning"
+
+    @property
+    def half_of_cpus(self) -> int:
+        return max(1, self.cpus // 2)
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:

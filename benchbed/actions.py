@@ -1,0 +1,119 @@
+"""The work behind a command, which the command line and the Python API share."""
+
+import importlib
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from benchbed.analysis.labels import naming_axes
+from benchbed.analysis.results import Results
+from benchbed.analysis.row import Row
+from benchbed.analysis.traces import Operator, summarize_trace
+from benchbed.diagnose.profile import profile_case, profile_memory
+from benchbed.search import runner as search
+from benchbed.search.lever_answer import lever_answer, lever_rows
+from benchbed.search.levers import search_levers
+from benchbed.search.tries import Tuning
+from benchbed.spec import Case
+from benchbed.spec.protocol import MemoryLine
+from benchbed.spec.script import Script
+from benchbed.spec.sweep import Sweep
+from benchbed.store.folder import RunFolder, output_path
+from benchbed.store.privacy import restore
+from benchbed.supervisor.console import warn
+from benchbed.sweep.options import read_sweep
+from benchbed.sweep.runner import run_sweep
+
+if TYPE_CHECKING:
+    pass
+
+PathLike = str | os.PathLike
+Source = PathLike | Callable | Script | None  # a sweep file, a file of subjects, or a subject
+
+
+def run_into(
+    folder: RunFolder, file: Source, options: dict[str, Any], resume: bool, client: Any
+) -> Results:
+    """What `benchbed run` and `run` share."""
+    sweep = read_sweep(file, options, _stored(folder, file, resume))
+    import_plotting = partial(importlib.import_module, "benchbed.views.canvas")
+    run_sweep(sweep, folder, resume, client, while_starting=import_plotting)
+    return _with_plot(folder)
+
+
+def _stored(folder: RunFolder, file: Source, resume: bool) -> Sweep | None:
+    """The sweep to go on with. A sweep file says everything anew."""
+    is_sweep_file = isinstance(file, PathLike) and ".py" not in Path(file).name.lower()
+    if resume and folder.is_run and not is_sweep_file:
+        return restore(folder.read_manifest().sweep)
+    return None
+
+
+def _with_plot(folder: RunFolder) -> Results:
+    from benchbed.views import canvas, charts  # only now, since Matplotlib is slow to import
+
+    results = Results([folder.path], warn)
+    folder.write("throughput.png", canvas.png(charts.THROUGHPUT, results.rows))
+    for name, chart in (("latency", charts.LATENCY), ("time-to-target", charts.TIME_TO_TARGET)):
+        if any(row.get(chart.ys[0].column) for row in results.rows):
+            folder.write(f"{name}.png", canvas.png(chart, results.rows))
+    if any(row.training for row in results.rows):
+        folder.write("loss.png", canvas.png(charts.LOSS, charts.loss_points(results.rows)))
+    return results
+
+
+def tune_into(
+    folder: RunFolder, file: Source, options: dict[str, Any], resume: bool
+) -> list[tuple[Case, Tuning]]:
+    sweep = read_sweep(file, options, _stored(folder, file, resume))
+    if options.get("target_accuracy") or sweep.target_accuracy != Sweep().target_accuracy:
+        sweep = msgspec.structs.replace(
+            sweep, epochs=sweep.epochs or search.MOST_EPOCHS, seconds=None
+        )
+    found = search.tune(sweep, folder, resume)
+    _with_plot(folder)
+    return found
+
+
+def tuning_columns(found: list[tuple[Case, Tuning]]) -> list[dict[str, Any]]:
+    rows = [Row.of_case(case) for case, _ in found]
+    leading = [axis for axis in naming_axes(rows) if axis != "batch_size"]
+    return [
+        row.to_columns(leading)
+        | msgspec.structs.asdict(tuning)
+        | {axis: value for axis, value in row.axes.items() if axis != "batch_size"}
+        for row, (_, tuning) in zip(rows, found, strict=True)
+    ]
+
+
+def faster_into(
+    folder: RunFolder, file: Source, options: dict[str, Any], resume: bool
+) -> tuple[str, list[dict[str, Any]]]:
+    """The answer in words, and the rows."""
+    found = search_levers(read_sweep(file, options, _stored(folder, file, resume)), folder, resume)
+    from benchbed.views import canvas, levers, tables
+
+    rows = lever_rows(found)
+    folder.write("levers.png", canvas.figure_png(levers.draw_levers(rows)))
+    return tables.text_sections(lever_answer(found)), rows
+
+
+def profile_memory_into(
+    out: PathLike | None, file: Source, options: dict[str, Any]
+) -> tuple[list[MemoryLine], dict[str, Any]]:
+    page = output_path(out or f"{RunFolder.at(None).path}-memory.html")
+    case, lines = profile_memory(read_sweep(file, options), page)
+    return lines, {"case": str(case), "flame_graph": str(page)}
+
+
+def profile_into(
+    out: PathLike | None, file: Source, options: dict[str, Any]
+) -> tuple[list[Operator], dict[str, Any]]:
+    trace = output_path(out or f"{RunFolder.at(None).path}-trace.json")
+    case, steps, split = profile_case(read_sweep(file, options), trace)
+    rows, totals = summarize_trace(trace, steps)
+    return rows, {"case": str(case), "trace": str(trace)} | totals | split
