@@ -411,7 +411,7 @@ class LeaksInJumps(WidensTheHeapInJumps):
 
 class SlowsDown(Honest):
     def work(self, batches):
-        time.sleep(self.asked * len(batches) * 2e-5)
+        time.sleep(min(0.3, self.asked * len(batches) * 1e-4))  # the checks take long blocks
         self.inner.train(batches)
 
 

@@ -11,6 +11,9 @@ import pytest
 from helpers import cli
 from test_gate import git, verdicts
 
+from benchbed.regression.causes import Block, Tree, time_causes
+from benchbed.spec.protocol import TimeSample
+
 BENCH = """
 import numpy as np, benchbed
 
@@ -194,3 +197,21 @@ def work():
     assert named in done.stdout, done.stdout
     assert named in (tmp_path / "summary.md").read_text()
     assert "::warning file=package.py,line=5,title=benchbed::train numpy" in done.stderr
+
+
+def test_a_new_call_of_an_old_function_is_charged_to_the_line_that_calls_it():
+    def blocks(*samples):
+        return Tree(Path("/tree")), [Block(10, list(samples))] * 4
+
+    loop, accuracy = ("/tree/train.py", 9, "<module>"), ("/tree/train.py", 4, "accuracy")
+    forward = TimeSample("forward", "/tree/model.py", 2, "forward", 1.0, [], [loop])
+    usual = TimeSample("everything else", *accuracy, 0.01, [], [loop])
+    extra = TimeSample("forward", "/tree/model.py", 2, "forward", 1.0, [], [loop, accuracy])
+    backward = TimeSample("backward", *loop, 1.5)
+    sides = blocks(forward, usual), blocks(forward, usual, extra, backward)
+    found = time_causes(sides, 0.25, lambda _: {4})
+    assert [(one.function, one.is_changed) for one in found] == [
+        ("accuracy", True),
+        ("<module>", False),
+    ]
+    assert time_causes([sides[0], sides[0]], 0.25, lambda _: set()) == []

@@ -1,5 +1,6 @@
 """Where a step's time goes, by phase and by line, from samples of the stack."""
 
+from collections import defaultdict
 from typing import Any
 
 from benchbed.spec.protocol import OTHER_PHASE, TimeSample
@@ -21,9 +22,12 @@ def split_time(samples: list[TimeSample], steps: int) -> dict[str, Any]:
     # A phase that was never seen may be hidden inside a compiled step, so it is not shown as 0.
     phases = [{"phase": name} | figures(seconds) for name, seconds in by_phase.items() if seconds]
     # A line that spans several phases, as a call of `fit` does, gets a row for each.
+    by_line: dict[tuple, float] = defaultdict(float)
+    for sample in samples:
+        by_line[sample.file, sample.line, sample.function, sample.phase] += sample.seconds
     lines = []
-    for sample in sorted(samples, key=lambda sample: -sample.seconds):
-        if sample.file and sample.seconds >= _LEAST_LINE_SHARE * total:
-            place = {"file": sample.file, "line": sample.line, "function": sample.function}
-            lines.append(place | {"phase": sample.phase} | figures(sample.seconds))
+    for place, seconds in sorted(by_line.items(), key=lambda item: -item[1]):
+        if place[0] and seconds >= _LEAST_LINE_SHARE * total:
+            names = dict(zip(("file", "line", "function", "phase"), place, strict=True))
+            lines.append(names | figures(seconds))
     return {"sampled_steps": steps, "phases": phases, "lines": lines}

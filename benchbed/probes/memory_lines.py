@@ -52,5 +52,11 @@ def _by_place(records: Iterable[Any]) -> dict[Place, list[int]]:
 
 def _place(stack: list[Place]) -> Place:
     """The innermost frame that the reader could change: theirs, or an adapter's."""
-    wanted = (frame for frame in stack if is_users(frame[1]) or "/benchbed/backends/" in frame[1])
+    wanted = (frame for frame in stack if is_users(frame[1]) or _is_adapters(frame[1]))
     return next(wanted, stack[0] if stack else _NO_PYTHON)
+
+
+def _is_adapters(file: str) -> bool:
+    """The hooks around a script's calls lie beside the adapters."""
+    is_hook = file.endswith(("hooks.py", "calls.py", "loaders.py", "patching.py", "updates.py"))
+    return "/benchbed/backends/" in file and not is_hook

@@ -67,6 +67,7 @@ def time_causes(
 ) -> list[Cause]:
     """`sides` are the base and the head, whose blocks were taken in turns over the same steps."""
     tree, blocks = sides[1]
+    sides = [sides[0], (tree, _charged_to_new_calls(sides))]
     steps = sum(block.steps for block in blocks)
     by_block: dict[Function, list[float]] = defaultdict(lambda: [0.0] * len(blocks))
     by_line: dict[Function, dict] = defaultdict(lambda: defaultdict(float))
@@ -95,7 +96,37 @@ def time_causes(
         if cause.each_time_s or amount > _STANDARD_ERRORS * error:
             _add_place(cause, tree.name(sample.file), sample.line, sample.function, changed)
             causes.append(cause)
-    return sorted(causes, key=lambda cause: -cause.amount)[:_MOST_CAUSES]
+    causes.sort(key=lambda cause: -cause.amount)
+    # The backward pass has no lines of its own. It grows with the forward pass, which comes first.
+    if any(cause.phase == "forward" for cause in causes):
+        causes.sort(key=lambda cause: cause.phase == "backward")
+    return causes[:_MOST_CAUSES]
+
+
+def _charged_to_new_calls(sides: Sequence[tuple[Tree, list[Block]]]) -> list[Block]:
+    """The head's blocks, in which a new call of an old function is charged to the calling line.
+
+    An extra forward pass spends its time in the model, but the model is not what has changed.
+    """
+    (old_tree, old_blocks), (tree, blocks) = sides
+
+    def frames_of(sample: TimeSample) -> list[tuple[str, int, str]]:
+        return [*sample.callers, (sample.file, sample.line, sample.function)] if sample.file else []
+
+    old_functions, old_calls = set(), set()
+    for sample in (sample for block in old_blocks for sample in block.samples):
+        functions = [(old_tree.name(file), name) for file, _, name in frames_of(sample)]
+        old_functions.update(functions)
+        old_calls.update(itertools.pairwise(functions))
+
+    def charged(sample: TimeSample) -> TimeSample:
+        for (file, line, name), callee in itertools.pairwise(frames_of(sample)):
+            call = (tree.name(file), name), (tree.name(callee[0]), callee[2])
+            if call not in old_calls and old_functions.issuperset(call):
+                return msgspec.structs.replace(sample, file=file, line=line, function=name)
+        return sample
+
+    return [Block(block.steps, list(map(charged, block.samples))) for block in blocks]
 
 
 def _add_period(cause: Cause, samples: list[TimeSample], steps: int) -> None:

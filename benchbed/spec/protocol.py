@@ -208,6 +208,7 @@ class TimeSample(msgspec.Struct):
     function: str
     seconds: float
     steps: list[int] = []  # in which it was seen, counted from the first step of the process
+    callers: list[tuple[str, int, str]] = []  # the user's frames around it, outermost first
 
 
 class Score(msgspec.Struct, kw_only=True):

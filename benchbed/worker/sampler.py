@@ -25,9 +25,11 @@ _PHASES_IN_ANY_FRAMEWORK = (
 # Models and their gradients also run inside these, as a transform or a recomputation does.
 _ENCLOSING_PHASES = ("loading", "backward")
 
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")  # part of the function around them
 _WITHOUT_GRADIENTS = "forward, no gradients"  # as in evaluation
 
-Place = tuple[str, str | None, int, str]  # phase, file, line and function
+Frames = tuple[tuple[str, int, str], ...]  # file, line and function, outermost first
+Place = tuple[str, Frames]  # a phase, and the user's frames
 
 
 def sample_time(work: Callable[[], object], subject: Subject) -> list[TimeSample]:
@@ -45,11 +47,11 @@ def sample_time(work: Callable[[], object], subject: Subject) -> list[TimeSample
         if on_gpu:  # or the kernels' time would go to whichever line next waits for them
             toolkit.wait()
         elapsed = perf_counter() - last
-        phase, file, line, function = reader.place_of(frame)
+        phase, frames = reader.place_of(frame)
         if phase == "forward" and not toolkit.records_gradients(frame):
             phase = _WITHOUT_GRADIENTS
-        seconds[phase, file, line, function] += elapsed
-        steps[phase, file, line, function].add(subject.current_step())
+        seconds[phase, frames] += elapsed
+        steps[phase, frames].add(subject.current_step())
         is_sampling, last = False, perf_counter()
 
     earlier_handler = signal.signal(signal.SIGALRM, toolkit.untraced(sample))
@@ -60,8 +62,13 @@ def sample_time(work: Callable[[], object], subject: Subject) -> list[TimeSample
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier_handler)
-    seconds[OTHER_PHASE, None, 0, ""] += perf_counter() - last
-    return [TimeSample(*place, spent, sorted(steps[place])) for place, spent in seconds.items()]
+    seconds[OTHER_PHASE, ()] += perf_counter() - last
+    samples = []
+    for (phase, frames), spent in seconds.items():
+        file, line, function = frames[-1] if frames else (None, 0, "")
+        seen_in, callers = sorted(steps[phase, frames]), list(frames[:-1])
+        samples.append(TimeSample(phase, file, line, function, spent, seen_in, callers))
+    return samples
 
 
 class _StackReader:
@@ -72,20 +79,18 @@ class _StackReader:
         self._known: dict[CodeType, tuple[str | None, bool]] = {}
 
     def place_of(self, frame: FrameType | None) -> Place:
-        """The innermost phase, and the innermost line of the user's."""
-        phase, users_frame = None, None
+        """The innermost phase, and the user's frames."""
+        phase, frames = None, []
         while frame:
-            own_phase, is_users_code = self._read(frame.f_code)
+            code = frame.f_code
+            own_phase, is_users_code = self._read(code)
             if own_phase and (phase is None or own_phase in _ENCLOSING_PHASES):
                 phase = own_phase
-            if is_users_code and users_frame is None:
-                users_frame = frame
+            if is_users_code and code.co_name not in _COMPREHENSIONS:
+                line = frame.f_lineno or code.co_firstlineno
+                frames.append((original_path(code.co_filename), line, code.co_name))
             frame = frame.f_back
-        if users_frame is None:
-            return phase or OTHER_PHASE, None, 0, ""
-        code = users_frame.f_code
-        line = users_frame.f_lineno or code.co_firstlineno
-        return phase or OTHER_PHASE, original_path(code.co_filename), line, code.co_name
+        return phase or OTHER_PHASE, tuple(reversed(frames))
 
     def _read(self, code: CodeType) -> tuple[str | None, bool]:
         if code not in self._known:
