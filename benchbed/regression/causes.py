@@ -113,7 +113,8 @@ def _charged_to_new_calls(sides: Sequence[tuple[Tree, list[Block]]]) -> list[Blo
     def frames_of(sample: TimeSample) -> list[tuple[str, int, str]]:
         return [*sample.callers, (sample.file, sample.line, sample.function)] if sample.file else []
 
-    old_functions, old_calls = set(), set()
+    old_functions: set[Function] = set()
+    old_calls: set[tuple[Function, Function]] = set()
     for sample in (sample for block in old_blocks for sample in block.samples):
         functions = [(old_tree.name(file), name) for file, _, name in frames_of(sample)]
         old_functions.update(functions)
