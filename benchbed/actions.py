@@ -2,10 +2,8 @@
 
 import importlib
 import os
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -20,37 +18,25 @@ from benchbed.search.levers import search_levers
 from benchbed.search.tries import Tuning
 from benchbed.spec import Case
 from benchbed.spec.protocol import MemoryLine
-from benchbed.spec.script import Script
 from benchbed.spec.sweep import Sweep
 from benchbed.store.folder import RunFolder, output_path
-from benchbed.store.privacy import restore
+from benchbed.store.privacy import scrub_text
 from benchbed.supervisor.console import warn
 from benchbed.sweep.options import read_sweep
+from benchbed.sweep.resuming import Source, sweep_for
 from benchbed.sweep.runner import run_sweep
 
-if TYPE_CHECKING:
-    pass
-
 PathLike = str | os.PathLike
-Source = PathLike | Callable | Script | None  # a sweep file, a file of subjects, or a subject
 
 
 def run_into(
     folder: RunFolder, file: Source, options: dict[str, Any], resume: bool, client: Any
 ) -> Results:
     """What `benchbed run` and `run` share."""
-    sweep = read_sweep(file, options, _stored(folder, file, resume))
     import_plotting = partial(importlib.import_module, "benchbed.views.canvas")
-    run_sweep(sweep, folder, resume, client, while_starting=import_plotting)
+    with sweep_for(folder, file, options, resume) as sweep:
+        run_sweep(sweep, folder, resume, client, while_starting=import_plotting)
     return _with_plot(folder)
-
-
-def _stored(folder: RunFolder, file: Source, resume: bool) -> Sweep | None:
-    """The sweep to go on with. A sweep file says everything anew."""
-    is_sweep_file = isinstance(file, PathLike) and ".py" not in Path(file).name.lower()
-    if resume and folder.is_run and not is_sweep_file:
-        return restore(folder.read_manifest().sweep)
-    return None
 
 
 def _with_plot(folder: RunFolder) -> Results:
@@ -69,12 +55,11 @@ def _with_plot(folder: RunFolder) -> Results:
 def tune_into(
     folder: RunFolder, file: Source, options: dict[str, Any], resume: bool
 ) -> list[tuple[Case, Tuning]]:
-    sweep = read_sweep(file, options, _stored(folder, file, resume))
-    if options.get("target_accuracy") or sweep.target_accuracy != Sweep().target_accuracy:
-        sweep = msgspec.structs.replace(
-            sweep, epochs=sweep.epochs or search.MOST_EPOCHS, seconds=None
-        )
-    found = search.tune(sweep, folder, resume)
+    with sweep_for(folder, file, options, resume) as sweep:
+        if options.get("target_accuracy") or sweep.target_accuracy != Sweep().target_accuracy:
+            epochs = sweep.epochs or search.MOST_EPOCHS
+            sweep = msgspec.structs.replace(sweep, epochs=epochs, seconds=None)
+        found = search.tune(sweep, folder, resume)
     _with_plot(folder)
     return found
 
@@ -94,12 +79,17 @@ def faster_into(
     folder: RunFolder, file: Source, options: dict[str, Any], resume: bool
 ) -> tuple[str, list[dict[str, Any]]]:
     """The answer in words, and the rows."""
-    found = search_levers(read_sweep(file, options, _stored(folder, file, resume)), folder, resume)
+    with sweep_for(folder, file, options, resume) as sweep:
+        found = search_levers(sweep, folder, resume)
     from benchbed.views import canvas, levers, tables
 
-    rows = lever_rows(found)
+    rows, answer = lever_rows(found), lever_answer(found)
+    manifest = folder.read_manifest()
+    manifest.answer = [(title, list(map(scrub_text, lines))) for title, lines in answer]
+    manifest.recommended = next((row["id"] for row in rows if row["recommended"]), None)
+    folder.write_manifest(manifest)
     folder.write("levers.png", canvas.figure_png(levers.draw_levers(rows)))
-    return tables.text_sections(lever_answer(found)), rows
+    return tables.text_sections(answer), rows
 
 
 def profile_memory_into(

@@ -29,11 +29,11 @@ from benchbed.spec.case import AXES
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import MemoryLine
 from benchbed.spec.sweep import SETTINGS
-from benchbed.spec.text import printable
 from benchbed.store.folder import RunFolder
 from benchbed.supervisor.console import warn
 from benchbed.sweep.options import describe_option, parse_baseline, read_sweep
 from benchbed.sweep.progress import in_notebook
+from benchbed.views.tables import terminal_width, text_summary
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -86,7 +86,7 @@ def run(
             raise
         warn(f"Interrupted. To go on: benchbed.run(out={str(folder.path)!r}, resume=True)")
         results = Results([folder.path], lambda _: None)
-    print("\n".join(map(printable, summarize(results))))
+    print(text_summary(summarize(results), terminal_width()))
     return results.frame()
 
 

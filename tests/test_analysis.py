@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import benchbed
 from benchbed.analysis.summary import summarize
 from benchbed.spec.record import Churn
+from benchbed.spec.text import format_count
 from benchbed.stats.intervals import geometric_interval
 from benchbed.stats.trends import growth_per_step
 from benchbed.views.formats import FORMATS
@@ -88,10 +89,10 @@ def test_findings(records, codes):
 
 
 def test_a_backend_is_fastest_only_where_the_intervals_say_so():
-    assert "torch is fastest, 2.00 times numpy" in shown(
+    assert "at batch 100, 2.00 times as fast as numpy" in shown(
         "table", [made_up(), made_up(around(0.0005), backend="torch")]
     )
-    assert "too close to call" in shown(
+    assert "torch and numpy are tied" in shown(
         "table", [made_up(), made_up(around(0.00099), backend="torch")]
     )
 
@@ -102,16 +103,15 @@ def test_a_backend_that_leads_only_between_its_stalls_is_not_called_fastest(stal
     for record in (steady, stalling):
         for group, one in zip("abc", record.rounds, strict=True):
             one.group = group
-    assert "torch is fastest" in shown("table", [steady, stalling])
+    assert "times as fast as numpy" in shown("table", [steady, stalling])
     stalling.rounds[0].block_seconds[0] *= stall
     results = results_of(store("stall", [steady, stalling]))
     speeds = {row.backend: row.samples_per_s for row in results.rows}
     assert (speeds["torch"] > speeds["numpy"]) == is_ahead
     leader, other = ("torch", "numpy") if is_ahead else ("numpy", "torch")
-    assert (
-        f"too close to call between {leader}, {other}, "
-        f"and {leader} reaches {max(speeds.values()):,.0f} samples/s"
-    ) in "\n".join(summarize(results))
+    speed = format_count(max(speeds.values()))
+    [answer] = summarize(results).answers[0].lines
+    assert answer.startswith(f"{leader} and {other} are tied. {leader} reaches {speed} samples/s")
 
 
 def test_unlike_machines_and_precisions_are_warned_of_and_never_pooled():

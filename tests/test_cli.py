@@ -23,7 +23,7 @@ gc_share page_faults_per_step peak_rss_bytes peak_device_bytes"""
 def test_a_run_from_end_to_end():
     done = cli("run", backend="numpy", batch_size="100,512", seconds=0.05, rounds=2)
     assert done.returncode == 0
-    assert len(re.findall(r"±[\d.]+% +[01]\.\d\d .* ok", done.stdout)) == 4
+    assert len(re.findall(r"(?:±[\d.]+%|to [\d,]+) +[01]\.\d\d+ .* ok", done.stdout)) == 4
     assert "left" in done.stderr
     [folder] = Path("results").iterdir()
     assert (folder / "throughput.png").read_bytes().startswith(b"\x89PNG")

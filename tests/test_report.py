@@ -1,32 +1,42 @@
 """The HTML report, in a real browser."""
 
+import random
 import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, made_up, store
+from helpers import ROOT, made_up, needs, results_of, store
 
 import benchbed
+from benchbed.analysis.curves import thinned
+from benchbed.analysis.time_split import UNSEEN, phase_shares
+from benchbed.spec.record import TimeSplit
 from benchbed.sweep.options import read_sweep
 from benchbed.views.report import backend_tables, command
+from benchbed.views.tables import results_table
 
 HOSTILE = "<script>window.planted=1</script>"
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )
+REFERENCE = ROOT / "results/reference"
 
 
-@pytest.fixture
-def visit():
+@pytest.fixture(scope="module")
+def browser():
     playwright = pytest.importorskip("playwright.sync_api")
     if not CHROMIUM:
         pytest.skip("Chromium is not on the PATH")
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_context(offline=True, viewport={"width": 1366, "height": 768}).new_page()
-        requests, errors = [], []
+        yield driver.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def visit(browser):
+    with browser.new_context(offline=True, viewport={"width": 1366, "height": 768}) as context:
+        page, requests, errors = context.new_page(), [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
 
@@ -35,23 +45,42 @@ def visit():
             return page
 
         yield visit
-        assert all(url.startswith(("file:", "data:")) for url in requests)
-        assert not errors
+    assert all(url.startswith(("file:", "data:")) for url in requests)
+    assert not errors
 
 
 def names(page):
     return page.locator("#table tbody tr:visible td:first-child").all_inner_texts()
 
 
+def captions(page):
+    return page.locator("figcaption").all_inner_texts()
+
+
+def points(page):
+    """Each point's place on the screen, with its case's name."""
+    return page.evaluate("""() => charts.flatMap(chart => {
+        const box = chart.canvas.getBoundingClientRect();
+        return chart.data.datasets.flatMap((set, line) => set.data.map((point, at) => {
+            const {x, y} = chart.getDatasetMeta(line).data[at];
+            return [box.left + x, box.top + y, point.row.name];
+        }));
+    })""")
+
+
 def hover_first_point(page):
-    x, y = page.evaluate("""() => {
-        const point = charts[0].getDatasetMeta(0).data[0];
-        const box = charts[0].canvas.getBoundingClientRect();
-        return [box.left + point.x, box.top + point.y];
-    }""")
-    page.mouse.move(x, y)
-    page.wait_for_selector("#tooltip")
+    page.mouse.move(*points(page)[0][:2])
     return page.inner_text("#tooltip")
+
+
+def values(page, chart=0):
+    """Each series's values, by its label."""
+    sets = f"charts[{chart}].data.datasets"
+    return dict(page.evaluate(f"{sets}.map(set => [set.label, set.data.map(p => p.value)])"))
+
+
+def ticks(page, axis="y"):
+    return page.evaluate(f"charts.map(chart => chart.scales.{axis}.ticks.map(tick => tick.label))")
 
 
 def test_the_page_sorts_filters_and_keeps_names_as_text(visit):
@@ -81,7 +110,7 @@ def test_the_answer_comes_first_and_the_baseline_agrees_with_python(visit, run):
     page = visit(ROOT / "results/reference" / run)
     first_plot = page.locator("canvas").first.bounding_box()
     assert first_plot["y"] + first_plot["height"] < 768
-    assert re.search(r"samples/s: [\d,]+ \([\d,]+ to [\d,]+\)", hover_first_point(page))
+    assert re.search(r"samples/s: [\d,]+ \((±[\d.]+%|[\d,]+ to [\d,]+)\)", hover_first_point(page))
     page.select_option("#baseline", label="weights = dense")
     shown = page.evaluate("data.rows.map(row => row.figures.speedup_low ?? NaN)")
     frame = benchbed.load(ROOT / "results/reference" / run, baseline={"weights": "dense"})
@@ -100,6 +129,239 @@ def test_a_filtered_frame_and_the_history_of_commits(visit):
     assert page.inner_text("#count") == "3 of 3 cases"
     assert page.inner_text("figcaption") == "history over commits"
     assert page.evaluate("charts[0].scales.x.ticks.map(tick => tick.label)") == ["c0", "c1", "c2"]
+
+
+def test_the_table_shows_the_figures_and_intervals_of_the_terminal(visit):
+    page = visit(REFERENCE / "default-cpu")
+    columns = results_table(results_of(REFERENCE / "default-cpu").rows, wide=True)
+    titles = page.locator("#table th").all_inner_texts()
+    for column, following in pairwise(columns):
+        if column.title not in titles or not column.numbers:
+            continue
+        cells = column.cells
+        if following.title == "95%":
+            pairs = zip(cells, following.cells, strict=True)
+            cells = [f"{value} ({ends})" if ends else value for value, ends in pairs]
+        shown = page.locator(f"#table td:nth-child({titles.index(column.title) + 1})")
+        assert [text.replace("×", "") for text in shown.all_inner_texts()] == cells
+    assert {"samples/s", "speed-up", "allocated/step", "GC"} <= set(titles)
+
+
+def test_a_soak_opens_on_host_and_device_memory_and_keeps_its_spikes(visit):
+    page = visit(REFERENCE / "soak-gpu")
+    assert [text.split(":")[0] for text in captions(page)] == [
+        "host memory (RSS)",
+        "device memory in use",
+    ]
+    host = next(curve for name, curve in values(page).items() if "jax" in name)
+    assert host[-1] > host[0] + 8 * 2**20
+    assert all(re.fullmatch(r"\d+(\.(25|5|75))? (bytes|.iB)", tick) for tick in ticks(page)[1])
+    assert "`" not in page.inner_text("#notes")
+    assert page.locator("#notes code").count()
+
+    page.select_option("#view", label="time a step over the run")
+    blocks = benchbed.load_samples(REFERENCE / "soak-gpu")
+    slowest = max(max(curve) for curve in values(page).values())
+    assert slowest == pytest.approx((blocks.seconds / blocks.steps).max(), rel=1e-3)
+    page.select_option("#view", label="loss over the run")
+    assert all(curve[-1] < curve[0] for curve in values(page).values())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_thinning_keeps_the_ends_and_every_lone_spike(seed):
+    chance = random.Random(seed)
+    curve = [(step, chance.random()) for step in range(chance.randrange(500, 5000))]
+    for step in range(chance.randrange(100), len(curve), len(curve) // 4):
+        curve[step] = (step, 9.0)
+    kept = thinned(curve, 60)
+    assert len(kept) <= 60
+    assert {curve[0], curve[-1], *(point for point in curve if point[1] == 9)} <= set(kept)
+
+
+def test_each_point_shows_its_own_figures_to_the_mouse_and_to_the_keyboard(visit):
+    page = visit(REFERENCE / "default-cpu")
+    every = points(page)
+    assert len(every) == 32
+    for x, y, name in every:
+        page.mouse.move(x, y)
+        assert name in page.inner_text("#tooltip").split("\n")
+    page.select_option("#axis-backend", label="numpy")
+    assert page.inner_text("#tooltip") == ""
+
+    page.mouse.move(0, 0)
+    page.select_option("#axis-backend", label="all")
+    page.focus("#theme")
+    page.keyboard.press("Tab")
+    for *_, name in every[:16]:
+        assert page.inner_text("#tooltip").split("\n")[0] == name
+        page.keyboard.press("ArrowRight")
+    page.keyboard.press("Enter")
+    assert page.inner_text("#evidence h2") == f"{name}: ok"
+
+
+def test_the_view_is_in_the_url_and_survives_back(visit):
+    def view():
+        chosen = page.evaluate("[...document.querySelectorAll('select')].map(one => one.value)")
+        return chosen, page.input_value("#filter"), page.inner_text("#table"), captions(page)
+
+    page = visit(REFERENCE / "default-cpu")
+    first = view()
+    page.select_option("#baseline", label="backend = numpy")
+    second = view()
+    page.select_option("#axis-weights", label="sparse")
+    page.get_by_role("button", name="speed-up").click()
+    page.fill("#filter", "jax")
+    last = view()
+    assert first != second != last
+
+    page.goto("data:text/html,elsewhere")
+    page.go_back()
+    assert view() == last
+    page.reload()
+    assert view() == last
+    for expected in (None, second, first):
+        page.go_back()
+        page.evaluate("new Promise(requestAnimationFrame)")
+        assert expected in (None, view())
+    page.goto(page.url.split("#")[0] + "#view=nothing&axis-backend=<b>&sort=x")
+    page.reload()
+    assert view() == first
+
+
+def test_a_sparse_sweep_opens_on_its_crossover_with_shared_axes(visit):
+    page = visit(REFERENCE / "sparse-crossover-gpu")
+    assert "faster than dense below a density of about" in page.inner_text("#answers")
+    assert captions(page)[0].startswith("sparse speed ÷ dense speed")
+    assert "1×" in ticks(page)[0]
+    page.select_option("#view", label="samples/s")
+    scales = page.evaluate("""() => charts.map(chart => {
+        const {type, min, max} = Object.values(chart.scales).find(
+            scale => scale.options.title.text === "samples/s");
+        return `${type} ${min} ${max}`;
+    })""")
+    assert len(scales) > 1 == len(set(scales))
+
+
+def test_a_series_keeps_its_colour_and_stays_hidden(visit):
+    def colours():
+        sets = "charts[0].data.datasets"
+        return dict(page.evaluate(f"{sets}.map(set => [set.label, set.borderColor])"))
+
+    records = [
+        made_up(backend="torch", mode=mode, batch_size=size)
+        for mode in ("eager", "compiled", "tuned")
+        for size in (10, 20)
+    ]
+    page = visit(store("run", records))
+    before = colours()
+    assert len(set(before.values())) == 3
+    page.fill("#filter", "tuned")
+    assert list(colours().values()) == [before["tuned"]]
+    page.fill("#filter", "")
+    page.locator(".legend").get_by_role("button", name="eager").click()
+    for view, size in (("time a step", "all"), ("memory over the run", "all"), ("samples/s", "20")):
+        page.select_option("#view", label=view)
+        page.select_option("#axis-batch_size", label=size)
+        shown = {name.split()[-1] for *_, name in points(page)}
+        assert {word for *_, name in points(page) for word in name.split()} >= {"compiled", "tuned"}
+        assert not any("eager" in name for *_, name in points(page)), shown
+        assert set(colours().values()) == set(before.values())
+    page.get_by_role("button", name="Show hidden series").click()
+    assert len(points(page)) == 3
+
+
+def test_the_dark_theme(visit):
+    def brightness(selector, name):
+        colour = page.eval_on_selector(selector, f"one => getComputedStyle(one).{name}")
+        return sum(map(int, re.findall(r"\d+", colour)[:3])) / 3
+
+    page = visit(store("run", [made_up()]))
+    assert brightness("body", "backgroundColor") > 200 > 60 > brightness("body", "color")
+    page.emulate_media(color_scheme="dark")
+    page.wait_for_function("() => document.documentElement.dataset.theme === 'dark'")
+    assert brightness("body", "backgroundColor") < 60 < 200 < brightness("body", "color")
+    page.select_option("#theme", label="light")
+    assert brightness("body", "backgroundColor") > 200
+
+
+def test_a_long_table_with_failures_on_a_phone(visit):
+    records = [made_up(batch_size=size) for size in range(1, 121)]
+    records.insert(0, made_up(status="stalled", backend="jax"))
+    records[0].stacks = "a frame\n" * 300
+    page = visit(store("run", records))
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
+    assert len(names(page)) == 100
+    page.get_by_role("button", name="Show more rows").click()
+    assert len(names(page)) == 121
+
+    page.eval_on_selector(".scroll", "table => table.scrollLeft = 9999")
+    assert page.eval_on_selector(".scroll", "table => table.scrollLeft") > 100
+    name = page.locator("#table td button").first
+    assert 0 < name.bounding_box()["x"] < 50
+    assert name.evaluate("one => getComputedStyle(one).textDecorationLine") == "underline"
+    for _ in range(2):
+        name.click()
+        assert 0 < page.locator("#evidence h2").bounding_box()["y"] < 100
+        page.eval_on_selector("#evidence", "dialog => dialog.scrollTop = 9999")
+        page.keyboard.press("Escape")
+
+
+SLEEPER = """
+import sys, time, torch
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 64
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return torch.full((3,), index / 64)
+
+torch.manual_seed(0)
+model = torch.nn.Linear(3, 1)
+optimizer = torch.optim.SGD(model.parameters(), float(sys.argv[1]))
+while True:
+    for rows in torch.utils.data.DataLoader(Rows(), 4):
+        optimizer.zero_grad()
+        model(rows).square().mean().backward()
+        optimizer.step()
+"""
+
+
+@needs("torch")
+def test_a_script_with_its_split_its_loss_and_its_verdict(visit):
+    Path("train.py").write_text(SLEEPER)
+    script = benchbed.script("python train.py {rate}", rate=["0.01", "0.1"])
+    benchbed.run(script, baseline="rate=0.01", rounds=1, seconds=0.2, threads=1, out="run")
+    page = visit("run")
+    assert "trains differently" in page.inner_text("#answers")
+    assert "Linear" in page.inner_text("#notes")
+    assert captions(page) == ["speed-up"]
+    assert "trains differently" in " ".join(map("".join, ticks(page)[0]))
+    assert "different" in page.inner_text("#table")
+    page.select_option("#view", label="where a step's time goes")
+    split = values(page)
+    assert max(split, key=lambda phase: split[phase][0]) == "loading"
+    page.select_option("#view", label="loss over the run")
+    assert len(values(page)) == 2
+
+
+def test_work_that_the_sample_missed_gets_a_share_of_its_own():
+    split = TimeSplit(100, {"forward": 0.001, "backward": 0.003})
+    assert phase_shares(split, 0.0044) == pytest.approx({"forward": 0.25, "backward": 0.75})
+    assert phase_shares(split, 0.010)[UNSEEN] == pytest.approx(0.6)
+
+
+def test_ports_are_paired_across_backends(visit):
+    records = [
+        made_up([0.001, 0.0011], subject="in_torch", backend="torch"),
+        made_up([0.002, 0.0021], subject="in_jax", backend="jax", own_axes=(("unroll", 2),)),
+    ]
+    page = visit(store("run", records))
+    page.select_option("#baseline", label="subject = in_jax")
+    expected = benchbed.load("run", baseline={"subject": "in_jax"}).speedup
+    shown = page.evaluate("data.rows.map(row => row.figures.speedup)")
+    assert shown == pytest.approx(list(expected))
 
 
 def test_the_reproducing_command_quotes_users_text():

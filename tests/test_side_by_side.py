@@ -1,6 +1,7 @@
 """Cases are opened side by side, and whatever is timed stays alone."""
 
 import json
+import re
 from pathlib import Path
 
 import planted_subjects
@@ -90,7 +91,7 @@ def test_an_exclusive_device_gets_one_worker_at_a_time(tiny, monkeypatch):
 def test_a_first_answer_comes_after_one_round(tiny):
     lines = cli("run", **tiny | {"rounds": 2}).stderr.splitlines()
     [at] = [at for at, line in enumerate(lines) if line.startswith("Provisional")]
-    assert "numpy reaches" in lines[at]
+    assert re.search(r"Speed: .*samples/s \(no interval\)", lines[at])
     assert lines[at + 1].startswith("2/2")
 
 

@@ -165,8 +165,9 @@ def test_stored_runs_get_speed_ups_from_their_unpaired_rounds():
     )
 
 
-def test_a_wild_interval_is_not_printed_in_full():
-    assert "over ±100%" in cli("show", store("run", [made_up([0.001, 0.009])])).stdout
+def test_a_wild_interval_is_printed_as_a_range():
+    output = cli("show", store("run", [made_up([0.001, 0.009])])).stdout
+    assert "33,300 samples/s (0.0289 to 38,500,000,000)" in output
 
 
 @pytest.mark.skipif(not toolkit.widest_vectors(), reason="needs an x86 CPU with AVX2")

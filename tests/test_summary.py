@@ -1,6 +1,8 @@
-"""The few sentences that come first."""
+"""The answers that come first, and the notes after them."""
 
 import io
+import math
+import random
 import re
 import warnings
 
@@ -10,7 +12,10 @@ from helpers import ROOT, cli, made_up, results_of, store
 import benchbed
 from benchbed.analysis.results import Results
 from benchbed.analysis.summary import summarize
-from benchbed.spec.record import Churn, Epoch
+from benchbed.spec.record import Allocations, Churn, Epoch
+from benchbed.spec.text import format_bytes, format_count, format_interval, format_ratio
+from benchbed.stats.speedups import mean_speedup, pooled_noise
+from benchbed.views.tables import text_summary
 
 REFERENCE = ROOT / "results/reference"
 
@@ -19,10 +24,28 @@ def summary_of(records, **manifest):
     return summarize(results_of(store("run", records, **manifest)))
 
 
+def answers_of(records, **manifest):
+    return {title: " ".join(lines) for title, lines in summary_of(records, **manifest).answers}
+
+
+def timed(seconds, noise=(1, 1.01, 0.99), **axes):
+    """A record whose rounds were timed in turns with those of every other record."""
+    record = made_up([seconds * factor for factor in noise], **axes)
+    for number, one in enumerate(record.rounds):
+        one.group = f"round {number}"
+    return record
+
+
+def sparse(seconds, density, **axes):
+    return timed(seconds, weights="sparse", density=density, **axes)
+
+
 @pytest.mark.parametrize("path", [REFERENCE, *sorted(REFERENCE.iterdir())], ids=lambda p: p.name)
-def test_every_reference_run_fits_twelve_lines_and_stays_under_the_peak(path):
+def test_every_reference_run_has_a_short_summary_and_stays_under_the_peak(path):
     results = Results([path], print)
-    assert 1 < len(summarize(results)) <= 12
+    summary = summarize(results)
+    assert all(1 <= len(lines) <= 9 for _, lines in summary.answers)
+    assert 1 <= len(summary.notes) <= 14
     assert all((row.peak_share or 0) <= 1 for row in results.rows)
 
 
@@ -30,15 +53,14 @@ def test_problems_come_worst_first_and_are_merged():
     statuses = ["wrong-result", "crashed", "stalled", "diverged", "out-of-memory", "wrong-device"]
     records = [made_up(status=s, seed=i) for i, s in enumerate(statuses * 3)]
     records += [made_up([0.001, 0.002], churn=Churn(gc_s=0.02), batch_size=b) for b in (1, 2, 3)]
-    lines = summary_of(records)
+    lines = summary_of(records).notes
     kinds = [line.partition(":")[0] for line in lines]
-    assert len(lines) <= 12
     assert kinds.index("wrong-result") < kinds.index("crashed") < kinds.index("gc-heavy")
-    assert "and 2 more: the collector" in lines[kinds.index("gc-heavy")]
+    assert "and 2 more: " in lines[kinds.index("gc-heavy")]
 
 
 def test_it_says_what_was_trained_and_what_tuned_is():
-    first, second, *_ = summary_of([made_up(backend="torch")])
+    first, second, *_ = summary_of([made_up(backend="torch")]).notes
     assert "MLP (hidden 300x100) training on MNIST" in first
     assert "--mode eager,tuned" in second
 
@@ -47,14 +69,177 @@ def test_with_a_target_the_best_batch_size_is_the_soonest_to_it():
     small, large = made_up([0.001]), made_up([0.002], batch_size=2048)
     for record, accuracy in ((small, 0.98), (large, 0.9)):
         record.rounds[0].epochs = [Epoch(seconds=0.03, loss=1, accuracy=accuracy)]
-    assert "Soonest to the target accuracy: batch 100," in "\n".join(summary_of([small, large]))
+    assert answers_of([small, large])["Best batch size"].startswith(
+        "100 (in 30 ms, and 2048 never did) These reach the target accuracy soonest"
+    )
     assert "to target" in cli("show", "run").stdout
 
 
-def test_a_speed_has_the_same_interval_in_the_summary_and_the_table():
-    output = cli("show", store("run", [made_up([0.001, 0.0012, 0.0014])])).stdout
-    in_summary, in_table = re.findall(r"±\d+%", output)[:2]
-    assert in_summary == in_table
+@pytest.mark.parametrize(
+    "step_times, interval",
+    [([0.001, 0.00101, 0.00102], "±2.5%"), ([0.001, 0.0012, 0.0014], "55,400 to 128,000")],
+)
+def test_a_speed_has_the_same_interval_in_the_summary_and_the_table(step_times, interval):
+    answers, *_, table = cli("show", store("run", [made_up(step_times)])).stdout.split("\n\n")
+    assert f"samples/s ({interval})" in answers
+    assert f" {interval} " in table
+
+
+def test_figures_have_three_significant_digits():
+    counts = [0.012345, 0.5, 12.34, 99.96, 94_312, 999_600]
+    assert [*map(format_count, counts)] == ["0.0123", "0.5", "12.3", "100", "94,300", "1,000,000"]
+    assert [*map(format_ratio, [1, 0.45, 0.004567, 99.96])] == ["1.00", "0.450", "0.00457", "100"]
+    assert [*map(format_bytes, [2**20 * 1.234, 2**20 * 312.5])] == ["1.23 MiB", "312 MiB"]
+    assert format_interval(0.02, 1.4, format_ratio) == "0.0200 to 1.40"
+
+
+def test_a_slow_step_does_not_read_as_no_samples_a_second():
+    output = cli("show", store("run", [made_up([40, 40.1, 39.9], batch_size=1)])).stdout
+    assert "0.025 samples/s" in output
+
+
+def test_the_default_sweep_answers_its_four_questions_before_anything_else():
+    output = cli("show", REFERENCE / "default-cpu").stdout
+    block, notes, table, *_ = output.split("\n\n")
+    titled = [re.match(r"(\S.*?) {3,}", line) for line in block.splitlines()]
+    titles = [found for found in titled if found]
+    assert sorted(found[1] for found in titles[:2]) == ["Fastest, dense", "Fastest, sparse"]
+    expected = ["Best batch size", "Sparse weights", "Allocations", "Checks"]
+    assert [found[1] for found in titles[2:]] == expected
+    assert len({found.end() for found in titles}) == 1
+    assert "All 32 cases matched a float64 reference." in block
+    assert "Linux" in notes and "Linux" not in block
+    assert {"allocated/step", "GC"} <= set(table.splitlines()[0].split())
+
+
+def test_backends_that_tie_at_their_best_are_ranked_over_all_batch_sizes():
+    records = []
+    for size, lead in ((100, 1.4), (200, 1.4), (400, 1.4), (800, 1.001)):
+        seconds = 0.001 * math.sqrt(size / 100)
+        records.append(timed(seconds, backend="numpy", batch_size=size))
+        records.append(timed(seconds / lead, (0.99, 1, 1.01), backend="torch", batch_size=size))
+    summary = summary_of(records)
+    at_best, over_all = summary.answers[0].lines
+    assert at_best.startswith("torch and numpy are tied at their best. torch reaches 283,000")
+    assert over_all.startswith("Over all batch sizes, torch is 1.29 times as fast as numpy (±")
+    assert any("--threads 1" in note and "--budget" in note for note in summary.notes)
+
+
+def test_only_batch_sizes_that_every_backend_has_are_pooled():
+    records = [timed(0.001, batch_size=size) for size in (1, 2, 4)]
+    records += [timed(0.002, backend="torch", batch_size=size) for size in (1, 2)]
+    fastest = answers_of(records)["Fastest"]
+    assert "Over batch sizes 1 and 2, numpy is 2.00 times as fast as torch" in fastest
+
+
+@pytest.mark.parametrize("shared_noise", [0, 0.05, 0.2])
+@pytest.mark.parametrize("same_groups", [True, False])
+def test_the_interval_over_batch_sizes_covers_the_truth(shared_noise, same_groups):
+    """Shared noise slows one backend at every batch size of a group, as a busy neighbour may."""
+    generator, covered = random.Random(0), 0
+    for _ in range(200):
+        pairs, disturbance = [], {}
+        for size in range(4):
+            case, baseline = {}, {}
+            for number in range(3):
+                name = str(number) if same_groups else f"{size} {number}"
+                disturbance.setdefault(name, generator.gauss(0, shared_noise))
+                case[name] = 0.1 * size + disturbance[name] + generator.gauss(0, 0.05)
+                baseline[name] = generator.gauss(0, 0.05)
+            pairs.append((case, baseline))
+        found = mean_speedup(pairs, pooled_noise([side for pair in pairs for side in pair]))
+        covered += found.low <= math.exp(0.15) <= found.high
+    assert covered >= 184
+
+
+def test_the_best_batch_size_is_named_for_each_backend_with_those_that_tie():
+    step_times = {
+        "numpy": {32: 0.001, 64: 0.001, 128: 0.001, 256: 0.001},
+        "torch": {32: 0.002, 64: 0.001, 128: 0.002, 256: 0.004},
+        "jax": {32: 0.001, 64: 0.004, 128: 0.004, 256: 0.02},
+    }
+    records = [
+        timed(
+            seconds,
+            (1, 1.01, 0.99) if size == 64 else (0.99, 1, 1.01),
+            backend=name,
+            batch_size=size,
+        )
+        for name, by_size in step_times.items()
+        for size, seconds in by_size.items()
+    ]
+    records[8].rounds[0].block_seconds[0] *= 1.01
+    answer = answers_of(records)["Best batch size"]
+    assert all(text in answer for text in ("numpy 256", "torch 64 to 256", "jax 32 or 128"))
+
+
+def test_sparse_weights_are_judged_for_each_backend():
+    records = []
+    for backend, seconds in (("numpy", 0.002), ("torch", 0.0005), ("jax", 0.001)):
+        records += [timed(0.001, backend=backend), sparse(seconds, 0.1, backend=backend)]
+    records[-1].rounds[0].block_seconds[0] *= 1.01
+    assert re.match(
+        r"Faster than dense: torch \(2.00×, ±.*\. Tied with dense: jax .*\. "
+        r"Slower than dense: numpy \(0.500×, ±.*\. This is at density 0.1\.",
+        answers_of(records)["Sparse weights"],
+    )
+
+
+def test_a_gain_at_one_batch_size_and_a_loss_at_another_are_not_averaged_away():
+    records = [timed(0.001, batch_size=size) for size in (1, 2)]
+    records += [sparse(0.0005, 0.1, batch_size=1), sparse(0.002, 0.1, batch_size=2)]
+    assert "faster than dense at batch 1, slower at 2." in answers_of(records)["Sparse weights"]
+
+
+@pytest.mark.parametrize(
+    "step_times, answer",
+    [
+        (
+            [0.0005, 0.002],
+            "faster than dense below a density of about 0.032. At 0.01 they are 2.00",
+        ),
+        ([0.0005, 0.0008], "faster than dense at every density tried, up to 0.1."),
+        ([0.002, 0.004], "slower than dense at every density tried, down to 0.01."),
+        ([0.000999, 0.004], "not shown to be faster than dense at any density tried."),
+        ([0.002, 0.0005], "faster than dense at density 0.1."),
+    ],
+)
+def test_the_density_below_which_sparse_weights_pay_is_stated(step_times, answer):
+    records = [timed(0.001, (0.99, 1, 1.01)), *map(sparse, step_times, (0.01, 0.1))]
+    assert answers_of(records)["Sparse weights"].startswith(answer)
+
+
+def test_the_backend_that_allocates_most_and_the_cost_of_collections_are_named():
+    small, large = made_up(churn=Churn(gc_s=0.003)), made_up(backend="torch")
+    for one in large.rounds:
+        one.usage.allocations = Allocations(steps=8, count=80, bytes=24 * 2**23)
+    assert answers_of([small, large])["Allocations"] == (
+        "torch allocates the most, 24.0 MiB a step. For the same work: numpy 1.00 MiB. "
+        "Garbage collection takes up to 10.0% of the time (numpy)."
+    )
+
+
+def test_cases_without_a_timing_are_counted_among_the_checks():
+    records = [made_up(), made_up(status="crashed", seed=1), made_up(status="unsupported", seed=2)]
+    assert answers_of(records)["Checks"] == (
+        "1 case matched a float64 reference. 1 case failed and got no timing. "
+        "1 case could not run here."
+    )
+
+
+def test_a_users_own_axis_reads_as_it_is_typed():
+    own = {"subject": "train", "source": "bench.py"}
+    records = [made_up(own_axes=(("leak", leak),), **own) for leak in ("none", "list")]
+    assert "leak=none: 100,000 samples/s" in answers_of(records)["Speed"]
+
+
+def test_a_narrow_terminal_keeps_the_block_aligned_and_loses_no_word():
+    summary = summarize(Results([REFERENCE / "default-cpu"], print))
+    text = text_summary(summary, width=70)
+    assert max(map(len, text.splitlines())) <= 70
+    assert text.split() == text_summary(summary).split()
+    starts = {line[:18].strip() for line in text.partition("\n\n")[0].splitlines()}
+    assert starts == {"", *(title for title, _ in summary.answers)}
 
 
 @pytest.mark.parametrize(
@@ -66,7 +251,7 @@ def test_a_finding_that_compares_two_cases_gives_its_interval_or_says_it_has_non
         made_up([seconds * factor for factor in rounds], device="gpu", batch_size=size)
         for size, seconds in step_times.items()
     ]
-    *_, launch_bound, drop = summary_of(records)
+    *_, launch_bound, drop = summary_of(records).notes
     assert launch_bound.startswith("launch-bound")
     assert drop.startswith("throughput-drop")
     assert doubt in launch_bound
@@ -76,7 +261,7 @@ def test_a_finding_that_compares_two_cases_gives_its_interval_or_says_it_has_non
 def test_a_gpu_pays_only_after_its_set_up():
     cpu, gpu = made_up([0.002]), made_up([0.001], device="gpu")
     gpu.rounds[0].compile_s = 30.1
-    assert "pays after about 30,00" in "\n".join(summary_of([cpu, gpu]))
+    assert "pays after about 30,000 steps" in answers_of([cpu, gpu])["GPU"]
     frame = benchbed.load("run")
     assert frame.gpu_payback_steps[1] == pytest.approx(30_000, abs=1)
     assert "repaid after 30,00" in benchbed.plot.gpu_speedup(frame).axes[0].get_xlabel()

@@ -149,9 +149,8 @@ def port(variant):
 def test_a_run_stores_its_verdicts_and_never_crowns_other_training_in_silence():
     options = FLAGS | {"set": "variant=plain,copy,faster rate", "out": "run"}
     done = cli("run", f"{FILE}:numpy_port", baseline="variant=plain", **options)
-    assert (
-        "Verified: 1 by a baseline that trains alike. Each of 2 cases ran on the CPU" in done.stdout
-    )
+    assert "1 case trained like the baseline." in done.stdout
+    assert "2 cases ran on the CPU" in done.stdout
     summary = done.stdout.partition("\n\n")[0]
     for clause in re.split(r"[;\n]", summary):
         assert "faster rate" not in clause or "but it trains differently" in clause

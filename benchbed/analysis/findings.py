@@ -5,12 +5,13 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from benchbed.analysis.labels import alike_but_for, label, naming_axes
+from benchbed.analysis.answers.phrases import ratio_interval, speed_interval
+from benchbed.analysis.labels import alike_but_for, case_name, naming_axes
 from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import beats, ratio, speed_half_width
 from benchbed.analysis.symptoms import NEXT_STEPS, symptom_sentences
 from benchbed.spec import Status
-from benchbed.spec.text import format_bytes, format_seconds, listed, plus_minus
+from benchbed.spec.text import format_bytes, format_seconds, listed
 from benchbed.subjects import kind_of
 
 _PAGE_BYTES = 4096
@@ -36,7 +37,7 @@ def find(rows: list[Row]) -> list[Finding]:
     for code, detector in DETECTORS.items():
         for row, sentence in detector.search(rows):
             row.findings.append(code)
-            findings.append(Finding(code, label(row, axes), sentence))
+            findings.append(Finding(code, case_name(row, axes), sentence))
     return findings
 
 
@@ -181,9 +182,7 @@ def _input_bound(row: Row) -> str | None:
 
 def _host_sync(row: Row) -> str | None:
     if row.record and row.verified and (places := row.record.rounds[0].usage.host_syncs):
-        return (
-            f"the host waits for the GPU at {len(places)} place(s) a step: {', '.join(places[:4])}."
-        )
+        return f"in each step, the host waits for the GPU at {listed(places)}."
     return None
 
 
@@ -195,7 +194,7 @@ def _recompiles(row: Row) -> str | None:
 
 def _gc_heavy(row: Row) -> str | None:
     if (row.gc_share or 0) >= 0.2:
-        return f"the collector takes {row.gc_share:.0%} of the time."
+        return f"garbage collection takes {row.gc_share:.0%} of the time."
     return None
 
 
@@ -267,8 +266,9 @@ def _throughput_drop(rows: list[Row]) -> Found:
 
 def _doubt(row: Row, other: Row) -> str:
     found = ratio(row, other)
-    width = found.half_width if found else None
-    return "no interval" if width is None else f"ratio {plus_minus(width)}"
+    if not (found and found.low):
+        return "no interval"
+    return f"ratio {ratio_interval(found)}"
 
 
 def _noisy(row: Row) -> str | None:
@@ -278,14 +278,14 @@ def _noisy(row: Row) -> str | None:
     is_compared = row.baseline is not row and row.speedup and row.speedup_high
     if is_compared and row.get("speedup_high") < 1.25 * row.get("speedup") and row.was_grouped:
         return None
-    if (spread := speed_half_width(row) or 0) > 0.25:
-        return f"its interval is {plus_minus(spread)} over {row.rounds} rounds."
+    if (speed_half_width(row) or 0) > 0.25:
+        return f"its interval is {speed_interval(row)} samples/s, from {row.rounds} rounds."
     return None
 
 
 DETECTORS = {
     **{code: Detector(_each(partial(_symptom, code)), step) for code, step in NEXT_STEPS.items()},
-    "failed-resume": Detector(_each(_failed_resume), "Mend that, and resume again."),
+    "failed-resume": Detector(_each(_failed_resume), "Fix that, and resume again."),
     "crashes-later": Detector(
         _each(_crashes_later), "If that is only the end of a schedule or of the data, extend it."
     ),

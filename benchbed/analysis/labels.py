@@ -70,11 +70,27 @@ def heading(axis: str) -> str:
 
 
 def label(row: Row, axes: Iterable[str]) -> str:
+    """A short name, for plots and exports."""
+    return " ".join(phrase(axis, value) for axis, value in _telling_values(row, axes).items())
+
+
+def case_name(row: Row, axes: Iterable[str]) -> str:
+    """A name for use in a sentence. A user's own axes read as they are typed: `width=64`."""
+    words = []
+    for axis, value in _telling_values(row, axes).items():
+        if axis in row.own_axes:
+            words.append(f"{axis}={value:g}" if isinstance(value, float) else f"{axis}={value}")
+        else:
+            words.append(phrase(axis, value))
+    return " ".join(words)
+
+
+def _telling_values(row: Row, axes: Iterable[str]) -> dict[str, Any]:
     axes = list(axes)
     # Among many axes, a value that is the default goes without saying.
     unsaid = {} if len(axes) <= _FEW_AXES else {a: DEFAULTS[a] for a in AXES if a not in _ALWAYS}
     values = {axis: row.get(axis) for axis in axes}
-    return " ".join(phrase(a, v) for a, v in values.items() if v is not None and v != unsaid.get(a))
+    return {a: v for a, v in values.items() if v is not None and v != unsaid.get(a)}
 
 
 def warm_rows(rows: Sequence[Row]) -> list[Row]:

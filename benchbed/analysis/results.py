@@ -8,6 +8,7 @@ import msgspec
 
 from benchbed.analysis.findings import find
 from benchbed.analysis.labels import identity, naming_axes, own_axes
+from benchbed.analysis.lever_rounds import use_judged_rounds
 from benchbed.analysis.payback import add_payback
 from benchbed.analysis.row import AXIS_COLUMNS, COLUMNS, SAMPLES, Row
 from benchbed.analysis.rows import source_rows
@@ -42,6 +43,8 @@ class Results:
             stored = source.manifest.sweep.baseline if source.manifest else {}
             self.baseline = dict(baseline or stored)
             add_speedups(rows, self.baseline)
+            if source.manifest and source.manifest.searches_levers and self.baseline == stored:
+                use_judged_rounds(rows)
             add_training(rows, self.baseline)
             self.rows += rows
             self.recorded += [(source, row.record, row) for row in rows if row.record]

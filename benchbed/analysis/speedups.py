@@ -10,7 +10,8 @@ from benchbed.analysis.row import SAMPLES, Row
 from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES
 from benchbed.spec.errors import unknown
-from benchbed.stats.speedups import TAIL, Interval, pooled_noise, speed, speedup
+from benchbed.spec.text import half_width
+from benchbed.stats.speedups import TAIL, Interval, mean_speedup, pooled_noise, speed, speedup
 
 
 def share_noise(rows: list[Row]) -> None:
@@ -27,8 +28,8 @@ def share_noise(rows: list[Row]) -> None:
 
 
 def speed_half_width(row: Row) -> float | None:
-    low, value, high = row.samples_per_s_low, row.samples_per_s, row.samples_per_s_high
-    return (high - low) / 2 / value if low and value and high else None
+    low, high = row.samples_per_s_low, row.samples_per_s_high
+    return half_width(low, high) if low and high else None
 
 
 def ratio(row: Row, other: Row, tail: float = TAIL) -> Interval | None:
@@ -47,6 +48,20 @@ def ratio(row: Row, other: Row, tail: float = TAIL) -> Interval | None:
     other_margin = math.log(other.samples_per_s_high / other.samples_per_s)
     spread = math.exp(math.hypot(own_margin, other_margin))
     return Interval(value, value / spread, value * spread)
+
+
+def mean_ratio(pairs: list[tuple[Row, Row]]) -> Interval:
+    """The geometric mean of several ratios of speeds. Each pair must have a `ratio`."""
+    if len(pairs) == 1:
+        only = ratio(*pairs[0])
+        assert only
+        return only
+    if all(row.log_speeds and other.log_speeds for row, other in pairs):
+        noise = max(row.noise for pair in pairs for row in pair)
+        return mean_speedup([(row.log_speeds, other.log_speeds) for row, other in pairs], noise)
+    # Imported timings have no rounds from which to take an interval.
+    values = [found.value for pair in pairs if (found := ratio(*pair))]
+    return Interval(statistics.geometric_mean(values))
 
 
 def beats(row: Row, other: Row) -> bool:

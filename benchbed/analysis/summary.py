@@ -1,57 +1,76 @@
-"""The answer in twelve lines at most: what was measured, what it shows, and what is wrong."""
+"""What comes before the table: the answers, and then the machine, the caveats and the problems."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchbed.analysis import answers, coverage
+from benchbed.analysis.answers import Section
+from benchbed.analysis.answers.phrases import cases
 from benchbed.analysis.findings import DETECTORS
-from benchbed.analysis.labels import differing, group, label, naming_axes
+from benchbed.analysis.labels import case_name, differing, group, naming_axes
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
-from benchbed.analysis.training import checks_passed
 from benchbed.spec import Status
 from benchbed.spec.errors import FAILURES
-from benchbed.spec.training import Training
+from benchbed.spec.text import format_seconds
 from benchbed.subjects import kind_of
 
-MOST_LINES = 12
-_LEAST_PROBLEM_LINES, _MOST_DETAILS, _LONGEST_REASON = 4, 8, 160
-_VERIFIED_BY = {"reference": "a float64 reference", "twin": "a CPU twin"}
+_MOST_PROBLEMS, _MOST_DETAILS, _LONGEST_REASON = 8, 8, 160
+_LONG_SET_UP_S = 3
 _TUNED = (
-    "Mode tuned is each framework at its best (a hand-written backward pass, CUDA graphs, one XLA "
-    "loop), not everyday code: see that beside it with --mode eager,tuned."
+    "Each framework ran in mode tuned: at its best, with a hand-written backward pass, CUDA graphs "
+    "or one XLA loop. To see everyday code beside it, add --mode eager,tuned."
 )
 
 
-class Section(NamedTuple):
-    title: str
-    lines: list[str]
+class Summary(NamedTuple):
+    answers: list[Section]
+    notes: list[str]
 
 
-def summarize(results: Results) -> list[str]:
+def summarize(results: Results) -> Summary:
     rows = results.rows
     if not rows:
-        return ["No case has been measured yet."]
+        return Summary([], ["No case has been measured yet."])
     timed = [row for row in rows if row.verified]
     rankable = [row for row in timed if row.is_ranked and "stopped-updating" not in row.findings]
     counted = [row for row in rankable if row.samples_per_s]
-    lines = [_scope(rows), *_descriptions(rows), *mixture_warnings(rows), *answers.fastest(counted)]
-    lines += answers.against_baseline(timed, results.baseline)
-    lines += [*_coverage(results), *_uncounted(rows), *answers.latency(timed)]
     sized = [row for row in counted if "other-batch-size" not in row.findings]
-    lines += [*answers.best_batch_size(sized), *_unranked_rivals(timed, counted)]
-    lines += [*answers.comparisons(rankable, results.baseline), *answers.set_up(timed)]
+    block = _answer_of_search(results) or [
+        *answers.fastest(counted),
+        *answers.time_a_step(timed),
+        *answers.against_baseline(timed, results.baseline),
+        *answers.latency(timed),
+        *answers.best_batch_size(sized),
+        *answers.comparisons(rankable, results.baseline),
+    ]
+    block += [*answers.allocations(timed), *answers.checks(rows, results.baseline)]
+
+    notes = [_scope(rows), *_descriptions(rows), *mixture_warnings(rows)]
     own_modes = {row.get("mode") for row in timed} - {None}
     if own_modes == {"tuned"} and any(row.backend != "numpy" for row in timed):
-        lines.insert(1, _TUNED)
+        notes.append(_TUNED)
+    notes += [*answers.how_to_settle_ties(counted), *_unranked_rivals(timed, counted)]
+    notes += [*_coverage(results), *_uncounted(rows), *_set_up(timed)]
     problems = list(_problems(results))
-    lines = lines[: MOST_LINES - min(len(problems), _LEAST_PROBLEM_LINES)]
-    room = MOST_LINES - len(lines)
-    if len(problems) > room:
-        rest = ", ".join(line.partition(":")[0] for line in problems[room - 1 :])
-        problems[room - 1 :] = [f"Also: {rest}. The table names the cases."]
-    return lines + problems
+    if len(problems) > _MOST_PROBLEMS:
+        rest = ", ".join(line.partition(":")[0] for line in problems[_MOST_PROBLEMS - 1 :])
+        problems[_MOST_PROBLEMS - 1 :] = [f"Also: {rest}. The table names the cases."]
+    return Summary(block, notes + problems)
+
+
+def _answer_of_search(results: Results) -> list[Section]:
+    """What `benchbed faster` printed, if these are all of one search's tries."""
+    manifest = results.sources[0].manifest
+    if len(results.sources) > 1 or not manifest or len(results.rows) < len(manifest.cases):
+        return []
+    sections = []
+    for heading, lines in manifest.answer:
+        title, _, first_line = heading.partition(": ")
+        if heading.endswith(".") and not first_line:
+            title, first_line = "Result", heading
+        sections.append(Section(title, [first_line, *lines] if first_line else lines))
+    return sections
 
 
 def _descriptions(rows: list[Row]) -> Iterator[str]:
@@ -60,7 +79,7 @@ def _descriptions(rows: list[Row]) -> Iterator[str]:
     for first, *others in list(group(described, ["subject"]).values())[:2]:
         which = ""
         if any(other.description != first.description for other in others):
-            which = f"With {label(first, differing([first, *others]))}, "
+            which = f"With {case_name(first, differing([first, *others]))}, "
         yield f"{which}{first.subject} {first.description}"
 
 
@@ -70,7 +89,7 @@ def _coverage(results: Results) -> Iterator[str]:
         return
     axes = differing(rows)
     sentences = [f"The speeds cover {coverage.timed_steps(rows)}."]
-    sentences += coverage.limits_of(rows, [label(row, axes) for row in rows])
+    sentences += coverage.limits_of(rows, [case_name(row, axes) for row in rows])
     sweeps = [source.manifest.sweep for source in results.sources if source.manifest]
     could_go_on = [row for row in rows if not {"crashes-later", "ends-early"} & {*row.findings}]
     if any(map(coverage.is_cut_short, could_go_on)) and not any(one.epochs for one in sweeps):
@@ -85,7 +104,7 @@ def _uncounted(rows: list[Row]) -> Iterator[str]:
     if not uncounted:
         return
     first, axes = uncounted[0], differing(rows)
-    name, why = label(first, axes), (first.unmeasured or {})["samples_per_s"]
+    name, why = case_name(first, axes), (first.unmeasured or {})["samples_per_s"]
     which = f" for {_and_others(name, len(uncounted) - 1)}" if axes else ""
     example = f" In {name}," if len(uncounted) > 1 else " Here"
     shown = "so only the time a step is shown"
@@ -105,31 +124,23 @@ def _scope(rows: list[Row]) -> str:
     what = ", ".join(models[:2]) + (f" and {len(models) - 2} more" if len(models) > 2 else "")
     machines = {row.machine for row in rows if row.machine}
     where = f", on {machines.pop()}" if len(machines) == 1 else ""
-    cases = "1 case" if len(rows) == 1 else f"{len(rows):,} cases"
-    return f"{cases} of {what}{where}. {_how_far_checked(rows)}"
+    has_intervals = any(row.samples_per_s_low for row in rows)
+    intervals = " A ± or a range after a figure is its 95% interval." if has_intervals else ""
+    return f"{cases(len(rows))} of {what}{where}.{intervals}"
 
 
-def _how_far_checked(rows: list[Row]) -> str:
-    """Only a reference, a twin or a matching baseline verifies a case."""
-    verified, checked = Counter[str](), Counter[str]()
-    for row in rows:
-        if row.verification in _VERIFIED_BY:
-            verified[_VERIFIED_BY[str(row.verification)]] += 1
-        elif row.training in (Training.SAME, Training.CLOSE):
-            verified["a baseline that trains alike"] += 1
-        elif row.verification:
-            checked[checks_passed(row)] += 1
-    sentences = []
-    if verified:
-        parts = [f"{count} by {what}" for what, count in verified.items()]
-        sentences.append(f"Verified: {', '.join(parts)}.")
-    for what, count in checked.items():
-        if count == len(rows):
-            who = "It" if count == 1 else "Each"
-        else:
-            who = "One case" if count == 1 else f"Each of {count} cases"
-        sentences.append(f"{who} {what}.")
-    return " ".join(sentences) or "Verified: none."
+def _set_up(rows: list[Row]) -> Iterator[str]:
+    slowest = max(rows, key=lambda row: row.compile_s or 0, default=None)
+    if not (slowest and slowest.compile_s and slowest.compile_s >= _LONG_SET_UP_S):
+        return
+    who = case_name(slowest, ("subject", "backend", "device"))
+    how = "timed once"
+    if slowest.compiled_beside:
+        how += f", beside {cases(slowest.compiled_beside)} being built"
+    yield (
+        f"The speeds leave out set-up and compiling, which took up to "
+        f"{format_seconds(slowest.compile_s)} ({who}; {how})."
+    )
 
 
 def _model(row: Row) -> str:
@@ -164,10 +175,13 @@ def _problems(results: Results) -> Iterator[str]:
         if status in FAILURES and (failed := by_status.get((status,))):
             reason = str(failed[0].reason)
             reason = reason if len(reason) <= _LONGEST_REASON else f"{reason[:_LONGEST_REASON]}…"
-            yield line(status, len(failed), label(failed[0], axes), reason)
+            yield line(status, len(failed), case_name(failed[0], axes), reason)
     if lacking := [row for row in results.rows if row.verification_note]:
         yield line(
-            "no CPU twin", len(lacking), label(lacking[0], axes), f"{lacking[0].verification_note}."
+            "no CPU twin",
+            len(lacking),
+            case_name(lacking[0], axes),
+            f"{lacking[0].verification_note}.",
         )
     for code, detector in DETECTORS.items():
         if found := [finding for finding in results.findings if finding.code == code]:
@@ -175,7 +189,7 @@ def _problems(results: Results) -> Iterator[str]:
 
 
 def _and_others(case: str, others: int) -> str:
-    return f"{case} and {others} more" if others else case
+    return f"{case} and {others:,} more" if others else case
 
 
 def details(rows: list[Row]) -> list[Section]:
@@ -184,7 +198,7 @@ def details(rows: list[Row]) -> list[Section]:
     for title, statuses in (("Failed", FAILURES), ("Unsupported", {Status.UNSUPPORTED})):
         alike = group((row for row in rows if row.status in statuses), ("status", "reason"))
         lines = [
-            f"{_and_others(label(first, axes), len(rest))}: {first.status}: {first.reason}"
+            f"{_and_others(case_name(first, axes), len(rest))}: {first.status}: {first.reason}"
             for first, *rest in alike.values()
         ]
         if len(lines) > _MOST_DETAILS + 1:
@@ -193,6 +207,6 @@ def details(rows: list[Row]) -> list[Section]:
     compared = [row for row in rows if row.training]
     if compared:
         axes = differing(rows)
-        lines = [f"{label(row, axes)}: {row.training}. {row.training_note}" for row in compared]
+        lines = [f"{case_name(row, axes)}: {row.training}. {row.training_note}" for row in compared]
         sections.insert(0, Section("Training, compared with the baseline", lines))
     return sections

@@ -4,9 +4,12 @@ from collections import defaultdict
 from typing import Any
 
 from benchbed.spec.protocol import OTHER_PHASE, TimeSample
+from benchbed.spec.record import TimeSplit
 
 _USUAL_PHASES = ("loading", "forward", "backward", "optimiser")
 _LEAST_LINE_SHARE = 0.005
+_LEAST_SEEN = 0.7  # of the timed step. A machine's drift can explain a smaller shortfall
+UNSEEN = "not seen in the sample"
 
 
 def split_time(samples: list[TimeSample], steps: int) -> dict[str, Any]:
@@ -31,3 +34,14 @@ def split_time(samples: list[TimeSample], steps: int) -> dict[str, Any]:
             names = dict(zip(("file", "line", "function", "phase"), place, strict=True))
             lines.append(names | figures(seconds))
     return {"sampled_steps": steps, "phases": phases, "lines": lines}
+
+
+def phase_shares(split: TimeSplit, timed_step_s: float) -> dict[str, float]:
+    """Each phase's share of a step. If the sampled steps were much quicker than the timed ones,
+    they missed some work that comes rarely, and that gets a share of its own."""
+    seconds = dict(split.seconds)
+    sampled_s = sum(seconds.values())
+    if sampled_s < _LEAST_SEEN * timed_step_s:
+        seconds[UNSEEN] = timed_step_s - sampled_s
+    total = sum(seconds.values())
+    return {phase: part / total for phase, part in seconds.items()}

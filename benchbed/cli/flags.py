@@ -37,6 +37,8 @@ Paths = Annotated[
     ),
 ]
 LIMITS = ("memory_limit", "timeout", "start_timeout")
+_MODEL_AXES, _MODEL_DATA = "Axes of the built-in model", "Data and weights of the built-in model"
+_GENERAL_PANELS = ("Arguments", "Options", "Axes", "Measuring", "Limits")
 WORKER_SETTINGS = (*DATA_SETTINGS, *LIMITS)
 
 
@@ -87,32 +89,43 @@ def _panel(name: str) -> str:
     if name in ("set", "levers") or (name in AXES and AXES[name].general):
         return "Axes"
     if name in AXES:
-        return "Axes of the built-in model"
+        return _MODEL_AXES
     if name in MLP_SETTINGS:
-        return "Data and weights of the built-in model"
+        return _MODEL_DATA
     return "Limits" if name in LIMITS else "Measuring"
 
 
 class GroupedHelp(TyperCommand):
-    """Lists the options under their panels' headings, and takes a script's command after `--`."""
+    """Lists the options under their panels' headings, and takes a script's command after `--`.
+
+    The built-in model's options come last, and are left out if the user's own code is named.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if any(parameter.name == "command" for parameter in self.params):
             args, command = _split_command(args)
+            ctx.meta["is_own_code"] = bool(command) or any(
+                split_subject(word)[0].lower().endswith(".py") for word in args
+            )
             if command:
                 args = [f"--command={shlex.join(command)}", *args]
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {}
+        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in _GENERAL_PANELS}
         for parameter in self.get_params(ctx):
             usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
             title = getattr(parameter, "rich_help_panel", None)
             if record := parameter.get_help_record(ctx):
                 sections.setdefault(title if isinstance(title, str) else usual, []).append(record)
         for title, records in sections.items():
-            with formatter.section(title):
-                formatter.write_dl(records)
+            is_beside_the_point = ctx.meta.get("is_own_code") and title in (
+                _MODEL_AXES,
+                _MODEL_DATA,
+            )
+            if records and not is_beside_the_point:
+                with formatter.section(title):
+                    formatter.write_dl(records)
 
 
 def _split_command(words: list[str]) -> tuple[list[str], list[str]]:

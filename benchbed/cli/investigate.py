@@ -85,7 +85,7 @@ def doctor(sweep: SweepFile = None) -> None:
     Example:
       benchbed doctor
     """
-    from benchbed.analysis.summary import Section
+    from benchbed.analysis.answers import Section
     from benchbed.diagnose.doctor import examine
     from benchbed.views.tables import text_sections
 

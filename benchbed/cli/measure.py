@@ -68,7 +68,10 @@ def run(
         plots = sorted(path.name for path in folder.path.glob("*.png"))
         warn(f"Saved in {folder.path}, with {' and '.join(plots)}.")
     else:
-        warn(f"error: no case gave a timing. The reasons are above, and the logs in {folder.path}.")
+        warn(
+            "error: no case gave a timing. The reasons are above. Each case's last output and "
+            f"stacks are under `log` and `stacks` in its file in {folder.path / 'cases'}."
+        )
     has_failed_resume = any("failed-resume" in row.findings for row in results.rows)
     raise typer.Exit(1 if has_failed_resume else exit_code(row.status for row in results.rows))
 

@@ -56,9 +56,9 @@ def tune(
 
 
 def _text(found: list[tuple["Case", "Tuning"]]) -> str:
+    from benchbed.analysis.answers import Section
     from benchbed.analysis.labels import label, naming_axes
     from benchbed.analysis.row import Row
-    from benchbed.analysis.summary import Section
     from benchbed.spec.text import format_count, format_seconds
     from benchbed.views.tables import Column, figures, filled, text_sections, text_table
 

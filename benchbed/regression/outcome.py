@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from benchbed.analysis.summary import Section
+from benchbed.analysis.answers import Section
 from benchbed.regression.verdicts import GATED, GATES, REGRESSIONS, Judgement, Verdict
 from benchbed.spec.training import Comparison, Training
 from benchbed.views import tables

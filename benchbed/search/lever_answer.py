@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from benchbed.analysis import coverage
+from benchbed.analysis.answers import Section
 from benchbed.analysis.payback import payback_steps
 from benchbed.analysis.row import Row
-from benchbed.analysis.summary import Section
 from benchbed.search.combinations import Combination, is_slow_to_build
 from benchbed.search.lever_tries import PLAIN
 from benchbed.search.levers import LEAST_GAIN, Found

@@ -1,9 +1,7 @@
 """Times combinations of levers against the code as it is, and stores them as a run."""
 
-from msgspec.structs import replace
-
+from benchbed.analysis.lever_rounds import judged_rows
 from benchbed.analysis.row import Row
-from benchbed.analysis.rows import record_row
 from benchbed.analysis.speedups import ratio
 from benchbed.search.combinations import Combination
 from benchbed.search.tries import Tries
@@ -64,22 +62,8 @@ class LeverTries:
         return max(0, len(self.records[combination].rounds) - 1)
 
     def rows(self, combination: Combination) -> tuple[Row, Row]:
-        """Its row and that of the plain code, from the rounds that they shared.
-
-        A combination that has fresh rounds is judged by those alone.
-        """
-        record, plain = self.records[combination], self.records[PLAIN]
-        if record.status != Status.OK:
-            return record_row(record), record_row(plain)
-        rounds = record.rounds[1:] if combination and record.rounds[1:] else record.rounds
-        groups = {one.group for one in rounds}
-        shared = [one for one in plain.rounds if one.group in groups] or plain.rounds
-        pair = record_row(replace(record, rounds=rounds)), record_row(replace(plain, rounds=shared))
-        # Only a first round compiles into an empty cache.
-        for row, whole in zip(pair, (record, plain), strict=True):
-            row.compile_s = whole.rounds[0].compile_s
-            row.compiled_beside = whole.rounds[0].compiled_beside
-        return pair
+        """Its row and that of the plain code, from the rounds by which it is judged."""
+        return judged_rows(self.records[combination], self.records[PLAIN])
 
     def speedup(self, combination: Combination) -> Interval | None:
         row, plain = self.rows(combination)

@@ -186,7 +186,6 @@ class Figures:
         combine=_FIRST,
         log_scale=True,
         heading="allocated/step",
-        wide_only=True,
         exported=True,
         gate=Gate("bytes", 0.05, lambda *_: 256 * 1024),
     )
@@ -207,7 +206,6 @@ class Figures:
         _ratio("churn.gc_s", "seconds"),
         weight=_BY_SECONDS,
         heading="GC",
-        wide_only=True,
         exported=True,
     )
     page_faults_per_step: float | None = _metric(

@@ -17,6 +17,7 @@ PROTOCOL = 5  # raise it when two releases could misread each other
 # Taking steps is "running". The others get the longer timeout. A script is "starting" until it has
 # taken its first step.
 Phase = Literal["running", "starting", "compiling", "checking"]
+STEP_MARK = "The current step is "  # a stalled worker writes this after its stacks
 NO_STEP_ADVICE = (
     "benchbed sees torch's optimisers and backward passes, and Keras's fit. In any other loop, "
     "call benchbed.mark(loss, samples=n) after each step"

@@ -176,6 +176,13 @@ class Uncounted(msgspec.Struct, frozen=True):
     shapes: str  # of the batch and the model's inputs. Steps with equal shapes can be compared
 
 
+class TimeSplit(msgspec.Struct, frozen=True):
+    """Where the time of a user's step goes, from samples of the stack after the timed steps."""
+
+    steps: Positive
+    seconds: dict[str, Seconds]  # a step, by phase
+
+
 class Record(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     id: str
@@ -208,6 +215,7 @@ class Record(msgspec.Struct, kw_only=True):
     failed_resume: str | None = None  # why a resume could not add a round to the verified ones
     symptoms: Symptoms | None = None
     training: Comparison | None = None  # with its baseline
+    time_split: TimeSplit | None = None
 
     @property
     def planned_case(self) -> Case:
@@ -267,11 +275,14 @@ class Manifest(msgspec.Struct, kw_only=True):
     commit_time: str | None = None
     dirty: bool | None = None
     sweep: Sweep
+    directory: str | None = None  # in which the run began, relative to the run's folder
     cases: list[str]  # ids, in the order of the axes
     inputs: dict[str, str] = {}  # digests of the user's data and starting weights
     data: DataReading | None = None
     is_search: bool = False  # made by `tune` or `faster`, which choose the cases as they go
     searches_levers: bool = False  # by `faster`
+    answer: list[tuple[str, list[str]]] = []  # of a finished `faster`: titles with their lines
+    recommended: str | None = None  # the id of the case that it recommends
     machine: Machine | None = None  # none on a cluster, where each record names its own
     software: dict[str, Software] = {}  # by backend
 

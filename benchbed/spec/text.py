@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import charset_normalizer
@@ -13,6 +13,7 @@ from benchbed.spec.errors import BenchbedError
 
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]
 _PREFIXES = "KMGTP"
+_WIDEST_PLUS_MINUS = 0.2  # beyond this, an interval is too lopsided for one figure to describe
 
 
 def user_path(given: str | os.PathLike) -> Path:
@@ -47,10 +48,13 @@ def parse_bytes(text: str) -> int:
         raise BenchbedError(f"{text!r} is not a size: write it like 512MiB or 2GiB") from None
 
 
-def format_bytes(size: float, digits: int = 1) -> str:
+def format_bytes(size: float, digits: int | None = None) -> str:
+    """With so many digits after the point, or else with three significant figures."""
     for power, prefix in reversed(list(enumerate(_PREFIXES, 1))):
         if abs(size) >= 1024**power:
-            return f"{size / 1024**power:.{digits}f} {prefix}iB"
+            scaled = size / 1024**power
+            number = format_ratio(scaled) if digits is None else f"{scaled:.{digits}f}"
+            return f"{number} {prefix}iB"
     return f"{size:.0f} bytes"
 
 
@@ -62,12 +66,32 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_count(count: float) -> str:
-    """A whole number, or three significant figures where that would lose some."""
-    return f"{count:,.0f}" if abs(count) >= 99.95 else f"{count:.3g}"
+    """Three significant figures, as in 94,300, 12 and 0.0123."""
+    if abs(count) >= 99.95:
+        return f"{float(f'{count:.3g}'):,.0f}"
+    return f"{count:.3g}"
 
 
-def plus_minus(half_width: float) -> str:
-    return "over ±100%" if half_width > 1 else f"±{half_width:.{1 if half_width < 0.0995 else 0}%}"
+def format_ratio(ratio: float) -> str:
+    """Three significant figures with their trailing zeros, as in 1.00, 0.450 and 120."""
+    return format_count(ratio) if abs(ratio) >= 99.95 else f"{ratio:#.3g}"
+
+
+def half_width(low: float, high: float) -> float:
+    """The relative half width of an interval that is symmetric on a log scale."""
+    return math.sqrt(high / low) - 1
+
+
+def plus_minus(width: float) -> str:
+    return f"±{width:.1%}" if width < 0.0995 else f"±{width:,.0%}"
+
+
+def format_interval(low: float, high: float, show: Callable[[float], str]) -> str:
+    """A narrow interval as a percentage, and a wide one as a range of figures."""
+    width = half_width(low, high)
+    if width <= _WIDEST_PLUS_MINUS:
+        return plus_minus(width)
+    return f"{show(low)} to {show(high)}"
 
 
 def parse_share(name: str, given: float | str) -> float:
@@ -90,3 +114,10 @@ def printable(text: str) -> str:
 def listed(names: Sequence[str], most: int = 4) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def joined(names: Sequence[str], most: int = 4) -> str:
+    """Names as a sentence lists them: "a, b and c"."""
+    if len(names) > most or len(names) < 2:
+        return listed(names, most)
+    return f"{', '.join(names[:-1])} and {names[-1]}"

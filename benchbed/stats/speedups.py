@@ -1,6 +1,7 @@
 """Ratios of speeds with 95% intervals, from rounds that were timed in turns, or that were not."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import pairwise
@@ -123,16 +124,53 @@ def speedup(case: LogSpeeds, baseline: LogSpeeds, noise: Noise, tail: float = TA
     """
     sides = list(case.values()), list(baseline.values())
     centre = fmean(sides[0]) - fmean(sides[1])
-    differences = _differences(case, baseline)
-    if len(differences) <= min(len(case), len(baseline)) / 2:
+    if not _are_paired(case, baseline):
         return _interval(centre, [_moderated(side, noise.alone) for side in sides], tail)
 
+    differences = _differences(case, baseline)
     paired = _interval(fmean(differences), [_moderated(differences, noise.paired)], tail)
     value = math.exp(centre)
     if paired.low is None or paired.high is None:
         return Interval(value)
     # Rounds that only one case has can move the ratio. The interval then holds both estimates.
     return Interval(value, min(paired.low, value), max(paired.high, value))
+
+
+def _are_paired(case: LogSpeeds, baseline: LogSpeeds) -> bool:
+    return len(_differences(case, baseline)) > min(len(case), len(baseline)) / 2
+
+
+def mean_speedup(pairs: Sequence[tuple[LogSpeeds, LogSpeeds]], noise: Noise) -> Interval:
+    """The geometric mean of several pairs' speed-ups, such as one pair for each batch size.
+
+    Pairs that were timed in the same group can err together. So the interval is the wider of two:
+    one that takes the pairs as independent, and one from the errors of whole groups.
+    """
+    centres, parts = [], []
+    group_errors: dict[str, float] = defaultdict(float)
+    for case, baseline in pairs:
+        centres.append(fmean(case.values()) - fmean(baseline.values()))
+        if _are_paired(case, baseline):
+            differences = {name: case[name] - baseline[name] for name in case if name in baseline}
+            samples, prior = [differences], noise.paired
+        else:
+            negated = {name: -value for name, value in baseline.items()}
+            samples, prior = [dict(case), negated], noise.alone
+        for sample in samples:
+            part = _moderated(list(sample.values()), prior)
+            if not part.degrees:
+                continue
+            parts.append(Variance(part.value / len(pairs) ** 2, part.degrees))
+            mean, scale = fmean(sample.values()), math.sqrt(len(sample) * (len(sample) - 1))
+            for name, value in sample.items():
+                group_errors[name] += (value - mean) / scale / len(pairs)
+
+    centre = fmean(centres)
+    if any(speedup(*pair, noise).low is None for pair in pairs):
+        return Interval(math.exp(centre))
+    by_group = Variance(sum(error**2 for error in group_errors.values()), len(group_errors) - 1)
+    candidates = _interval(centre, parts), _interval(centre, [by_group])
+    return max(candidates, key=lambda interval: interval.high or 0)
 
 
 def rounds_needed(rounds: int, half_width: float, within: float) -> int:

@@ -152,6 +152,7 @@ class _Group:
             allocations=has_statistics,
             growth=has_statistics and self._host.kind.is_users_code,
             observation=has_statistics and self._host.kind.is_users_code,
+            time_split=has_statistics and self._host.kind.is_users_code,
         )
 
     def _end(self, length: Length, member: Member) -> None:

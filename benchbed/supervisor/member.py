@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from benchbed.analysis.time_split import split_time
 from benchbed.probes.machine import allowed_cpus
 from benchbed.spec import BenchbedError, Case, Status
 from benchbed.spec.errors import CaseFailed, ScriptEnded
 from benchbed.spec.protocol import Block, Opening, Origin, Score
-from benchbed.spec.record import Level, Record, Round
+from benchbed.spec.record import Level, Record, Round, TimeSplit
 from benchbed.supervisor import twins
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.stretches import LEAST_SCRIPT_STEPS, Length, has_steps_for_probes
 
 _LATE_CRASH_S = 0.5
+_SAMPLED_S, _MOST_SAMPLED_STEPS = 0.5, 1000
+_LEAST_SAMPLED_S = 0.04  # with fewer than about 40 samples, the shares would be mostly chance
 _PASS_TOLERANCE = 0.1  # batches that are packed at random vary a little in number
 
 
@@ -46,6 +49,7 @@ class Extras:
     allocations: bool = False
     growth: bool = False
     observation: bool = False
+    time_split: bool = False
     twin: bool = True
 
 
@@ -236,7 +240,16 @@ class Member:
                 usage.gpu, usage.unmeasured = alone.gpu, alone.unmeasured
             if extras.growth:
                 usage.held_bytes_per_step = worker.held_per_step()
+            if extras.time_split and not self.record.crashed_after:
+                self._sample_time()
             worker.check_waiting()
+
+    def _sample_time(self) -> None:
+        steps = min(self.round.steps, self.worker.block_steps(_SAMPLED_S), _MOST_SAMPLED_STEPS)
+        phases = split_time(self.worker.sample_time(steps), steps)["phases"]
+        seconds = {one["phase"]: one["s_per_step"] for one in phases}
+        if sum(seconds.values()) * steps >= _LEAST_SAMPLED_S:
+            self.record.time_split = TimeSplit(steps, seconds)
 
     def close(self, extras: Extras) -> None:
         """Count what is not timed, and verify again. Any thread may do this, beside others."""
@@ -260,7 +273,7 @@ class Member:
         if extras.energy:
             usage.gpu, usage.unmeasured["gpu_utilization"] = None, why
         if has_steps_for_probes(self.record.ends_after):
-            return replace(extras, energy=False)
+            return replace(extras, energy=False, time_split=False)
         if extras.allocations:
             usage.unmeasured["allocs"] = why
         return Extras()

@@ -20,9 +20,10 @@ from benchbed.probes import environment
 from benchbed.probes.machine import available_memory, oom_kills
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed, ScriptEnded
-from benchbed.spec.protocol import NO_STEP_ADVICE, PROTOCOL, Phase, Reply, over_limit
+from benchbed.spec.protocol import PROTOCOL, Phase, Reply, over_limit
 from benchbed.spec.requests import Fork, Reap, Request
 from benchbed.spec.text import format_bytes
+from benchbed.supervisor.stalls import describe_stall
 from benchbed.worker.channel import Channel
 
 _LOG_TAIL_BYTES = 4000
@@ -262,15 +263,10 @@ class Child:
             psutil.Process(self.pid).send_signal(signal.SIGUSR1)
         time.sleep(0.3)
         self._stack_file.seek(0)
-        self.stacks = self._stack_file.read(4 * _LOG_TAIL_BYTES).decode(errors="replace") or None
+        dumped = self._stack_file.read().decode(errors="replace")
+        self.stacks = dumped[-4 * _LOG_TAIL_BYTES :] or None  # the main thread comes last
         self.end()
-        reason = f"no progress for {patience:g} s while {phase}, with {held} of host memory held"
-        if phase == "starting":
-            reason = (
-                f"the script took no training step in {patience:g} s. If it needs longer to start, "
-                f"raise --start-timeout. {NO_STEP_ADVICE}"
-            )
-        return CaseFailed(Status.STALLED, reason)
+        return CaseFailed(Status.STALLED, describe_stall(phase, patience, held, dumped))
 
     def _death(self) -> CaseFailed:
         self.end()

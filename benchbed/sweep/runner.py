@@ -1,11 +1,13 @@
 """A sweep from start to end: plan, check a resumed run, and measure what is missing."""
 
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -19,7 +21,7 @@ from benchbed.spec.errors import FAILURES
 from benchbed.spec.record import Manifest, Record, Software, tuning_differences, version_differences
 from benchbed.spec.sweep import Sweep
 from benchbed.store.folder import RunFolder
-from benchbed.store.privacy import scrub
+from benchbed.store.privacy import scrub, scrub_text
 from benchbed.subjects import kind_of
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
@@ -100,6 +102,7 @@ def begin_run(
         commit_time=commit_time,
         dirty=dirty,
         sweep=host.sweep,
+        directory=scrub_text(os.path.relpath(Path.cwd(), folder.path.resolve())),
         cases=[case.id for case in cases],
         inputs=host.inputs.digests,
         data=host.inputs.reading,
@@ -176,6 +179,9 @@ def _continued(folder: RunFolder, new: Manifest) -> Manifest:
     return msgspec.structs.replace(
         old,
         sweep=new.sweep,
+        directory=new.directory,
+        answer=[],
+        recommended=None,
         cases=list(dict.fromkeys(old.cases + new.cases)),
         software=old.software | new.software,
     )

@@ -99,8 +99,8 @@ class Schedule:
         is_unchecked = any(pairs_to_compare(rows, self._sweep.baseline))
         caveat = ", and before checking that they train alike" if is_unchecked else ""
         counted = [row for row in rows if row.samples_per_s and row.is_ranked]
-        for sentence in answers.fastest(counted) if self._progress else ():
-            warn(f"Provisional, after one round{caveat}: {sentence}")
+        for title, lines in answers.fastest(counted) if self._progress else ():
+            warn(f"Provisional, after one round{caveat}. {title}: {lines[0]}")
 
     def _compare_trainings(self) -> None:
         """Find whether each case trains like its baseline, unless its record already says so."""

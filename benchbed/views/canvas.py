@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from benchbed.analysis.crossover import crossover
 from benchbed.analysis.labels import group, identity, label
 from benchbed.analysis.row import Row
 from benchbed.spec.errors import FAILURES
@@ -224,13 +225,11 @@ def _mark_parity(ax: Axes, chart: Chart, series: list[Row]) -> str:
     known = [row for row in series if row.get("ratio")]
     if known and all((r.get("ratio_low") or 1) < 1 < (r.get("ratio_high") or 1) for r in known):
         return f"{name}, none in range (always within noise)"
-    points = [(row.get(chart.x.column), math.log(row.get("ratio"))) for row in known]
-    for (left, a), (right, b) in pairwise(points):
-        if (a < 0) != (b < 0):
-            at = left * (right / left) ** (a / (a - b))
-            ax.plot(at, 1, "o", markersize=10, fillstyle="none", color=colour(series[0].backend))
-            return f"{name} at {place.format(at)}"
-    side = f" (each step is {'faster' if points[0][1] >= 0 else 'slower'})" if points else ""
+    points = [(row.get(chart.x.column), row.get("ratio")) for row in known]
+    if at := crossover(points):
+        ax.plot(at, 1, "o", markersize=10, fillstyle="none", color=colour(series[0].backend))
+        return f"{name} at {place.format(at)}"
+    side = f" (each step is {'faster' if points[0][1] >= 1 else 'slower'})" if points else ""
     return f"{name}, none in range{side}"
 
 

@@ -21,13 +21,13 @@ EXTRA_INFO = (*(name for name, metric in METRICS.items() if metric.exported), "t
 
 
 def as_table(results: Results) -> str:
-    lead = "\n".join(map(printable, summarize(results)))
+    lead = tables.text_summary(summarize(results), tables.terminal_width())
     table = tables.text_table(tables.results_table(results.rows))
     return f"{lead}\n\n{table}\n\n{tables.text_sections(details(results.rows))}".rstrip()
 
 
 def as_markdown(results: Results) -> str:
-    lead = "\n".join(f"- {tables.markdown_text(line)}" for line in summarize(results))
+    lead = tables.markdown_summary(summarize(results))
     table = tables.markdown_table(tables.results_table(results.rows))
     return f"{lead}\n\n{table}\n\n{tables.markdown_sections(details(results.rows))}".rstrip()
 
@@ -127,7 +127,8 @@ def as_github(results: Results) -> str:
         if row.samples_per_s is None and row.step_s:
             entry |= {"unit": "steps/s", "value": 1 / row.step_s}
         if row.samples_per_s_high and row.samples_per_s_low:
-            entry["range"] = f"± {(row.samples_per_s_high - row.samples_per_s_low) / 2:.0f}"
+            half_range = (row.samples_per_s_high - row.samples_per_s_low) / 2
+            entry["range"] = f"± {half_range:.0f}" if half_range >= 100 else f"± {half_range:.3g}"
         entries.append(entry | {"extra": "\n".join(filter(None, [row.technique, row.machine]))})
     return to_json(entries)
 

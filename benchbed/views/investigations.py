@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from benchbed.analysis.answers import Section
 from benchbed.analysis.labels import label, naming_axes
 from benchbed.analysis.row import Row
-from benchbed.analysis.summary import Section
 from benchbed.analysis.traces import Operator
 from benchbed.analysis.training import describe_checks
 from benchbed.spec import Status

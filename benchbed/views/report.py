@@ -1,10 +1,12 @@
 """One self-contained HTML page."""
 
+import re
 import shlex
 from pathlib import Path
 
 import jinja2
 import msgspec
+from markupsafe import Markup, escape
 
 from benchbed.analysis.results import Results
 from benchbed.analysis.summary import summarize
@@ -15,6 +17,11 @@ from benchbed.store.folder import write_file
 from benchbed.views.report_data import page_data
 
 _PAGE = Path(__file__).with_name("page")
+# Each script uses what the ones before it define.
+_SCRIPTS = (
+    *("chart.umd.min.js", "figures.js", "speedups.js", "state.js", "views.js", "series.js"),
+    *("scales.js", "plots.js", "tooltip.js", "table.js", "controls.js"),
+)
 
 
 def write_report(results: Results, out: Path, title: str | None) -> Path:
@@ -27,17 +34,23 @@ def write_report(results: Results, out: Path, title: str | None) -> Path:
 def render_report(results: Results, title: str | None = None) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["bytes"] = format_bytes
+    environment.filters["with_code"] = _with_code
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    scripts = ("chart.umd.min.js", "figures.js", "plots.js", "table.js", "controls.js")
     return environment.from_string((_PAGE / "report.html").read_text("utf-8")).render(
         title=title or _default_title(results),
         summary=summarize(results),
         sources=results.sources,
         data=page_data(results),
-        scripts=[(_PAGE / name).read_text("utf-8") for name in scripts],
+        scripts=[(_PAGE / name).read_text("utf-8") for name in _SCRIPTS],
+        style=(_PAGE / "page.css").read_text("utf-8"),
         command=command,
         backend_tables=backend_tables,
     )
+
+
+def _with_code(text: str) -> Markup:
+    """Text between backticks becomes code. All else stays text."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _default_title(results: Results) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from benchbed.analysis.coverage import limits_of, timed_steps
+from benchbed.analysis.curves import curves_of, thinned
 from benchbed.analysis.labels import (
     differing,
     group,
@@ -11,14 +12,20 @@ from benchbed.analysis.labels import (
     in_order,
     label,
     naming_axes,
+    own_axes,
     phrase,
+    varying,
 )
+from benchbed.analysis.payback import sparse_and_dense
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
+from benchbed.analysis.speedups import ratio
+from benchbed.analysis.time_split import phase_shares
 from benchbed.analysis.training import checks_passed
 from benchbed.spec.case import AXES
 from benchbed.spec.metrics import METRICS
 from benchbed.stats.intervals import t_quantile
+from benchbed.subjects import kind_of
 from benchbed.views.colours import OTHER_COLOURS, colour
 from benchbed.views.tables import shown_figure, verified_by
 
@@ -30,7 +37,9 @@ _PLOTTED = (
     *("peak_rss_bytes", "peak_device_bytes", "input_wait_share"),
 )
 _INTERVAL_ENDS = ("samples_per_s_low", "samples_per_s_high", "speedup_low", "speedup_high")
-_MOST_EPOCHS_DRAWN = 60
+_SPARSE_SPEEDUP = {"title": "sparse speed ÷ dense speed", "unit": "ratio", "log": True}
+# The cases share these points, so that a page of thousands of cases stays small.
+_POINTS_A_CURVE, _LEAST_POINTS, _MOST_POINTS = 20_000, 16, 200
 
 
 def page_data(results: Results) -> dict[str, Any]:
@@ -49,60 +58,123 @@ def page_data(results: Results) -> dict[str, Any]:
         for name in dict.fromkeys([*_PLOTTED, *tabled])
         if any(shown_figure(r, name) is not None for r in rows)
     ]
+    metrics: dict[str, dict[str, Any]] = {}
+    for name in shown:
+        metric = METRICS[name]
+        unit = "accuracy" if name == "accuracy" else metric.unit
+        metrics[name] = {"title": metric.title, "heading": metric.heading, "unit": unit}
+        metrics[name]["log"] = metric.log_scale
+    plotted = [name for name in _PLOTTED if name in shown]
+    if against_dense := _against_dense(rows):
+        metrics["sparse_speedup"] = _SPARSE_SPEEDUP
+        plotted.append("sparse_speedup")
+
+    manifests = [source.manifest for source in results.sources if source.manifest]
+    recommended = {manifest.recommended for manifest in manifests} - {None}
+    most_points = max(_LEAST_POINTS, min(_MOST_POINTS, _POINTS_A_CURVE // (len(rows) or 1)))
+    described = []
+    for row in rows:
+        one = _row(row, axes, shown, most_points)
+        one["figures"] |= against_dense.get(row, {})
+        described.append(one | {"name": label(row, naming), "isRecommended": row.id in recommended})
+    has_history = repeats > 1 and len({run.commit for run in runs} - {None}) > 1
     return {
         "axes": {
             axis: {
                 "title": heading(axis),
                 "values": found,
                 "phrases": [None if value is None else phrase(axis, value) for value in found],
-                "follows": list(AXES[axis].only_with) if axis in AXES else [],
+                "follows": _follows(axis, own_axes(rows)),
             }
             for axis, found in values.items()
         },
-        "metrics": {
-            name: {"title": m.title, "heading": m.heading, "unit": m.unit, "log": m.log_scale}
-            for name in shown
-            if (m := METRICS[name])
-        },
-        "plotted": [name for name in _PLOTTED if name in shown],
+        "metrics": metrics,
+        "plotted": plotted,
+        "openingView": "history" if has_history and repeats >= 2 else _opening_view(results),
         "tabled": [name for name in tabled if name in shown],
-        "history": [[run.run, (run.commit or str(run.run))[:8]] for run in runs]
-        if repeats > 1 and len({run.commit for run in runs} - {None}) > 1
-        else [],
-        "historyLeads": repeats >= 2,
+        "history": [[run.run, (run.commit or str(run.run))[:8]] for run in runs if has_history],
         "ownBaseline": ", ".join(f"{axis} {value}" for axis, value in results.baseline.items()),
         "palette": OTHER_COLOURS,
         "studentT": [round(t_quantile(tenths / 10, 0.025), 4) for tenths in range(10, 601)],
-        "rows": [{"name": label(row, naming)} | _row(row, axes, shown) for row in rows],
+        "rows": described,
     }
 
 
-def _row(row: Row, axes: list[str], metrics: list[str]) -> dict[str, Any]:
-    figures = {name: shown_figure(row, name) for name in (*metrics, *_INTERVAL_ENDS)}
-    epochs = row.record.rounds[0].epochs if row.record and row.record.rounds else []
-    elapsed, curve = 0.0, []
-    for number, epoch in enumerate(epochs, 1):
-        elapsed += epoch.seconds
-        if number % (1 + len(epochs) // _MOST_EPOCHS_DRAWN) == 0 or number in (1, len(epochs)):
-            curve.append([number, elapsed, epoch.accuracy, epoch.device_bytes or epoch.rss_bytes])
+def _follows(axis: str, own: list[str]) -> list[str]:
+    """The axes with whose values this one comes and goes."""
+    if axis in own:
+        return ["subject"]
+    return list(AXES[axis].only_with) if axis in AXES else []
+
+
+def _opening_view(results: Results) -> str:
+    """The plot that answers the run's question. Without that one, the page opens on its first."""
+    rows = results.rows
+    findings = {code for row in rows for code in row.findings}
+    if results.baseline and all(kind_of(row).is_users_code for row in rows):
+        return "speedup"
+    if "memory-growth" in findings:
+        return "memory"
+    if findings & {"slowdown", "speeds-up"}:
+        return "time"
+    if varying(rows, ["density"]):
+        return "sparse_speedup"
+    if any(row.time_to_target_s for row in rows) and varying(rows, ["batch_size"]):
+        return "time_to_target_s"
+    if all(row.get("task") == "infer" for row in rows):
+        return "latency_p50_s"
+    if len(rows) == 1:
+        return "split"
+    return "speedup" if results.baseline else "samples_per_s"
+
+
+def _against_dense(rows: list[Row]) -> dict[Row, dict[str, float]]:
+    names = "sparse_speedup", "sparse_speedup_low", "sparse_speedup_high"
+    figures = {}
+    for row, dense in sparse_and_dense(rows):
+        if found := ratio(row, dense):
+            figures[row] = _rounded(dict(zip(names, found, strict=True)))
+    return figures
+
+
+def _rounded(figures: dict[str, float | None]) -> dict[str, float]:
+    return {name: float(f"{value:.8g}") for name, value in figures.items() if value is not None}
+
+
+def _row(row: Row, axes: list[str], metrics: list[str], most_points: int) -> dict[str, Any]:
+    curves = {}
+    for name, curve in curves_of(row).items():
+        kept = thinned(curve, most_points)
+        curves[name] = [[float(f"{x:.9g}"), float(f"{y:.5g}")] for x, y in kept]
+    record = row.record
     return {
         "axes": {axis: row.get(axis) for axis in axes},
         "colour": colour(row.backend),
         "status": row.status,
-        "findings": [*row.findings, *([f"training {row.training}"] if row.training else [])],
-        "figures": {
-            name: float(f"{value:.6g}") for name, value in figures.items() if value is not None
-        },
+        "findings": row.findings,
+        "training": row.training,
+        "figures": _rounded(
+            {name: shown_figure(row, name) for name in (*metrics, *_INTERVAL_ENDS)}
+        ),
         "logSpeeds": row.log_speeds,
         "unit": None if row.speed_note else row.unit,
         "noise": row.noise,
-        "curve": curve,
+        "hasOwnBatchSize": row.has_own_batch_size,
+        "curves": curves,
+        "split": [[phase, round(share, 4)] for phase, share in _split(row).items()],
         "evidence": _evidence(row),
+        "log": "\n".join(filter(None, [record.stacks, record.log])) if record else "",
     }
 
 
+def _split(row: Row) -> dict[str, float]:
+    if row.step_s and row.record and row.record.time_split:
+        return phase_shares(row.record.time_split, row.step_s)
+    return {}
+
+
 def _evidence(row: Row) -> list[str]:
-    lines = [row.reason]
+    lines = [row.reason, row.description and f"{row.subject} {row.description}"]
     if by := verified_by(row.verification, row.training):
         lines.append(f"Verified by: {by}")
     elif row.verification:
@@ -111,6 +183,9 @@ def _evidence(row: Row) -> list[str]:
     lines.append(row.training and f"Training: {row.training}. {row.training_note}")
     if steps := timed_steps([row]):
         lines.append(" ".join([f"Timed: {steps}.", *limits_of([row])]))
+    if shares := _split(row):
+        parts = ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items())
+        lines.append(f"A step's time: {parts}.")
     lines.append(row.speed_note and f"Not ranked: {row.speed_note}")
     lines.append(row.technique and f"Technique: {row.technique}")
     if (record := row.record) and (seen := record.evidence):
@@ -124,4 +199,4 @@ def _evidence(row: Row) -> list[str]:
             f"{c.name}: error {c.error:.2g}, limit {c.limit:.2g}" for c in record.rounds[0].checks
         ]
     lines += [f"{figure}: {why}" for figure, why in (row.unmeasured or {}).items()]
-    return list(filter(None, [*lines, *((record.stacks, record.log) if record else ())]))
+    return list(filter(None, lines))

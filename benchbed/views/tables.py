@@ -2,34 +2,44 @@
 
 import io
 import re
+import shutil
+import sys
+import textwrap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rich.box import Box
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from benchbed.analysis.answers import Section
 from benchbed.analysis.labels import heading, naming_axes
 from benchbed.analysis.row import Row
-from benchbed.analysis.speedups import speed_half_width
-from benchbed.analysis.summary import Section
-from benchbed.spec import Status
+from benchbed.analysis.summary import Summary
 from benchbed.spec.metrics import METRICS, Unit
 from benchbed.spec.record import Level
-from benchbed.spec.text import format_bytes, format_count, format_seconds, plus_minus, printable
+from benchbed.spec.text import (
+    format_bytes,
+    format_count,
+    format_interval,
+    format_ratio,
+    format_seconds,
+    printable,
+)
 from benchbed.spec.training import Training
-from benchbed.stats.speedups import Interval
 from benchbed.subjects import kind_of
 
+_NARROWEST_TEXT = 30  # columns
 _RULED_HEADINGS = Box("    \n    \n ─  \n    \n    \n    \n    \n    \n")
 FORMATS: dict[Unit, Callable[[float], str]] = {
     "count": format_count,
     "bytes": format_bytes,
     "seconds": format_seconds,
     "share": "{:.1%}".format,
-    "ratio": "{:.2f}".format,
-    "flops": lambda flops: f"{flops / 1e9:,.1f}",
+    "ratio": format_ratio,
+    "flops": lambda flops: format_count(flops / 1e9),
     "number": "{:g}".format,
 }
 
@@ -51,10 +61,9 @@ def filled(columns: list[Column]) -> list[Column]:
 def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
     """The columns that have something in them. `wide` adds the less used ones."""
     columns = [_axis_column(axis, [row.get(axis) for row in rows]) for axis in naming_axes(rows)]
-    imported = any(row.status == Status.IMPORTED for row in rows)
     compiles_long = any(row.verified and (row.compile_s or 0) >= 3 for row in rows)
     for name, metric in METRICS.items():
-        matters = (name == "gc_share" and imported) or (name == "compile_s" and compiles_long)
+        matters = name == "compile_s" and compiles_long
         if metric.heading and (wide or matters or not metric.wide_only):
             columns.append(
                 figures(
@@ -63,8 +72,8 @@ def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
                     FORMATS[metric.unit] if name != "accuracy" else "{:.2%}".format,
                 )
             )
-        if name in _INTERVALS:
-            columns.append(figures("95%", list(map(_INTERVALS[name], rows)), plus_minus))
+        if name in ("samples_per_s", "speedup"):
+            columns.append(_interval_column(rows, name))
     findings = Column("findings", [", ".join(row.findings) for row in rows])
     columns = [*filled(columns), Column("status", [row.status for row in rows])]
     if len({(row.first_timed_step, row.last_timed_step) for row in rows if row.verified}) > 1:
@@ -94,12 +103,14 @@ def shown_figure(row: Row, metric: str) -> float | None:
     return None if is_total and row.verified and not row.epochs else row.get(metric)
 
 
-def _speedup_width(row: Row) -> float | None:
-    interval = Interval(row.speedup or 0, row.speedup_low, row.speedup_high)
-    return None if row.baseline is row else interval.half_width
-
-
-_INTERVALS = {"samples_per_s": speed_half_width, "speedup": _speedup_width}
+def _interval_column(rows: list[Row], metric: str) -> Column:
+    intervals = []
+    for row in rows:
+        low, high = row.get(f"{metric}_low"), row.get(f"{metric}_high")
+        is_own_baseline = metric == "speedup" and row.baseline is row
+        intervals.append((low, high) if low and high and not is_own_baseline else None)
+    show = FORMATS[METRICS[metric].unit]
+    return figures("95%", intervals, lambda ends: format_interval(ends[0], ends[1], show))
 
 
 def _axis_column(axis: str, values: list[Any]) -> Column:
@@ -124,6 +135,38 @@ def text_table(columns: list[Column]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
+def text_summary(summary: Summary, width: int | None = None) -> str:
+    """The answers as an aligned block, then the notes. Lines are wrapped only if given a width."""
+    titles = [printable(answer.title) for answer in summary.answers]
+    margin = max(map(cell_len, titles), default=0) + 3
+    block = []
+    for title, answer in zip(titles, summary.answers, strict=True):
+        lead = set_cell_size(title, margin)
+        for line in answer.lines:
+            block.append(_wrapped(line, lead, " " * (margin + 2), width))
+            lead = " " * margin
+    notes = [_wrapped(note, "", "  ", width) for note in summary.notes]
+    return "\n\n".join("\n".join(lines) for lines in (block, notes) if lines)
+
+
+def _wrapped(line: str, lead: str, indent: str, width: int | None) -> str:
+    if width is None or width < len(indent) + _NARROWEST_TEXT:
+        return lead + printable(line)
+    return textwrap.fill(
+        printable(line),
+        width,
+        initial_indent=lead,
+        subsequent_indent=indent,
+        break_long_words=False,  # so that a path or a flag can be copied
+        break_on_hyphens=False,
+    )
+
+
+def terminal_width() -> int | None:
+    """None for a pipe or a notebook, whose lines stay whole."""
+    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else None
+
+
 def text_sections(sections: list[Section]) -> str:
     return "\n\n".join("\n  ".join(map(printable, [title, *lines])) for title, lines in sections)
 
@@ -140,6 +183,18 @@ def markdown_table(columns: list[Column]) -> str:
         for title, texts, numbers in columns
     ]
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*cells, strict=True))
+
+
+def markdown_summary(summary: Summary) -> str:
+    answers = []
+    for title, lines in summary.answers:
+        if len(lines) == 1:
+            answers.append(f"- **{markdown_text(title)}:** {markdown_text(lines[0])}")
+        else:
+            answers.append(f"- **{markdown_text(title)}**")
+            answers += [f"  - {markdown_text(line)}" for line in lines]
+    notes = [f"- {markdown_text(note)}" for note in summary.notes]
+    return "\n\n".join(filter(None, ["\n".join(answers), "**Notes**", "\n".join(notes)]))
 
 
 def markdown_sections(sections: list[Section]) -> str:

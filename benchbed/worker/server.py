@@ -19,7 +19,7 @@ from benchbed.backends import choices
 from benchbed.probes import environment, side_imports, sources
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed, ScriptEnded, failure_of
-from benchbed.spec.protocol import PROTOCOL, Reply
+from benchbed.spec.protocol import PROTOCOL, STEP_MARK, Reply
 from benchbed.spec.requests import Fork, Preload, Reap, Request
 from benchbed.subjects.base import Phases
 from benchbed.worker.channel import Channel
@@ -104,17 +104,29 @@ def become_worker(folder: str, connection: int, lifeline: int, log: int, stacks:
             sys.path.append(folder)
         sys.argv = [""]  # for a user's file that parses its arguments
         faulthandler.enable()
-        faulthandler.register(signal.SIGUSR1, stacks)
         side_imports.install()
         sources.watch_imports()
         channel = Channel(socket.socket(fileno=connection))
         phases = Phases(lambda phase: _send(channel, Reply(phase=phase)))
         choices.alone = partial(_alone, channel, phases)
-        _serve(channel, Session(phases).answer)
+        session = Session(phases)
+        _report_stalls(stacks, session)
+        _serve(channel, session.answer)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+def _report_stalls(stacks: int, session: Session) -> None:
+    """The stacks are dumped at once. The step follows only if Python gets to run again."""
+
+    def write_step(*_: object) -> None:
+        if step := session.current_step():
+            os.write(stacks, f"{STEP_MARK}{step}\n".encode())
+
+    signal.signal(signal.SIGUSR1, write_step)
+    faulthandler.register(signal.SIGUSR1, stacks, chain=True)
 
 
 @contextlib.contextmanager

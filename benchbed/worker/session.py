@@ -2,7 +2,7 @@
 
 import gc
 import os
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from time import perf_counter, process_time
 
@@ -40,6 +40,13 @@ class Session:
         self._clocks = StoppableClocks()
         self._unmeasured: dict[str, str] = {}
         self._loss_curve: list[tuple[int, float]] = []  # up to the last timed step
+
+    def current_step(self) -> int | None:
+        """Of a user's code that has been built."""
+        with suppress(AttributeError):
+            if kind_of(self._subject.case).is_users_code:
+                return self._subject.current_step()
+        return None
 
     def answer(self, request: requests.Request) -> object:
         self._clocks.start()

@@ -31,7 +31,19 @@ def blamed() -> Iterator[None]:
             (file, line) for file, line in places if is_users(file) and "__autograph" not in file
         ]
         what = failure.reason
-        if 'File "' in str(error):
+        if isinstance(error, SystemExit):
+            what = _why_it_exited(error, frames)
+        elif 'File "' in str(error):
             what = text.strip().rpartition("\n")[2].strip()[:500]
         where = f"{Path(places[-1][0]).name}:{places[-1][1]}: " if places else ""
         raise CaseFailed(failure.status, where + what) from None
+
+
+def _why_it_exited(ending: SystemExit, frames: list[traceback.FrameSummary]) -> str:
+    folders_and_files = {part for frame in frames for part in Path(frame.filename).parts[-2:]}
+    if folders_and_files & {"argparse.py", "optparse.py", "click", "absl"}:
+        return (
+            "this line parses the command line, but a subject gets no arguments. Move it under "
+            '`if __name__ == "__main__":`, or pass the arguments as a list: `parse_args([...])`.'
+        )
+    return f"the code called sys.exit({ending.code!r}), which a subject must not do"

@@ -12,6 +12,7 @@ _NOTHING = object()
 
 class Feed:
     def __init__(self, batches: Iterable[Any]) -> None:
+        _require_iterable(batches)
         self._batches = batches
         self.can_restart = not isinstance(batches, Iterator)
         self.waited_s = 0.0
@@ -64,6 +65,21 @@ class Feed:
             raise CaseFailed(Status.UNSUPPORTED, reason)
         reason = "batches has run out, and an iterator cannot be started again"
         raise CaseFailed(Status.CRASHED, reason)
+
+
+def _require_iterable(batches: Any) -> None:
+    # `iter` is not tried, since that would start a loader's processes.
+    if isinstance(batches, Iterable) or hasattr(batches, "__getitem__"):
+        return
+    reason = f"batches is {type(batches).__name__}, not an iterable such as a list or a DataLoader"
+    if callable(batches):
+        name = getattr(batches, "__name__", "")
+        call = f"{name if name.isidentifier() else 'function'}()"
+        reason = (
+            f"batches is a function, not an iterable. Give `batches={call}` if it never ends. "
+            f"Otherwise give `batches=list({call})`, or an object whose `__iter__` calls it"
+        )
+    raise CaseFailed(Status.CRASHED, reason)
 
 
 def _length_of(batches: Any) -> int | None:

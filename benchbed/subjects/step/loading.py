@@ -6,6 +6,7 @@ import inspect
 import os
 import pickle
 import random
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -139,15 +140,40 @@ def _stored_values(declared: dict[str, Any]) -> dict[str, dict[Scalar, Any]]:
     axes = {}
     for axis, given in declared.items():
         values = given if isinstance(given, list | tuple | range | np.ndarray) else [given]
-        axes[axis] = {_stored_form(value): value for value in values}
+        axes[axis] = _by_stored_form(list(values))
     return axes
+
+
+def _by_stored_form(values: list[Any]) -> dict[Scalar, Any]:
+    """Objects that read alike, as two lambdas do, are told apart by their place in the list."""
+    forms = [_stored_form(value) for value in values]
+    by_form = {}
+    for place, (form, value) in enumerate(zip(forms, values, strict=True), 1):
+        alike = [other for at, other in enumerate(values) if forms[at] == form]
+        if not isinstance(value, Scalar | np.generic) and not _are_equal(alike):
+            form = f"{form}#{place}"
+        by_form[form] = value
+    return by_form
+
+
+def _are_equal(values: list[Any]) -> bool:
+    try:
+        return all(other is values[0] or other == values[0] for other in values)
+    except (ValueError, RuntimeError):  # arrays compare element by element
+        return False
 
 
 def _stored_form(value: Any) -> Scalar:
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, Scalar):
         return value
-    return getattr(value, "__name__", None) or str(value)
+    # Each process must find the same text, but addresses and the order of a set of words vary.
+    if isinstance(value, set | frozenset) and any(isinstance(item, str) for item in value):
+        return f"{{{', '.join(sorted(map(repr, value)))}}}"
+    text = getattr(value, "__name__", None) or str(value)
+    if text == object.__repr__(value):
+        return type(value).__name__
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
 def declare(name: str, function: Callable) -> Declaration:

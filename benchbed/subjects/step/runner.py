@@ -11,6 +11,7 @@ from benchbed.backends.toolkit import Toolkit
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.step import Step
+from benchbed.spec.text import listed
 from benchbed.subjects.base import Done
 from benchbed.subjects.step.blame import blamed
 from benchbed.subjects.step.counting import InferredSamples, StatedCount
@@ -139,7 +140,14 @@ class _Tally:
 def _loss_in(result: Any) -> Any:
     """The loss in what a step returned. Keras returns its metrics too, in a list or a dict."""
     if isinstance(result, Mapping):
-        result = result.get("loss")
+        if "loss" not in result:
+            keys = listed(list(map(repr, result))) or "no keys"
+            raise CaseFailed(
+                Status.CRASHED,
+                f"the step returns a dict with {keys}, and none is named 'loss'. Return the loss "
+                "itself, or name its key 'loss'",
+            )
+        result = result["loss"]
     elif isinstance(result, list | tuple) and result:
         result = result[0]
     shape = getattr(result, "shape", () if isinstance(result, Real) else None)

@@ -1,42 +1,61 @@
-// What to plot, the baseline, and a filter for each axis that varies.
+// The controls. They only write to the state, and `redraw` sets them and the page from it.
 
-function addSelect(id, title, texts) {
-  const label = element("label", `${title} `), select = element("select", "", {id, onchange: redraw});
-  select.append(...texts.map(text => element("option", text)));
+const selects = new Map();
+
+// Options are [value, text] pairs. The first is the default, whose value stays out of the URL.
+function addSelect(key, title, options, alsoChosen = {}) {
+  const label = element("label", `${title} `), select = element("select", "", {id: key, autocomplete: "off"});
+  select.append(...options.map(([value, text], at) => element("option", text, {value: at ? value : ""})));
+  select.onchange = () => choose({[key]: select.value, ...alsoChosen});
   label.append(select);
   byId("controls").append(label);
-  return select;
+  selects.set(key, select);
+  return label;
 }
 
 const valuesOf = axis => data.axes[axis].values.filter(value => value !== null);
 const varying = Object.keys(data.axes).filter(axis => valuesOf(axis).length > 1);
-const baselines = varying.filter(axis => axis !== "machine").flatMap(axis => valuesOf(axis).map(value => [axis, value]));
-const viewSelect = addSelect("view", "Plot", views.map(view => view.title));
-const baselineSelect = addSelect("baseline", "Baseline", [
-  data.ownBaseline || "the fastest on its device", ...baselines.map(([axis, value]) => `${data.axes[axis].title} = ${value}`),
-]);
-const filters = varying.map(axis => [axis, addSelect(`axis-${axis}`, data.axes[axis].title, ["all", ...valuesOf(axis)])]);
+const baselines = new Map(varying.filter(axis => axis !== "machine").flatMap(
+  axis => valuesOf(axis).map(value => [`${axis}=${value}`, [axis, value]])));
+
+const offeredViews = [...new Set([openingView, ...views])].filter(Boolean);
+addSelect("view", "Plot", offeredViews.map(view => [view.key, view.title])).hidden = !views.length;
+addSelect("baseline", "Baseline", [
+  ["", data.ownBaseline || "the fastest on its device"],
+  ...[...baselines].map(([key, [axis, value]]) => [key, `${data.axes[axis].title} = ${value}`]),
+], {view: "speedup"}).hidden = !data.metrics.speedup || !baselines.size;
+for (const axis of varying)
+  addSelect(`axis-${axis}`, data.axes[axis].title, [["", "all"], ...valuesOf(axis).map(value => [value, value])]);
+addSelect("theme", "Theme", [["", "system"], ["light", "light"], ["dark", "dark"]]);
+const unhide = element("button", "Show hidden series", {onclick: () => choose({hide: []})});
+byId("controls").append(unhide);
+byId("filter").oninput = () => choose({search: byId("filter").value}, {isTyping: true});
 
 function chosenRows() {
   const words = byId("filter").value.toLowerCase().split(/\s+/);
-  const wanted = filters.filter(([, select]) => select.selectedIndex).map(([axis, select]) => [axis, valuesOf(axis)[select.selectedIndex - 1]]);
+  const wanted = varying.map(axis => [axis, selects.get(`axis-${axis}`).value]).filter(([, value]) => value);
   return data.rows.filter(row => {
-    row.words ??= [row.name, row.status, ...row.findings].join(" ").toLowerCase();
-    return wanted.every(([axis, value]) => row.axes[axis] === value) && words.every(word => row.words.includes(word));
+    row.words ??= [row.name, ...remarks(row), row.training].join(" ").toLowerCase();
+    return wanted.every(([axis, value]) => String(row.axes[axis]) === value) && words.every(word => row.words.includes(word));
   });
 }
 
 function redraw() {
+  for (const [key, select] of selects) {
+    select.value = state.get(key) ?? "";
+    select.selectedIndex = Math.max(0, select.selectedIndex);  // a link may name what this page lacks
+  }
+  const search = state.get("search") ?? "";
+  if (byId("filter").value !== search) byId("filter").value = search;
+  unhide.hidden = !state.has("hide");
+  document.documentElement.dataset.theme = isDark() ? "dark" : "light";
+
+  setBaseline(...baselines.get(selects.get("baseline").value) ?? []);
   const rows = chosenRows();
-  drawPlots(views[viewSelect.selectedIndex], rows);
+  drawPlots(viewNamed(selects.get("view").value) ?? openingView, rows);
   drawTable(rows);
 }
 
-baselineSelect.parentNode.hidden = !data.metrics.speedup;
-baselineSelect.onchange = () => {
-  setBaseline(...baselines[baselineSelect.selectedIndex - 1] ?? []);
-  viewSelect.selectedIndex = views.findIndex(view => view.metric === "speedup");
-  redraw();
-};
-byId("filter").oninput = redraw;
 redraw();
+// On Back, a browser may refill the controls with old choices after the page has loaded.
+addEventListener("pageshow", event => event.persisted && redraw());

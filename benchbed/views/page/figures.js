@@ -1,4 +1,4 @@
-// The data, its names and numbers in words, and speed-ups against a baseline that the reader picks.
+// The data, and its names and numbers in words.
 // Users' text reaches the page through textContent and the canvas alone.
 
 const data = JSON.parse(document.getElementById("data").textContent);
@@ -29,19 +29,37 @@ const phrases = Object.fromEntries(Object.entries(data.axes).map(
   ([name, axis]) => [name, new Map(axis.values.map((value, at) => [value, axis.phrases[at]]))]));
 const nameOf = (row, axes) => axes.map(axis => phrases[axis].get(row.axes[axis])).filter(Boolean).join(" ");
 
-function scaled(value, step, units) {
-  const at = Math.max(0, Math.min(units.length - 1, Math.floor(Math.log(Math.abs(value)) / Math.log(step) + 1e-9)));
-  return `${Number((value / step ** at).toPrecision(3))} ${units[at]}`;
+const failed = row => !["ok", "imported", "unsupported"].includes(row.status);
+
+// These formats are those of spec/text.py. A test holds the two together.
+
+const WIDEST_PLUS_MINUS = 0.2;
+const threeFigures = value => value.toLocaleString("en", {maximumSignificantDigits: 3});
+const withZeros = value => value.toLocaleString("en", {minimumSignificantDigits: 3, maximumSignificantDigits: 3});
+
+function formatBytes(size, show = withZeros) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.abs(size)) / 10));
+  if (power < 1) return `${Math.round(size)} bytes`;
+  return `${show(size / 1024 ** power)} ${"KMGT"[power - 1]}iB`;
+}
+
+function formatSeconds(seconds) {
+  if (Math.abs(seconds) >= 100) return `${Math.round(seconds).toLocaleString("en")} s`;
+  const units = [[1, "s"], [1e-3, "ms"], [1e-6, "µs"]];
+  const [scale, unit] = units.find(([scale]) => Math.abs(seconds) >= 0.9995 * scale) ?? [1e-9, "ns"];
+  return seconds ? `${threeFigures(seconds / scale)} ${unit}` : "0 s";
 }
 
 const formats = {
-  count: value => value.toLocaleString("en", value < 100 ? {maximumSignificantDigits: 3} : {maximumFractionDigits: 0}),
-  bytes: value => scaled(value, 1024, ["bytes", "KiB", "MiB", "GiB", "TiB"]),
-  seconds: value => value ? scaled(value * 1e9, 1000, ["ns", "µs", "ms", "s"]) : "0 s",
-  share: value => `${Number((100 * value).toPrecision(4))}%`,
-  ratio: value => `${Number(value.toPrecision(3))}×`,
-  flops: value => (value / 1e9).toFixed(1),
+  count: threeFigures,
+  bytes: formatBytes,
+  seconds: formatSeconds,
+  share: value => `${(100 * value).toFixed(1)}%`,
+  accuracy: value => `${(100 * value).toFixed(2)}%`,
+  ratio: value => `${withZeros(value)}×`,
+  flops: value => threeFigures(value / 1e9),
   number: value => String(Number(value.toPrecision(4))),
+  whole: value => value.toLocaleString("en"),
 };
 
 function interval(row, metric) {
@@ -49,56 +67,13 @@ function interval(row, metric) {
   return low < high ? [low, high] : null;
 }
 
-// The arithmetic of stats/speedups.py. A test holds the two together.
-
-const mean = values => values.reduce((sum, value) => sum + value, 0) / values.length;
-
-function moderated(values, [priorVariance, priorDegrees]) {
-  if (values.length < 2) return {variance: 0, degrees: 0};
-  const centre = mean(values), degrees = values.length - 1 + priorDegrees;
-  const squares = values.reduce((sum, value) => sum + (value - centre) ** 2, 0);
-  return {variance: (squares + priorDegrees * priorVariance) / degrees / values.length, degrees};
+// A figure with its interval: a percentage if that is narrow, and a range if it is wide.
+function figureText(row, metric) {
+  if (row.figures[metric] === undefined) return "";
+  const format = formats[data.metrics[metric].unit], ends = interval(row, metric);
+  const value = format(row.figures[metric]);
+  if (!ends) return value;
+  const half = Math.sqrt(ends[1] / ends[0]) - 1;
+  if (half > WIDEST_PLUS_MINUS) return `${value} (${ends.map(format).join(" to ")})`;
+  return `${value} (±${(100 * half).toFixed(half < 0.0995 ? 1 : 0)}%)`;
 }
-
-function speedup(row, base) {
-  if (!row.unit || row.unit !== base.unit) return [];
-  if (row === base) return [1, 1, 1];
-  const [own, theirs] = [row.logSpeeds, base.logSpeeds], sides = [own, theirs].map(Object.values);
-  if (!sides[0].length || !sides[1].length) {
-    const times = [row, base].map(one => 1 / one.figures.samples_per_s || one.figures.step_s || one.figures.train_s);
-    return times[0] && times[1] ? [times[1] / times[0]] : [];
-  }
-  const [alone, paired] = row.noise[0][0] >= base.noise[0][0] ? row.noise : base.noise;
-  const differences = Object.keys(own).filter(group => group in theirs).map(group => own[group] - theirs[group]);
-  const isPaired = differences.length > Math.min(sides[0].length, sides[1].length) / 2;
-  const centre = mean(sides[0]) - mean(sides[1]), middle = isPaired ? mean(differences) : centre;
-  const parts = isPaired ? [moderated(differences, paired)] : sides.map(side => moderated(side, alone));
-  if (parts.some(part => !part.degrees)) return [Math.exp(centre)];
-  const total = parts.reduce((sum, part) => sum + part.variance, 0);
-  const degrees = total ** 2 / parts.reduce((sum, part) => sum + part.variance ** 2 / part.degrees, 0) || 1;
-  const half = (data.studentT[Math.round(10 * degrees) - 10] ?? data.studentT.at(-1)) * Math.sqrt(total);
-  return [centre, Math.min(centre, middle - half), Math.max(centre, middle + half)].map(Math.exp);
-}
-
-const givenSpeedups = new Map(data.rows.map(
-  row => [row, [row.figures.speedup, row.figures.speedup_low, row.figures.speedup_high]]));
-
-// Without an axis, each row goes back to the speed-up that it came with.
-function setBaseline(axis, value) {
-  const show = (row, values) => { [row.figures.speedup, row.figures.speedup_low, row.figures.speedup_high] = values; };
-  const set = (row, base) => show(row, base ? speedup(row, base) : []);
-  if (!axis) return data.rows.forEach(row => show(row, givenSpeedups.get(row)));
-  const others = Object.keys(data.axes).filter(
-    name => name !== axis && name !== "run" && !(axis === "run" && name === "machine") && !data.axes[name].follows.includes(axis));
-  for (const rivals of groupBy(data.rows, others)) {
-    const bases = rivals.filter(row => row.axes[axis] === value && !failed(row) && row.status !== "unsupported");
-    const agrees = (a, b) => Object.keys(a.axes).every(
-      name => name === axis || !data.axes[name].follows.includes(axis) || a.axes[name] === b.axes[name] || a.axes[name] === null || b.axes[name] === null);
-    for (const row of rivals) {
-      const fitting = bases.filter(base => agrees(row, base));
-      set(row, fitting.find(base => base.axes.run === row.axes.run) ?? fitting[0]);
-    }
-  }
-}
-
-const failed = row => !["ok", "imported", "unsupported"].includes(row.status);

@@ -1,44 +1,46 @@
-// The table: sorted by a click, and drawn a page at a time.
+// The table, which is sorted by a click and drawn a page at a time, and a case's details.
 
 const ROWS_AT_ONCE = 100, collator = new Intl.Collator(undefined, {numeric: true});
 
-function plusMinus(row, metric) {
-  const ends = interval(row, metric), half = ends && Math.sqrt(ends[1] / ends[0]) - 1;
-  return !ends ? "" : half > 1 ? " over ±100%" : ` ±${(100 * half).toFixed(half < 0.0995 ? 1 : 0)}%`;
-}
-
 const wordColumn = (title, text) => ({title, text, value: text, className: "words"});
 const figureColumn = metric => ({
-  title: data.metrics[metric].heading, className: "", value: row => row.figures[metric],
-  text: row => row.figures[metric] === undefined ? "" : formats[data.metrics[metric].unit](row.figures[metric]) + plusMinus(row, metric),
+  title: data.metrics[metric].heading, className: "",
+  value: row => row.figures[metric], text: row => figureText(row, metric),
 });
+const remarks = row => [row.status, ...row.isRecommended ? ["recommended"] : [], ...row.findings];
 const figureColumns = data.tabled.map(figureColumn);
+const trainingColumns = data.rows.some(row => row.training) ? [wordColumn("training", row => row.training ?? "")] : [];
 const columns = [
-  wordColumn("case", row => row.name), ...figureColumns.slice(0, 3),
-  wordColumn("status", row => [row.status, ...row.findings].join(", ")), ...figureColumns.slice(3),
+  wordColumn("case", row => row.name), ...figureColumns.slice(0, 3), ...trainingColumns,
+  wordColumn("status", row => remarks(row).join(", ")), ...figureColumns.slice(3),
 ];
-let sorting = null;
+
+// The state holds a column's title, after a minus sign for a descending order.
+function sorting() {
+  const chosen = state.get("sort") ?? "";
+  return {column: columns.find(column => column.title === chosen.replace(/^-/, "")), sign: chosen.startsWith("-") ? -1 : 1};
+}
 
 for (const column of columns) {
-  const header = element("th", "", {className: column.className});
-  header.append(element("button", column.title, {onclick() {
-    sorting = {column, sign: sorting?.column === column ? -sorting.sign : 1};
-    for (const other of header.parentNode.cells) other.removeAttribute("aria-sort");
-    header.setAttribute("aria-sort", sorting.sign > 0 ? "ascending" : "descending");
-    drawTable(chosenRows());
-  }}));
-  byId("table").tHead.rows[0].append(header);
+  column.header = element("th", "", {className: column.className, scope: "col"});
+  const onclick = () => choose({sort: state.get("sort") === column.title ? `-${column.title}` : column.title});
+  column.header.append(element("button", column.title, {onclick}));
+  byId("table").tHead.rows[0].append(column.header);
 }
 
 // Empty cells go last, whichever the direction.
-function compare(one, other) {
-  const [a, b] = [one, other].map(sorting.column.value);
-  return (a === undefined) - (b === undefined) || sorting.sign * (typeof a === "string" ? collator.compare(a, b) : a - b || 0);
+function sorted(rows, {column, sign}) {
+  if (!column) return rows;
+  return [...rows].sort((one, other) => {
+    const [a, b] = [one, other].map(column.value);
+    return (a === undefined) - (b === undefined) || sign * (typeof a === "string" ? collator.compare(a, b) : a - b || 0);
+  });
 }
 
 function drawTable(rows, most = ROWS_AT_ONCE) {
-  const ordered = sorting ? [...rows].sort(compare) : rows;
-  byId("table").tBodies[0].replaceChildren(...ordered.slice(0, most).map(row => {
+  const order = sorting(), direction = order.sign > 0 ? "ascending" : "descending";
+  for (const column of columns) column.header.ariaSort = column === order.column ? direction : null;
+  byId("table").tBodies[0].replaceChildren(...sorted(rows, order).slice(0, most).map(row => {
     const line = element("tr", "", {className: failed(row) ? "failed" : ""}), name = element("td");
     name.append(element("button", row.name, {onclick: () => showEvidence(row)}));
     line.append(name, ...columns.slice(1).map(column => element("td", column.text(row), {className: column.className})));
@@ -48,9 +50,19 @@ function drawTable(rows, most = ROWS_AT_ONCE) {
   Object.assign(byId("more-rows"), {hidden: rows.length <= most, onclick: () => drawTable(rows, 3 * most)});
 }
 
+// Text between backticks is code.
+function listItem(text) {
+  const item = element("li");
+  item.append(...text.split(/`([^`]+)`/).map((part, at) => at % 2 ? element("code", part) : part));
+  return item;
+}
+
 function showEvidence(row) {
+  hideTooltip();
   const dialog = byId("evidence");
   dialog.querySelector("h2").textContent = `${row.name}: ${row.status}`;
-  dialog.querySelector("pre").textContent = row.evidence.join("\n");
+  dialog.querySelector("ul").replaceChildren(...row.evidence.map(listItem));
+  Object.assign(dialog.querySelector("pre"), {textContent: row.log, hidden: !row.log});
   dialog.showModal();
+  dialog.scrollTop = 0;
 }

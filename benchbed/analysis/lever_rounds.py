@@ -1,0 +1,43 @@
+"""The rounds by which a try of `benchbed faster` is judged."""
+
+from msgspec.structs import replace
+
+from benchbed.analysis.row import Row
+from benchbed.analysis.rows import record_row
+from benchbed.analysis.speedups import ratio
+from benchbed.spec import Status
+from benchbed.spec.levers import NONE
+from benchbed.spec.record import Record
+
+_SPEEDS = ("samples_per_s", "samples_per_s_low", "samples_per_s_high", "tokens_per_s", "step_s")
+
+
+def judged_rows(record: Record, plain: Record) -> tuple[Row, Row]:
+    """A try's row and that of the plain code, from the rounds that they shared.
+
+    A try that has fresh rounds is judged by those alone, since luck may have chosen its first.
+    """
+    if record.status != Status.OK:
+        return record_row(record), record_row(plain)
+    rounds = record.rounds[1:] if record is not plain and record.rounds[1:] else record.rounds
+    groups = {one.group for one in rounds}
+    shared = [one for one in plain.rounds if one.group in groups] or plain.rounds
+    pair = record_row(replace(record, rounds=rounds)), record_row(replace(plain, rounds=shared))
+    # Only a first round compiles into an empty cache.
+    for row, whole in zip(pair, (record, plain), strict=True):
+        row.compile_s = whole.rounds[0].compile_s
+        row.compiled_beside = whole.rounds[0].compiled_beside
+    return pair
+
+
+def use_judged_rounds(rows: list[Row]) -> None:
+    """Give a stored search's rows the speeds and speed-ups that the search printed."""
+    timed = [(row, row.record) for row in rows if row.verified and row.record]
+    plain = next((record for row, record in timed if row.get("levers") == NONE), None)
+    for row, record in timed:
+        if plain is None or record is plain:
+            continue
+        own, base = judged_rows(record, plain)
+        for name in (*_SPEEDS, "rounds", "log_speeds"):
+            setattr(row, name, getattr(own, name))
+        row.speedup, row.speedup_low, row.speedup_high = ratio(own, base) or (None, None, None)

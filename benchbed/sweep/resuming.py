@@ -1,0 +1,75 @@
+"""The sweep that a stored run goes on with, and the folder that its paths start from."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchbed.spec import BenchbedError
+from benchbed.spec.script import Script
+from benchbed.spec.sweep import Sweep, split_subject
+from benchbed.spec.text import user_path
+from benchbed.spec.values import PATH_SETTINGS
+from benchbed.store.folder import RunFolder
+from benchbed.store.privacy import restore, restore_text
+from benchbed.subjects.script.command import read_program
+from benchbed.supervisor.console import warn
+from benchbed.sweep.options import read_sweep
+
+Source = str | os.PathLike | Callable | Script | None  # a sweep file, a file of subjects, or one
+
+
+@contextlib.contextmanager
+def sweep_for(
+    folder: RunFolder, file: Source, options: dict[str, Any], resume: bool
+) -> Iterator[Sweep]:
+    """Within the block, the working directory is one from which the sweep's paths hold."""
+    # A sweep file says everything anew.
+    is_sweep_file = isinstance(file, str | os.PathLike) and ".py" not in Path(file).name.lower()
+    if not (resume and folder.is_run) or is_sweep_file:
+        yield read_sweep(file, options)
+        return
+
+    manifest = folder.read_manifest()
+    sweep = read_sweep(file, options, restore(manifest.sweep))
+    paths = _paths(sweep)
+    missing = [path for path in paths if not _is_found(path, Path())]
+    gives_paths = file or options.keys() & {"command", "subject", *PATH_SETTINGS}
+    if not missing or gives_paths:
+        yield sweep
+        return
+
+    began_in = (folder.path.resolve() / restore_text(manifest.directory or ".")).resolve()
+    if manifest.directory and all(_is_found(path, began_in) for path in paths):
+        warn(f"Resuming in {began_in}, where the run began.")
+        given, folder.path = folder.path, folder.path.absolute()
+        try:
+            with contextlib.chdir(began_in):
+                yield sweep
+        finally:
+            folder.path = given
+    elif sweep.is_script and read_program(sweep.command or ()).form == "module":
+        yield sweep  # it may be installed
+    else:
+        raise BenchbedError(
+            f"cannot resume {folder.path}: there is no {missing[0]} here. Resume from the folder "
+            "in which the run began."
+        )
+
+
+def _paths(sweep: Sweep) -> list[str]:
+    """The files and folders that the sweep reads. A module stands for its file or its package."""
+    paths = [path for path in (sweep.data, sweep.init) if path]
+    if sweep.command:
+        program = read_program(sweep.command)
+        if program.form != "installed":
+            is_module = program.form == "module"
+            paths.append(program.target.partition(".")[0] if is_module else program.target)
+    elif (file := split_subject(sweep.subject or "")[0]).lower().endswith(".py"):
+        paths.append(file)
+    return [path for path in paths if "{" not in path]
+
+
+def _is_found(path: str, directory: Path) -> bool:
+    return any((directory / user_path(name)).exists() for name in (path, f"{path}.py"))

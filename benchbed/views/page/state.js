@@ -1,0 +1,27 @@
+// What the reader has chosen. It lives in the URL, so that Back, Reload and a shared link all work.
+
+let state = new URLSearchParams(location.hash.slice(1));
+
+// An empty value removes its key. Typing replaces the last entry of the history instead of adding one.
+function choose(changes, {isTyping = false} = {}) {
+  for (const [key, value] of Object.entries(changes)) {
+    state.delete(key);
+    for (const one of [value].flat().filter(Boolean)) state.append(key, one);
+  }
+  try {
+    history[isTyping ? "replaceState" : "pushState"](null, "", `#${state}`);
+  } catch {
+    // A sandboxed frame has no URL of its own. The choice still holds until the page is closed.
+  }
+  redraw();
+}
+
+addEventListener("hashchange", () => {
+  state = new URLSearchParams(location.hash.slice(1));
+  redraw();
+});
+
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+const isDark = () => state.get("theme") === "dark" || (state.get("theme") !== "light" && prefersDark.matches);
+const themeColour = name => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+prefersDark.addEventListener("change", () => redraw());
