@@ -67,7 +67,7 @@ def test_one_jump_in_memory_is_no_growth_and_a_slope_is(blocks, jump):
 
 def test_one_round_gives_no_interval_and_no_verdict():
     records = [made_up([0.001]), made_up([0.009], backend="torch")]
-    assert "no verdict" in shown("table", records)
+    assert "One round gives no interval, so a ranking may be luck" in shown("table", records)
     assert benchbed.load("run").samples_per_s_low.isna().all()
 
 

@@ -146,6 +146,11 @@ def test_code_that_waits_for_its_data_gets_workers_and_the_search_resumes(capsys
     assert "compile: the code waits for its data" in capsys.readouterr().out
     assert Path("run/levers.png").exists() and benchbed.plot.levers(tried).axes[0].patches
 
+    stored = benchbed.load("run").query("levers == 'workers'").iloc[0]
+    assert stored.speedup == pytest.approx(best.speedup)
+    assert best.lines in cli("show", "run").stdout
+    assert "recommended" in benchbed.report("run", "report.html").read_text()
+
     again = json.loads(cli("faster", "--resume", out="run", format="json").stdout)
     assert again[0]["speedup"] == best.speedup
     assert "made by `benchbed faster`" in cli("run", "--resume", out="run").stderr

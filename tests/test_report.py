@@ -4,6 +4,7 @@ import random
 import re
 import shlex
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -155,7 +156,9 @@ def test_a_soak_opens_on_host_and_device_memory_and_keeps_its_spikes(visit):
     ]
     host = next(curve for name, curve in values(page).items() if "jax" in name)
     assert host[-1] > host[0] + 8 * 2**20
-    assert all(re.fullmatch(r"\d+(\.(25|5|75))? (bytes|.iB)", tick) for tick in ticks(page)[1])
+    host_ticks, device_ticks = ticks(page)
+    assert host_ticks[-2:] == ["1,000 MiB", "1,050 MiB"]
+    assert all(re.fullmatch(r"\d+ (bytes|MiB)", tick) for tick in device_ticks)
     assert "`" not in page.inner_text("#notes")
     assert page.locator("#notes code").count()
 

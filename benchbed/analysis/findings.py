@@ -11,7 +11,7 @@ from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import beats, ratio, speed_half_width
 from benchbed.analysis.symptoms import NEXT_STEPS, symptom_sentences
 from benchbed.spec import Status
-from benchbed.spec.text import format_bytes, format_seconds, listed
+from benchbed.spec.text import format_bytes, format_count, format_seconds, listed
 from benchbed.subjects import kind_of
 
 _PAGE_BYTES = 4096
@@ -60,7 +60,7 @@ def _memory_growth(row: Row) -> str | None:
         sentence += f", and ran out after about {row.steps:,.0f} steps"
     elif left is not None:
         when = f" ({format_seconds(left * row.step_s)})" if row.step_s else ""
-        sentence += f", and would run out in {left:,} more steps{when}"
+        sentence += f", and would run out in {format_count(left)} more steps{when}"
     freed = row.freed_by_collection_bytes
     if freed is not None and freed > rate * (row.steps or 0) / 3:
         sentence += f". A collection frees {format_bytes(freed)}: a reference cycle holds it"

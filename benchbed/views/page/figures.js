@@ -37,10 +37,10 @@ const WIDEST_PLUS_MINUS = 0.2;
 const threeFigures = value => value.toLocaleString("en", {maximumSignificantDigits: 3});
 const withZeros = value => value.toLocaleString("en", {minimumSignificantDigits: 3, maximumSignificantDigits: 3});
 
-function formatBytes(size, show = withZeros) {
+function formatBytes(size) {
   const power = Math.min(4, Math.floor(Math.log2(Math.abs(size)) / 10));
   if (power < 1) return `${Math.round(size)} bytes`;
-  return `${show(size / 1024 ** power)} ${"KMGT"[power - 1]}iB`;
+  return `${withZeros(size / 1024 ** power)} ${"KMGT"[power - 1]}iB`;
 }
 
 function formatSeconds(seconds) {

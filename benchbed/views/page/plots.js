@@ -70,7 +70,10 @@ function addFigure(panel) {
   const caption = [view.measures.length > 1 ? measure.title : view.title, where].filter(Boolean).join(": ");
   const canvas = element("canvas", "", {tabIndex: 0, role: "application", ariaLabel: `${caption}. The arrow keys read its values.`});
   const frame = element("div", "", {className: "canvas"}), legend = element("div", "", {className: "legend"});
-  if (isList) frame.style.height = `${5 + 2.1 * lines.length}rem`;
+  if (isList) {
+    const isWrapped = lines.some(line => wrapped(line.name).length > 1);
+    frame.style.height = `${3.5 + (isWrapped ? 2.1 : 1.35) * lines.length}rem`;
+  }
   frame.append(canvas);
   if (view.isSplit) legend.append(...panel.datasets.map(phaseEntry));
   else if (!isList && (lines.length > 1 || lines[0].some(isHidden))) legend.append(...lines.map(legendButton));

@@ -2,9 +2,15 @@
 
 const MOST_TICKS = 7, WIDEST_BAR = 3;
 
+// A tick takes the largest unit in which it is a round number: 1.25 GiB, but 1,050 MiB.
+function byteTick(size) {
+  const power = [4, 3, 2, 1].find(power => size >= 1024 ** power && Number.isInteger(4 * size / 1024 ** power));
+  return power ? `${(size / 1024 ** power).toLocaleString("en")} ${"KMGT"[power - 1]}iB` : `${size.toLocaleString("en")} bytes`;
+}
+
 const tickFormats = {
   ...formats,
-  bytes: value => formatBytes(value, scaled => String(Number(scaled.toPrecision(6)))),
+  bytes: byteTick,
   ratio: value => `${threeFigures(value)}×`,
   share: value => `${Number((100 * value).toPrecision(6))}%`,
 };
