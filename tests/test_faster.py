@@ -106,7 +106,7 @@ def test_kerass_levers_and_their_lines(keras_preloaded):
 def test_levers_are_an_axis_of_a_run():
     options = QUICK | {"rounds": 1, "baseline": "levers=none", "out": "run"}
     assert cli("run", SLEEPY, "--levers", "none, Fused + BF16,tf32", **options).returncode == 0
-    frame = benchbed.load("run").fillna("")
+    frame = benchbed.load("run").astype(object).fillna("")
     assert list(frame.levers) == ["none", "fused+bf16", "tf32"]
     assert list(frame.training) == ["", "close", ""]
     assert frame.reason[2] == "the lever tf32 does not apply: it needs a GPU"

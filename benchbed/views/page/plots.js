@@ -71,7 +71,7 @@ function addFigure(panel) {
   const canvas = element("canvas", "", {tabIndex: 0, role: "application", ariaLabel: `${caption}. The arrow keys read its values.`});
   const frame = element("div", "", {className: "canvas"}), legend = element("div", "", {className: "legend"});
   if (isList) {
-    const isWrapped = lines.some(line => wrapped(line.name).length > 1);
+    const isWrapped = lines.some(line => wrapped(line.name + listMark(line[0])).length > 1);
     frame.style.height = `${3.5 + (isWrapped ? 2.1 : 1.35) * lines.length}rem`;
   }
   frame.append(canvas);
