@@ -13,6 +13,8 @@ from unittest import mock
 import psutil
 import pytest
 
+# Imported early, since pytester unloads the modules that were first imported during its test.
+import benchbed.cli.commands  # noqa: F401
 from benchbed.analysis.results import Results
 from benchbed.cli import main
 from benchbed.spec import Case, Evidence, Status
