@@ -5,9 +5,9 @@ python benchmarks/calibrate_tune.py accuracy   its choice for 97% on MNIST, agai
 python benchmarks/calibrate_tune.py memory     a convnet's largest batch on a GPU, and 200 steps
 """
 
+import argparse
 import itertools
 import math
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -99,5 +99,9 @@ def accuracy(folder):
 
 
 if __name__ == "__main__":
+    parts = {"knee": knee, "memory": memory, "accuracy": accuracy}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    chosen = parts[parser.parse_args().part]
     with tempfile.TemporaryDirectory() as scratch:
-        {"knee": knee, "memory": memory, "accuracy": accuracy}[sys.argv[1]](Path(scratch))
+        chosen(Path(scratch))

@@ -3,6 +3,7 @@
 python benchmarks/scaling.py [overhead] [sweep] [report]
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -83,6 +84,9 @@ def report(folder: Path) -> None:
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (overhead, sweep, report)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    chosen = parser.parse_args().parts
     with tempfile.TemporaryDirectory() as scratch:
-        for name in sys.argv[1:] or parts:
+        for name in chosen:
             parts[name](Path(scratch))

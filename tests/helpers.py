@@ -37,6 +37,7 @@ from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
 BENCHBED = [sys.executable, "-m", "benchbed"]
 CLI_TIMEOUT_S = 600
 MACHINE = Machine(system="Linux x86_64", cpu="Test CPU", cpus=2, memory_bytes=2**33)

@@ -1,63 +1,20 @@
-"""The docs' examples and the notebooks run, and the docs name what exists."""
+"""The notebooks run, and the docs name what exists."""
 
 import inspect
-import os
 import re
 import runpy
 import shutil
-import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, needs
+from helpers import PAGES, ROOT, needs
 
 import benchbed
 from benchbed.analysis.findings import DETECTORS
 from benchbed.spec.case import AXES
 from benchbed.spec.sweep import SETTINGS
-from benchbed.sweep.options import read_sweep
 from benchbed.testing import check_backend
-
-PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Blocks marked `console` need a GPU, a cluster or the reader's own repository.
-EXAMPLES = [
-    pytest.param(language, code, id=f"{page.stem}-{index}")
-    for page in PAGES
-    if page.stem != "tutorial"
-    for index, (language, code) in enumerate(
-        re.findall(r"```(sh|python|toml)\n(.*?)```", page.read_text(), re.S)
-    )
-]
-
-
-@pytest.mark.parametrize(("language", "code"), EXAMPLES)
-def test_an_example_runs(language, code):
-    Path("example").write_text(code)
-    if language == "toml":
-        assert read_sweep("example", {}) != read_sweep(None, {})
-        return
-    command = ["bash", "-e", "example"] if language == "sh" else [sys.executable, "example"]
-    if "def test_" in code:
-        command = [sys.executable, "-m", "pytest", Path("example").rename("test_example.py")]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": path})
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-@needs("torch")
-def test_the_tutorial_runs_from_start_to_end():
-    text = (ROOT / "docs/tutorial.md").read_text()
-    Path("train.py").write_text(re.search(r"```python\n(.*?)```", text, re.S)[1])
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for role in ("AUTHOR", "COMMITTER"):
-        env |= {f"GIT_{role}_NAME": "test", f"GIT_{role}_EMAIL": "test@example.invalid"}
-    script = "".join(re.findall(r"```sh\n(.*?)```", text, re.S))
-    done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, env=env)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"time +slower", done.stdout)
-    assert not Path("model.pt").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
