@@ -3,7 +3,6 @@
 Each runs as it is written, with a few flags added that make it quick.
 """
 
-import json
 import os
 import re
 import shlex
@@ -20,6 +19,7 @@ import numpy as np
 import pytest
 from helpers import PAGES, ROOT, cli, needs
 
+import benchbed
 from benchbed.sweep.options import read_sweep
 
 pytestmark = needs("torch")
@@ -30,7 +30,6 @@ SHORTENING = {
     "gate": "--seconds 0.02 --budget 0 --metrics time --threshold 90%",
     "faster": "--levers fused --seconds 0.05",
     "profile": "--seconds 0.1",
-    "verify": "--seconds 0.05",
     "tune": "--seconds 0.02 --batch-size 32,64",
 }
 # These would otherwise train on all of MNIST, or in every framework.
@@ -40,7 +39,6 @@ SPECIAL_SHORTENING = {
     "benchbed tune --backend torch --target-accuracy 0.97": (
         "--weights dense --data easy.npz --hidden 8 --batch-size 16 --learning-rate 0.1"
     ),
-    "benchbed doctor": "",
 }
 PORTS = """
 import numpy as np
@@ -90,7 +88,7 @@ def shown_commands():
     for page in PAGES:
         for block in blocks(page, "console"):
             lines += [line.partition(" #")[0].strip() for line in block.splitlines()]
-        lines += re.findall(r"`(benchbed \w+ (?!\.\.\.)[^`]+)`", page.read_text())
+        lines += re.findall(r"`(benchbed \w+ (?!\.\.\.)[^`]+)`", " ".join(page.read_text().split()))
     return list(dict.fromkeys(lines))
 
 
@@ -143,11 +141,16 @@ def shortened(line):
     """The words after `benchbed`, with the added flags before any `--`."""
     words = shlex.split(line.partition("benchbed ")[2])
     added = SPECIAL_SHORTENING.get(line, SHORTENING.get(words[0], ""))
+    if "keras" in line:
+        added += " --batch-size 100 --hidden 8"
     own = list(takewhile(lambda word: word != "--", words))
     return [*own, *added.split(), *words[len(own) :]]
 
 
-@pytest.mark.parametrize("line", ALONE)
+@pytest.mark.parametrize(
+    "line",
+    [pytest.param(line, marks=[pytest.mark.gpu] * ("--device gpu" in line)) for line in ALONE],
+)
 def test_a_command_runs(line, project):
     variables = line.partition("benchbed ")[0].split()
     if "keras" in line and not (find_spec("keras") and find_spec("jax")):
@@ -182,12 +185,12 @@ def test_the_commands_for_a_cluster_run():
     worker += ["--no-nanny", "--dashboard-address=127.0.0.1:0"]
     servers = [subprocess.Popen(words, stderr=subprocess.DEVNULL) for words in (scheduler, worker)]
     try:
-        done = cli(*sweep[1:], backend="numpy", batch_size=2048, epochs=1, hidden=8, format="json")
+        done = cli(*sweep[1:], backend="numpy", batch_size=2048, epochs=1, hidden=8, out="run")
     finally:
         for server in reversed(servers):
             server.terminate()
             server.wait()
-    assert [row["status"] for row in json.loads(done.stdout)] == ["ok"], done.stderr
+    assert list(benchbed.load("run").status) == ["ok"], done.stderr
 
 
 def test_the_commands_that_install_and_test_are_those_of_ci():

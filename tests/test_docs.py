@@ -23,8 +23,9 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text().lower().replace("?", ""), re.M)
-            assert anchor in [heading.replace(" ", "-") for heading in headings]
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+            # As GitHub makes them, without punctuation.
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
 def test_every_axis_setting_and_finding_is_documented():

@@ -168,7 +168,7 @@ def test_a_run_stores_its_verdicts_and_never_crowns_other_training_in_silence():
 def test_without_a_baseline_nothing_is_called_verified():
     done = cli("run", f"{FILE}:numpy_port", set="variant=plain,sum", **FLAGS)
     assert "verified" not in done.stdout.lower()
-    assert "ran on the CPU, stayed finite, and changed its weights" in done.stdout
+    assert "ran on the CPU, stayed finite, and changed the weights" in done.stdout
     assert "add --baseline variant=plain" in done.stdout
 
 

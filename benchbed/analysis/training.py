@@ -52,5 +52,5 @@ def describe_checks(on_gpu: bool, trains: bool, weights_unseen: bool) -> str:
     device = "GPU" if on_gpu else "CPU"
     if weights_unseen:
         return f"ran on the {device} and stayed finite"
-    weights = "changed its weights" if trains else "left its weights alone"
+    weights = "changed the weights" if trains else "left the weights alone"
     return f"ran on the {device}, stayed finite, and {weights}"

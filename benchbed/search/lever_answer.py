@@ -5,13 +5,14 @@ from typing import Any
 
 from benchbed.analysis import coverage
 from benchbed.analysis.answers import Section
+from benchbed.analysis.answers.phrases import times_as_fast
 from benchbed.analysis.payback import payback_steps
 from benchbed.analysis.row import Row
 from benchbed.search.combinations import Combination, is_slow_to_build
 from benchbed.search.lever_tries import PLAIN
 from benchbed.search.levers import LEAST_GAIN, Found
 from benchbed.spec.protocol import OTHER_PHASE
-from benchbed.spec.text import format_bytes, format_seconds, listed
+from benchbed.spec.text import format_bytes, format_count, format_ratio, format_seconds, listed
 from benchbed.spec.training import Training
 
 _LIMITING_SHARE = 0.1
@@ -96,7 +97,8 @@ def lever_answer(found: Found) -> list[Section]:
         if record.training and record.training.verdict in (Training.DIFFERENT, Training.UNKNOWN):
             is_different = record.training.verdict == Training.DIFFERENT
             why = "trains differently" if is_different else "is not known to train the same"
-            gain = f"{tries.name(one)} seemed {tries.gain(one):.3g} times as fast in one round"
+            factor = format_ratio(tries.gain(one))
+            gain = f"{tries.name(one)} seemed {factor} times as fast in one round"
             refused.append(f"{gain}, but it {why}. {record.training.note}")
     others = (
         Section("Faster, but not recommended", refused),
@@ -114,10 +116,7 @@ def _verdict(found: Found, combination: Combination) -> Training | None:
 def _headline(title: str, found: Found, combination: Combination) -> str:
     speedup = found.tries.speedup(combination)
     assert speedup
-    return (
-        f"{title}: {found.tries.name(combination)}, {speedup.value:.3g} times as fast "
-        f"({speedup.low:.3g} to {speedup.high:.3g})."
-    )
+    return f"{title}: {found.tries.name(combination)}, {times_as_fast(speedup)}."
 
 
 def _about(found: Found, best: Combination) -> list[str]:
@@ -126,21 +125,22 @@ def _about(found: Found, best: Combination) -> list[str]:
     lines = [f"Training: {training.verdict}. {training.note}"]
     speeds = []
     if row.samples_per_s and plain.samples_per_s:
-        speeds.append(f"{plain.samples_per_s:,.1f} → {row.samples_per_s:,.1f} samples/s")
+        slow, fast = format_count(plain.samples_per_s), format_count(row.samples_per_s)
+        speeds.append(f"{slow} → {fast} samples/s")
     if _has_plain_step(row, plain):
         speeds.append(f"{format_seconds(plain.step_s)} → {format_seconds(row.step_s)} a step")
     lines.append(f"Speed: {', or '.join(speeds)}, in {row.rounds} fresh rounds.")
     before, after = _peak_bytes(plain), _peak_bytes(row)
     if before and after:
         where = "on the GPU" if row.on_gpu else "of the main process"
-        change = f"{format_bytes(before)} → {format_bytes(after)} ({after / before - 1:+.0%})"
+        change = f"{format_bytes(before)} → {format_bytes(after)} ({after / before - 1:+z.0%})"
         lines.append(f"Peak memory {where}: {change}.")
     if is_slow_to_build(best) and (pays_after := payback_steps(row, plain)) is not None:
         extra_s = max(0, (row.compile_s or 0) - (plain.compile_s or 0))
         beside = " while other tries were being built" if row.compiled_beside else ""
         lines.append(
             f"Compiling took {format_seconds(extra_s)}{beside}, and has paid for itself after "
-            f"{pays_after:,.0f} steps."
+            f"{format_count(round(pays_after))} steps."
         )
     lines.append(_coverage([row, plain]))
     return lines
