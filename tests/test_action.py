@@ -80,8 +80,8 @@ def push(branch, before):
         ("refs/pull/1/merge", "", pull_request, "moved"),
         ("change", "", pull_request, "opened on"),
         ("change", "", lambda commits: push("change", commits["first"]), "first"),
-        ("change", "", lambda _: push("change", NO_COMMIT), "moved"),
-        ("change", "", lambda _: push("change", "1" * 40), "moved"),
+        ("change", "", lambda _: push("change", NO_COMMIT), "opened on"),
+        ("change", "", lambda _: push("change", "1" * 40), "opened on"),
         ("main", "", lambda _: push("main", NO_COMMIT), "opened on"),
         ("change", "", lambda commits: {"merge_group": {"base_sha": commits["moved"]}}, "moved"),
         ("change", "origin/main", lambda _: {}, "moved"),
@@ -92,6 +92,15 @@ def test_the_base_of_an_event_in_a_shallow_checkout(ref, given, event, base, com
     check_out(ref)
     assert action.find_base(given, event(commits)) == commits[base]
     git("cat-file", "-e", f"{commits[base]}:bench.py")
+
+
+def test_an_annotation_has_the_line_number_of_the_pull_requests_head(commits, monkeypatch):
+    git("checkout", "change")
+    Path("bench.py").write_text("\n# Two lines from the base.\n" + Path("bench.py").read_text())
+    commit("as if merged")
+    assert action.line_in_pull_request("bench.py", 15) == 15
+    monkeypatch.setenv("BENCHBED_PULL_REQUEST_HEAD", commits["head"])
+    assert action.line_in_pull_request("bench.py", 15) == 13
 
 
 def test_a_full_clone_stays_full(commits, check_out):
@@ -129,7 +138,7 @@ def test_the_step_gates_a_pull_request_in_a_container_and_keeps_its_inputs_as_te
     done = act("--metrics 'growth' --seconds 0.02")
     assert done.returncode == 1, done.stderr
     assert "| growth | worse |" in (tmp_path / "summary.md").read_text()
-    assert "::warning file=bench.py,line=13," in done.stderr
+    assert "::error file=bench.py,line=13," in done.stderr
     assert "unknown metric '$(touch planted)'" in act("--metrics '$(touch planted)'").stderr
     assert "cannot read $(touch planted)" in act("", "python '$(touch planted)' --size 2").stderr
     assert not Path("planted").exists()

@@ -11,9 +11,6 @@ import pytest
 from helpers import cli
 from test_gate import git, verdicts
 
-from benchbed.regression.causes import Block, Tree, time_causes
-from benchbed.spec.protocol import TimeSample
-
 BENCH = """
 import numpy as np, benchbed
 
@@ -109,6 +106,15 @@ def test_an_editable_install_in_a_folder_named_like_pythons_own(monkeypatch):
     assert_slower(gate(Path("python").resolve()), "python/package/__init__.py")
 
 
+def test_a_namespace_package_that_has_moved_under_an_editable_install(monkeypatch):
+    begin(monkeypatch, module="acme.model")
+    write_model("lib/acme/model.py", FAST)
+    commit_all()
+    git("mv", "lib", "python")
+    write_model("python/acme/model.py", SLOW)
+    assert_slower(gate(Path("python").resolve()), "python/acme/model.py")
+
+
 def test_a_library_that_shares_a_files_name_is_left_alone_and_the_change_is_not_reached(
     tmp_path, monkeypatch
 ):
@@ -196,22 +202,4 @@ def work():
     named = "package.py:5 in save (changed in this commit): every 20 steps, "
     assert named in done.stdout, done.stdout
     assert named in (tmp_path / "summary.md").read_text()
-    assert "::warning file=package.py,line=5,title=benchbed::train numpy" in done.stderr
-
-
-def test_a_new_call_of_an_old_function_is_charged_to_the_line_that_calls_it():
-    def blocks(*samples):
-        return Tree(Path("/tree")), [Block(10, list(samples))] * 4
-
-    loop, accuracy = ("/tree/train.py", 9, "<module>"), ("/tree/train.py", 4, "accuracy")
-    forward = TimeSample("forward", "/tree/model.py", 2, "forward", 1.0, [], [loop])
-    usual = TimeSample("everything else", *accuracy, 0.01, [], [loop])
-    extra = TimeSample("forward", "/tree/model.py", 2, "forward", 1.0, [], [loop, accuracy])
-    backward = TimeSample("backward", *loop, 1.5)
-    sides = blocks(forward, usual), blocks(forward, usual, extra, backward)
-    found = time_causes(sides, 0.25, lambda _: {4})
-    assert [(one.function, one.is_changed) for one in found] == [
-        ("accuracy", True),
-        ("<module>", False),
-    ]
-    assert time_causes([sides[0], sides[0]], 0.25, lambda _: set()) == []
+    assert "::error file=package.py,line=5,title=benchbed::train numpy" in done.stderr

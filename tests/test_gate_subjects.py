@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import cli
+from helpers import cli, flags
 from test_gate import git, verdicts
 
 BENCH = """
@@ -58,6 +58,63 @@ def test_each_side_reads_its_own_settings_and_both_find_untracked_data():
     assert (done.returncode, verdicts(done)) == (1, {"time": "slower"})
 
 
+def test_changed_settings_that_are_read_by_an_absolute_path_are_refused():
+    bench = Path("bench.py")
+    bench.write_text(bench.read_text().replace("settings.txt", str(Path("settings.txt").resolve())))
+    git("commit", "-am", "Use an absolute path")
+    Path("settings.txt").write_text("0.01")
+    done = gate(metrics="time")
+    assert done.returncode == 2
+    assert "the base read settings.txt from the working tree" in done.stderr
+
+
+SCRIPT = """
+import json, sys, time, numpy as np, benchbed
+settings, weight = json.load(open(sys.argv[1].partition("=")[2])), np.ones(8)
+while True:
+    time.sleep(settings["pause"])
+    weight *= 1 - 0.0001 * settings["samples"]
+    benchbed.mark(weight.sum(), samples=settings["samples"], weights=[weight])
+"""
+
+
+def test_an_absolute_path_in_a_command_leads_to_each_sides_file_and_a_new_batch_size_is_named():
+    Path("train.py").write_text(SCRIPT)
+    settings = Path("settings.json").resolve()
+    settings.write_text('{"pause": 0.001, "samples": 8}')
+    git("add", "train.py", "settings.json")
+    git("commit", "-m", "Add a script")
+    settings.write_text('{"pause": 0.01, "samples": 16}')
+    options = flags(QUICK | {"base": "main", "metrics": "time", "budget": 60, "backend": "numpy"})
+    done = cli("gate", *options, "--", "python", "train.py", f"--settings={settings}")
+    assert (done.returncode, verdicts(done)) == (1, {"time": "slower"})
+    (verdict,) = json.loads(done.stdout)["verdicts"]
+    sizes = "a step has 8 samples on the base and 16 on the head"
+    assert sizes in verdict["note"] and sizes in verdict["training_note"]
+    assert "reads files that have changed: settings.json" in done.stdout
+    assert re.fullmatch(r"Failed: train.py .*\(time: slower\)\.", done.stderr.splitlines()[-1])
+
+
+def test_periodic_work_that_falls_into_an_allocation_pass_is_not_taken_for_every_step():
+    Path("bench.py").write_text("""
+import itertools, numpy as np, benchbed
+
+@benchbed.subject(backend="numpy", phase=[0, 2, 4, 6])
+def train(phase):
+    weight, numbers = np.ones(8), itertools.count()
+
+    def step():
+        np.empty(2**24 if next(numbers) % 8 == phase else 2**20, np.uint8)
+        weight[...] += 1
+        return 1.0
+
+    return benchbed.Step(step, [weight])
+""")
+    done = cli("run", "bench.py", device="cpu", seconds=0.01, rounds=1, format="json")
+    sizes = [row["alloc_bytes_per_step"] for row in json.loads(done.stdout)]
+    assert sizes == pytest.approx([2**20] * 4, rel=0.05)
+
+
 def test_a_leak_fails_and_a_change_of_mathematics_is_noted():
     write("kept.append(np.ones(4096)); weight[0] += 1")
     done = gate(metrics="growth", budget=60)
@@ -71,7 +128,7 @@ def test_other_training_is_shown_beside_a_gain_and_fails_only_on_request():
     write("weight[:4] = 1", pause=0.001)
     done = gate(metrics="time", budget=60, format="table")
     assert done.returncode == 0
-    assert re.search(r"time +faster .* but it trains differently", done.stdout)
+    assert re.search(r"time +faster .* the head trains differently", done.stdout)
     assert re.search(r"training +different", done.stdout)
     write(pause=0.001)
     git("commit", "-am", "Quick")

@@ -9,6 +9,7 @@ import typer
 
 from benchbed.cli.flags import WORKER_SETTINGS, Paths, SweepFile, format_option, given, with_flags
 from benchbed.spec import BenchbedError
+from benchbed.spec.text import listed
 from benchbed.supervisor.console import emit, warn
 from benchbed.sweep.options import read_sweep
 
@@ -21,6 +22,10 @@ Strict = Annotated[
 ]
 _METRICS_HELP = (
     "What to judge: time, bytes, memory, gc, growth, accuracy, latency. [default: all that apply]"
+)
+_BUDGET_HELP = (
+    "Seconds after which no more pairs are started, once there are four. Comparing the training "
+    "and explaining a regression come on top. [default: 160 a case]"
 )
 Style = Annotated[str, format_option("table", "markdown", "json")]
 
@@ -58,9 +63,7 @@ def gate(
     same_training: Annotated[
         bool, typer.Option("--same-training", help="Fail if the head trains differently.")
     ] = False,
-    budget: Annotated[
-        float | None, typer.Option(min=0, help="Seconds in all. [default: 160 a case]")
-    ] = None,
+    budget: Annotated[float | None, typer.Option(min=0, help=_BUDGET_HELP)] = None,
     metrics: Annotated[str | None, typer.Option(metavar="A,B", help=_METRICS_HELP)] = None,
     style: Style = "table",
     **options: Any,
@@ -68,7 +71,8 @@ def gate(
     """Measure two sides in pairs, and fail if the head is worse.
 
     \b
-    Example:
+    Examples:
+      benchbed gate --base main --threads 1 -- python train.py
       benchbed gate bench.py --base main --threads 1
     """
     from benchbed.regression.gate import run_gate
@@ -104,7 +108,10 @@ def _conclude(
         warn("warning: not every verdict is clear: see `inconclusive` or `not measured` above")
     if same_training and any(one.verdict == "unknown" for one in outcome.trainings.values()):
         warn("warning: it is not known whether the head trains the same: see `Training` above")
-    raise typer.Exit(outcome.exit_code(strict, bisect, same_training))
+    code = outcome.exit_code(strict, bisect, same_training)
+    if code == 1:
+        warn(f"Failed: {listed(outcome.failures(strict and not bisect, same_training))}.")
+    raise typer.Exit(code)
 
 
 def history(
@@ -118,7 +125,7 @@ def history(
         Path | None, typer.Option(help="The PNG to write; with a table, results/history.png.")
     ] = None,
 ) -> None:
-    """Find the lasting steps in a series of runs.
+    """Find where the speed changed for good, in a series of stored runs.
 
     \b
     Example:

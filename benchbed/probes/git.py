@@ -6,7 +6,9 @@ from pathlib import Path
 from benchbed.spec import BenchbedError
 
 
-def git(*arguments: str, cwd: Path | None = None, env: dict[str, str] | None = None) -> str:
+def git(
+    *arguments: str, cwd: Path | None = None, env: dict[str, str] | None = None, strip: bool = True
+) -> str:
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *arguments],
@@ -20,7 +22,7 @@ def git(*arguments: str, cwd: Path | None = None, env: dict[str, str] | None = N
         raise BenchbedError(f"cannot run git: {error.strerror}") from None
     if done.returncode:
         raise BenchbedError(f"git {arguments[0]} failed: {done.stderr.strip()}")
-    return done.stdout.strip()
+    return done.stdout.strip() if strip else done.stdout
 
 
 def current_commit() -> tuple[str | None, str | None, bool | None]:

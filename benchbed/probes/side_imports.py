@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from benchbed.probes import side_reads
 from benchbed.probes.git import git
 from benchbed.probes.software import is_installed, original_path
 from benchbed.spec import BenchbedError
@@ -30,11 +31,14 @@ class SideMap(msgspec.Struct):
     root: str  # of this side's tree
     # For each module that either side has, the folders in the tree from which it can be imported.
     folders: dict[str, list[str]]
+    changed: list[str]  # the files that differ between the sides
 
 
 def install() -> None:
     if path := os.environ.get(VARIABLE):
-        sys.meta_path.insert(0, _Finder(msgspec.json.decode(Path(path).read_bytes(), type=SideMap)))
+        side = msgspec.json.decode(Path(path).read_bytes(), type=SideMap)
+        sys.meta_path.insert(0, _Finder(side))
+        side_reads.watch(side.changed)
 
 
 class _Finder:
@@ -56,6 +60,7 @@ class _Finder:
                 borrowed[name] = str(file)  # it is in no revision, as a generated file is
             return found
 
+        folder = self._after_move(name, folder)
         own = self._own_spec(name, self._root.joinpath(folder, *name.split(".")))
         if own.submodule_search_locations and found.submodule_search_locations:
             # What a build has generated lies only beside the copy.
@@ -64,6 +69,19 @@ class _Finder:
         if str(self._root / folder) not in sys.path:  # for processes that a loader spawns
             sys.path.insert(0, str(self._root / folder))
         return own
+
+    def _after_move(self, name: str, folder: str) -> str:
+        """Where the side has the module, if a commit has moved it to another import folder."""
+
+        def holds(tree: Path, candidate: str) -> bool:
+            stem = tree.joinpath(candidate, *name.split("."))
+            return (stem / "__init__.py").is_file() or Path(f"{stem}.py").is_file()
+
+        if not holds(self._root, folder):
+            for other in self._folders[name]:
+                if holds(self._root, other) and not holds(self._working_tree, other):
+                    return other
+        return folder
 
     def _own_spec(self, name: str, stem: Path) -> ModuleSpec:
         """The side's own file comes before an untracked one that is linked into its tree."""

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from benchbed.probes.git import git
+from benchbed.regression.trees import matching_lines
 from benchbed.spec import BenchbedError
 
 _FIRST_PUSH = "0" * 40
+_HEAD_VARIABLE = "BENCHBED_PULL_REQUEST_HEAD"
 
 
 def trust_workspace() -> None:
@@ -27,10 +29,9 @@ def find_base(given: str, event: dict[str, Any]) -> str | None:
     if given:
         return _fetched(given)
     if request := event.get("pull_request"):
-        parents = _parents_of_head()
-        # The merge commit may sit on a newer base than the event names.
-        is_merge = len(parents) == 2 and parents[1] == request["head"]["sha"]
-        return _fetched(parents[0] if is_merge else request["base"]["sha"])
+        if _is_merge_commit(request):  # it may sit on a newer base than the event names
+            return _fetched(_parents_of_head()[0])
+        return _fork_point(request["base"]["sha"])
     if group := event.get("merge_group"):
         return _fetched(group["base_sha"])
     if "before" not in event:
@@ -40,9 +41,41 @@ def find_base(given: str, event: dict[str, Any]) -> str | None:
             return _fetched(event["before"])
     default_branch = event["repository"]["default_branch"]
     if event.get("ref") != f"refs/heads/{default_branch}":
-        return _fetched(f"origin/{default_branch}")
+        return _fork_point(f"origin/{default_branch}")
     parents = _parents_of_head()
     return _fetched(parents[0]) if parents else None
+
+
+def _is_merge_commit(request: dict[str, Any]) -> bool:
+    return _parents_of_head()[1:] == [request["head"]["sha"]]
+
+
+def _fork_point(revision: str) -> str:
+    """Where HEAD branched off. The commits that came after that are other people's."""
+    tip = _fetched(revision)
+    deepening = iter(["--deepen=50", "--unshallow"])
+    while True:
+        with suppress(BenchbedError):
+            return git("merge-base", "HEAD", tip)
+        if not (_is_shallow() and (option := next(deepening, None))):
+            return tip  # the two share no history
+        git("fetch", "--quiet", "--no-tags", option, "origin", tip, _commit("HEAD"))
+
+
+def _is_shallow() -> bool:
+    return git("rev-parse", "--is-shallow-repository") == "true"
+
+
+def line_in_pull_request(file: str, line: int) -> int:
+    """The gate runs a pull request's merge commit, but GitHub marks the lines of its head."""
+    head = os.environ.get(_HEAD_VARIABLE)
+    if not head:
+        return line
+    try:
+        own, merged = (git("show", f"{commit}:{file}", strip=False) for commit in (head, "HEAD"))
+    except BenchbedError:
+        return line
+    return matching_lines(own.split("\n"), merged.split("\n")).get(line, line)
 
 
 def _parents_of_head() -> list[str]:
@@ -55,7 +88,7 @@ def _fetched(revision: str) -> str:
     with suppress(BenchbedError):
         return _commit(revision)
     # With --depth, a full clone would become shallow for the job's later steps.
-    is_shallow = git("rev-parse", "--is-shallow-repository") == "true"
+    is_shallow = _is_shallow()
     if is_shallow and ("~" in revision or "^" in revision):
         git("fetch", "--quiet", "--no-tags", "--unshallow", "origin")
         return _commit(revision)
@@ -88,6 +121,9 @@ def main() -> None:
             print("::notice title=benchbed::This is the first commit, so nothing was compared.")
             return
         arguments = gate_arguments(base)
+        if (request := event.get("pull_request")) and _is_merge_commit(request):
+            with suppress(BenchbedError):  # only the annotations need it
+                os.environ[_HEAD_VARIABLE] = _fetched(request["head"]["sha"])
     except BenchbedError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -5,7 +5,7 @@ import linecache
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -37,10 +37,20 @@ class Cause(msgspec.Struct, kw_only=True):
     more_calls: float | None = None
 
 
+Function = tuple[str | None, str]  # file and name
+Frame = tuple[str | None, int, str]  # file, line and function
+ChangedLines = Callable[[str], set[int]]
+
+
 class Tree(NamedTuple):
     """Where one side's files lie."""
 
     root: Path | None
+    moved: Mapping[Function, Function] = {}  # what the head calls the base's functions
+
+    def function(self, file: str | None, name: str) -> Function:
+        found = self.name(file), name
+        return self.moved.get(found, found)
 
     def name(self, file: str | None) -> str | None:
         if file and self.root and Path(file).is_relative_to(self.root):
@@ -53,21 +63,49 @@ class Block(NamedTuple):
     samples: list[TimeSample]
 
 
-Function = tuple[str | None, str]  # file and name
-ChangedLines = Callable[[str], set[int]]
-
-
 def _text(file: str | None, line: int) -> str:
     """Lines are matched by their text, since a commit shifts their numbers."""
     return linecache.getline(file, line).strip() if file else ""
+
+
+def _following_moves(
+    old_tree: Tree, old_frames: Iterable[Frame], tree: Tree, frames: Iterable[Frame]
+) -> Tree:
+    """The base's tree, in which a moved or renamed function is known by its name on the head.
+
+    Otherwise all of such a function's time would count as extra.
+    """
+    old, new = defaultdict[Function, set[str]](set), defaultdict[Function, set[str]](set)
+    for texts, own_tree, own_frames in ((old, old_tree, old_frames), (new, tree, frames)):
+        for file, line, name in own_frames:
+            texts[own_tree.function(file, name)].add(_text(file, line))
+    matches = []
+    for gone, added in itertools.product(old.keys() - new.keys(), new.keys() - old.keys()):
+        shared_lines = len(old[gone] & new[added] - {""})
+        if likeness := shared_lines + (gone[1] == added[1]):
+            matches.append((likeness, gone, added))
+    moved: dict[Function, Function] = {}
+    for _, gone, added in sorted(matches, key=lambda match: -match[0]):
+        if gone not in moved and added not in moved.values():
+            moved[gone] = added
+    return old_tree._replace(moved=moved)
+
+
+def _stack(sample: TimeSample) -> list[Frame]:
+    return [*sample.callers, (sample.file, sample.line, sample.function)] if sample.file else []
+
+
+def _frames(blocks: list[Block]) -> set[Frame]:
+    return {frame for block in blocks for sample in block.samples for frame in _stack(sample)}
 
 
 def time_causes(
     sides: Sequence[tuple[Tree, list[Block]]], slowdown_s: float, changed: ChangedLines
 ) -> list[Cause]:
     """`sides` are the base and the head, whose blocks were taken in turns over the same steps."""
-    tree, blocks = sides[1]
-    sides = [sides[0], (tree, _charged_to_new_calls(sides))]
+    (old_tree, old_blocks), (tree, blocks) = sides
+    base = _following_moves(old_tree, _frames(old_blocks), tree, _frames(blocks)), old_blocks
+    sides = [base, (tree, _charged_to_new_calls([base, sides[1]], changed))]
     steps = sum(block.steps for block in blocks)
     by_block: dict[Function, list[float]] = defaultdict(lambda: [0.0] * len(blocks))
     by_line: dict[Function, dict] = defaultdict(lambda: defaultdict(float))
@@ -75,7 +113,7 @@ def time_causes(
     for sign, (own_tree, own_blocks) in zip((-1, 1), sides, strict=True):
         for index, block in enumerate(own_blocks):
             for sample in block.samples:
-                function = own_tree.name(sample.file), sample.function
+                function = own_tree.function(sample.file, sample.function)
                 line = sample.phase, _text(sample.file, sample.line)
                 by_block[function][index] += sign * sample.seconds / block.steps
                 by_line[function][line] += sign * sample.seconds / steps
@@ -91,7 +129,7 @@ def time_causes(
         sample = seen[function, line][0]
         cause = Cause(kind="time", amount=amount, phase=sample.phase)
         own = [one for (key, _), some in seen.items() if key == function for one in some]
-        _add_period(cause, own, steps)
+        _add_period(cause, own, sample.line, steps)
         error = statistics.stdev(differences) / math.sqrt(len(differences)) if blocks[1:] else 0
         if cause.each_time_s or amount > _STANDARD_ERRORS * error:
             _add_place(cause, tree.name(sample.file), sample.line, sample.function, changed)
@@ -103,40 +141,46 @@ def time_causes(
     return causes[:_MOST_CAUSES]
 
 
-def _charged_to_new_calls(sides: Sequence[tuple[Tree, list[Block]]]) -> list[Block]:
+def _charged_to_new_calls(
+    sides: Sequence[tuple[Tree, list[Block]]], changed: ChangedLines
+) -> list[Block]:
     """The head's blocks, in which a new call of an old function is charged to the calling line.
 
     An extra forward pass spends its time in the model, but the model is not what has changed.
     """
     (old_tree, old_blocks), (tree, blocks) = sides
+    old_functions = {old_tree.function(file, name) for file, _, name in _frames(old_blocks)}
+    old_sites, sites = (_call_sites(*side) for side in sides)
 
-    def frames_of(sample: TimeSample) -> list[tuple[str, int, str]]:
-        return [*sample.callers, (sample.file, sample.line, sample.function)] if sample.file else []
-
-    old_functions: set[Function] = set()
-    old_calls: set[tuple[Function, Function]] = set()
-    for sample in (sample for block in old_blocks for sample in block.samples):
-        functions = [(old_tree.name(file), name) for file, _, name in frames_of(sample)]
-        old_functions.update(functions)
-        old_calls.update(itertools.pairwise(functions))
+    def is_new(caller: Function, line: int, callee: Function) -> bool:
+        if not {caller, callee} <= old_functions:
+            return False
+        before, now = old_sites[caller, callee], sites[caller, callee]
+        # A line that was only edited makes the same call as before.
+        is_added = len(now) > len(before) and line in changed(str(caller[0]))
+        return not before or is_added
 
     def charged(sample: TimeSample) -> TimeSample:
-        for (file, line, name), callee in itertools.pairwise(frames_of(sample)):
-            call = (tree.name(file), name), (tree.name(callee[0]), callee[2])
-            if call not in old_calls and old_functions.issuperset(call):
+        for (file, line, name), callee in itertools.pairwise(_stack(sample)):
+            if is_new(tree.function(file, name), line, tree.function(callee[0], callee[2])):
                 return msgspec.structs.replace(sample, file=file, line=line, function=name)
         return sample
 
     return [Block(block.steps, list(map(charged, block.samples))) for block in blocks]
 
 
-def _add_period(cause: Cause, samples: list[TimeSample], steps: int) -> None:
-    """A function that also runs in every step is judged by its slowest line."""
-    by_line: dict[int, list[TimeSample]] = defaultdict(list)
-    for sample in samples:
-        by_line[sample.line].append(sample)
-    slowest = max(by_line.values(), key=lambda some: sum(one.seconds for one in some))
-    for some in (samples, slowest):
+def _call_sites(tree: Tree, blocks: list[Block]) -> dict[tuple[Function, Function], set[int]]:
+    """For each caller and callee, the lines that make the call."""
+    sites = defaultdict[tuple[Function, Function], set[int]](set)
+    for sample in (sample for block in blocks for sample in block.samples):
+        for (file, line, name), callee in itertools.pairwise(_stack(sample)):
+            sites[tree.function(file, name), tree.function(callee[0], callee[2])].add(line)
+    return sites
+
+
+def _add_period(cause: Cause, samples: list[TimeSample], line: int, steps: int) -> None:
+    """A function that also runs in every step is judged by the line that has grown most."""
+    for some in (samples, [sample for sample in samples if sample.line == line]):
         numbers = sorted({number for sample in some for number in sample.steps})
         each_time_s = sum(sample.seconds for sample in some) / max(1, len(numbers))
         if numbers and len(numbers) * _LEAST_PERIOD <= steps and each_time_s >= _LEAST_BURST_S:
@@ -154,21 +198,38 @@ def _add_place(
         cause.is_changed = line in changed(file)
 
 
-def operator_causes(base: list[Operator], head: list[Operator], slowdown_s: float) -> list[Cause]:
-    """A short trace is noisy, so an operator must be called more often or take twice as long."""
-    before = {(one["name"], one["kind"]): one for one in base}
+def operator_causes(
+    traces: Sequence[tuple[list[Operator], list[Operator]]], slowdown_s: float
+) -> list[Cause]:
+    """The host's operator and the device's kernel that have grown most, in every pair of traces.
+
+    One short trace may hold a hiccup, or work that comes only now and then.
+    """
+    found = [_grown_operators(base, head, slowdown_s) for base, head in traces]
     causes: dict[bool, Cause] = {}
+    for key in set(found[0]).intersection(*found):
+        cause = min((one[key] for one in found), key=lambda cause: cause.amount)
+        is_on_host = cause.kind == "operator"
+        if is_on_host not in causes or cause.amount > causes[is_on_host].amount:
+            causes[is_on_host] = cause
+    return sorted(causes.values(), key=lambda cause: -cause.amount)
+
+
+def _grown_operators(
+    base: list[Operator], head: list[Operator], slowdown_s: float
+) -> dict[tuple[str, str], Cause]:
+    """Those that are called more often or take twice as long, by their name and kind."""
+    before = {(one["name"], one["kind"]): one for one in base}
+    grown: dict[tuple[str, str], Cause] = {}
     for one in head:
-        old = before.get((one["name"], one["kind"]))
+        key = one["name"], one["kind"]
+        old = before.get(key)
         old_s, old_calls = (old["self_s_per_step"], old["calls_per_step"]) if old else (0, 0)
         amount, more_calls = one["self_s_per_step"] - old_s, one["calls_per_step"] - old_calls
-        if amount < _LEAST_SHARE * slowdown_s or (more_calls < 0.5 and amount < old_s):
-            continue
-        is_on_host = one["kind"] == "operator"
-        if is_on_host not in causes or amount > causes[is_on_host].amount:
+        if amount >= _LEAST_SHARE * slowdown_s and (more_calls >= 0.5 or amount >= old_s):
             fields = {"kind": one["kind"], "name": one["name"], "more_calls": more_calls}
-            causes[is_on_host] = msgspec.convert(fields | {"amount": amount}, Cause)
-    return sorted(causes.values(), key=lambda cause: -cause.amount)
+            grown[key] = msgspec.convert(fields | {"amount": amount}, Cause)
+    return grown
 
 
 def memory_causes(
@@ -177,11 +238,13 @@ def memory_causes(
     least_bytes: float,
     changed: ChangedLines,
 ) -> list[Cause]:
+    old, new = ([(one.file, one.line, one.function) for one in lines] for _, lines in sides)
+    sides = [(_following_moves(sides[0][0], old, sides[1][0], new), sides[0][1]), sides[1]]
     by_function: dict[Function, dict] = defaultdict(lambda: defaultdict(float))
     numbers: dict[tuple, int] = {}
     for sign, (tree, lines) in zip((-1, 1), sides, strict=True):
         for one in lines:
-            function, text = (tree.name(one.file), one.function), _text(one.file, one.line)
+            function, text = tree.function(one.file, one.function), _text(one.file, one.line)
             size = one.bytes_per_step if kind == "allocated" else one.held_bytes_per_step
             by_function[function][text] += sign * size
             numbers[function, text] = one.line

@@ -17,8 +17,9 @@ from benchbed.regression.sides import Side
 from benchbed.regression.verdicts import Judgement, Verdict
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.metrics import LEAST_LEAK_BYTES
+from benchbed.spec.protocol import OTHER_PHASE
 from benchbed.spec.record import version_differences
-from benchbed.spec.text import format_bytes, format_seconds
+from benchbed.spec.text import format_bytes, format_seconds, listed
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.member import Member, new_record
@@ -26,9 +27,15 @@ from benchbed.supervisor.member import Member, new_record
 _SAMPLED_S, _LEAST_SAMPLED_S = 9.0, 0.5  # on the slower side
 _BLOCKS = 8
 _TRACED_STEPS, _TRACED_S = 16, 0.5
+_TRACES = 2  # of each side, which share those steps
 _STEPS_KEPT = 20  # of a script that ends early, for the trace
 _LEAST_MORE_BYTES = 64 * 2**10
 _LONGEST_NAME = 80
+_TITLES = {
+    OTHER_PHASE: "outside the model",
+    "allocated": "allocated in a step",
+    "kept": "leaked in a step",
+}
 
 
 class Explanation(msgspec.Struct, kw_only=True):
@@ -49,6 +56,8 @@ def explain(sides: Sequence[Side], pairs: Pairs, judgements: list[Judgement]) ->
     if not worse:
         return None
     found = Explanation(headline=_headline(pairs, worse))
+    if read := sides[0].read | sides[1].read:
+        found.remarks.append(f"The code reads files that have changed: {listed(sorted(read))}.")
     old, new = (side.about["imported"].get(pairs.case.backend, {}) for side in sides)
     if differences := version_differences(old.get("versions", {}), new.get("versions", {})):
         found.remarks.append(f"The libraries differ: {', '.join(differences)}.")
@@ -86,19 +95,23 @@ class _Profiles:
         self._trees = [Tree(side.root) for side in sides]
         self._changed_lines = cache(self._find_changed_lines)
         self._workers: list[LiveWorker] = []
+        self._prefetches = False
         for side in sides:
             member = stack.enter_context(Member(side.host, new_record(side.host, pairs.case)))
             member.open()
             if not member.ok:
                 raise CaseFailed(member.record.status, str(member.record.reason))
             self._workers.append(member.worker)
+            self._prefetches |= member.opening.prefetches
 
     def _find_changed_lines(self, name: str) -> set[int]:
         old, new = (side.root for side in self._sides)
         if not (old and new and name in self._sides[1].changed):
             return set()
         # The base's tree may hold a link to a file that is only waiting to be added.
-        return trees.changed_lines(old / name if name in self._sides[0].files else None, new / name)
+        old_files, new_files = (side.files for side in self._sides)
+        earlier = [name] if name in old_files else sorted(old_files - new_files)
+        return trees.changed_lines([old / one for one in earlier], new / name)
 
     def add_causes(self, found: Explanation, worse: dict[str, Judgement]) -> None:
         if worse.keys() & {"time", "gc", "latency", "p99"}:
@@ -113,11 +126,19 @@ class _Profiles:
         found.causes += causes.time_causes(samples, slowdown_s, self._changed_lines)
         if found.causes:
             found.share_explained = sum(cause.amount for cause in found.causes) / slowdown_s
-            share = "all" if found.share_explained > 0.9 else f"{found.share_explained:.0%}"
-            found.remarks.insert(0, f"These lines account for about {share} of the slowdown.")
+            share = f"about {found.share_explained:.0%}"
+            if found.share_explained > 0.9:
+                share = "nearly all"
+            found.remarks.insert(0, f"These lines account for {share} of the slowdown.")
         if self._pairs.case.backend != "numpy":  # whose trace holds only Python's functions
-            base, head = map(self._trace, (0, 1))
-            found.causes += causes.operator_causes(base, head, slowdown_s)
+            traces = [(self._trace(0), self._trace(1)) for _ in range(_TRACES)]
+            found.causes += causes.operator_causes(traces, slowdown_s)
+        if self._prefetches and any(cause.phase == "loading" for cause in found.causes):
+            found.remarks.append(
+                "The batches are prepared by other processes or threads, which were not profiled, "
+                "so the line named is only where the loop waits. Gate without loader workers to "
+                "find the line that has become slower."
+            )
 
     def _sample(self, step_s: float) -> list[list[Block]]:
         """Over the steps that the gate has timed, as far as the time allows."""
@@ -141,7 +162,7 @@ class _Profiles:
 
     def _trace(self, at: int) -> list:
         worker, path = self._workers[at], self._sides[at].host.scratch / "explain.json"
-        steps = min(_TRACED_STEPS, self._workers[1].block_steps(_TRACED_S))
+        steps = min(_TRACED_STEPS // _TRACES, self._workers[1].block_steps(_TRACED_S / _TRACES))
         worker.resume()
         worker.profile(str(path), steps)
         worker.pause()
@@ -168,17 +189,20 @@ class _Profiles:
 
 def describe(cause: Cause) -> str:
     if cause.name:
-        calls = (
-            f", {cause.more_calls:+.3g} calls a step" if abs(cause.more_calls or 0) >= 0.5 else ""
-        )
-        what = f"{cause.name[:_LONGEST_NAME]}{calls}"
-        return f"{cause.kind:<22} {'+' + format_seconds(cause.amount):>11}   {what}"
+        title, what = f"of which one {cause.kind}", cause.name[:_LONGEST_NAME]
+        if abs(cause.more_calls or 0) >= 0.5:
+            what += f", {cause.more_calls:+.3g} calls a step"
+    else:
+        title, what = _TITLES.get(cause.phase or cause.kind, str(cause.phase)), _place(cause)
+    show = format_bytes if cause.kind in ("allocated", "kept") else format_seconds
+    return f"{title:<22} {'+' + show(cause.amount):>11}   {what}"
+
+
+def _place(cause: Cause) -> str:
     place = f"{cause.file}:{cause.line} in {cause.function}" if cause.file else "outside your code"
     if cause.is_changed:
         place += " (changed in this commit)"
     if cause.each_time_s:
         when = f"every {cause.period:,} steps" if cause.period else "once in the profile"
         place += f": {when}, {format_seconds(cause.each_time_s)}"
-    if cause.kind == "time":
-        return f"{cause.phase:<22} {'+' + format_seconds(cause.amount):>11}   {place}"
-    return f"{cause.kind + ' in a step':<22} {'+' + format_bytes(cause.amount):>11}   {place}"
+    return place

@@ -175,7 +175,8 @@ def _measure(
             count = len(pairs.readings)
             if is_settled(judged[pairs]) or (count >= FIRST_LOOK and time.monotonic() > deadline):
                 still_open.remove(pairs)
-            warn(f"{pairs.case}: pair {count} measured, {len(still_open)} case(s) still open")
+            if pairs.is_ok:
+                warn(f"{pairs.case}: measured pair {count}")
         if not still_open:
             break
         if turn % FIRST_LOOK == 0:
@@ -213,11 +214,13 @@ def _with_timed_steps(judgement: Judgement, pairs: Pairs) -> Judgement:
     note = f"over {steps}"
     if any(row.timed_passes is not None and row.timed_passes < 1 for row in rows):
         note += ", which is not a whole pass"
+    if sizes := pairs.changed_step_size:
+        note += f"; per sample, since {sizes}"
     return judgement._replace(note=note)
 
 
 def _limits_of_timing(pairs: Pairs, sweep: Sweep) -> Iterator[str]:
-    if any(record.status != Status.OK for record in pairs.records):
+    if not pairs.is_ok:
         return
     rows = [record_row(record) for record in pairs.records]
     sentences = coverage.limits_of(rows)
@@ -237,6 +240,14 @@ def _limits_of_timing(pairs: Pairs, sweep: Sweep) -> Iterator[str]:
             yield f"{where}, the weights were not checked: pass them to benchbed.mark as weights=."
         if any(one.stopped_updating for one in record.rounds):
             yield f"{where}, the weights stopped changing during the timed steps."
+    if sizes := pairs.changed_step_size:
+        note = (
+            f"{pairs.case}: {sizes}. The times are compared per sample, so a larger batch can hide "
+            "slower code. To run both sides with one batch size, give it with --batch-size"
+        )
+        note += ", and put {batch_size} in the command." if pairs.case.is_script else "."
+        warn(f"warning: {note}")
+        yield note
     if not pairs.have_one_unit:
         where = "benchbed.mark" if pairs.case.is_script else "benchbed.Step"
         yield (
@@ -257,6 +268,8 @@ def _require_repository_code(sides: Sides) -> None:
 
 def _unreached_change(sides: Sides, every: list[Pairs]) -> list[str]:
     changed = sides[1].changed
+    if read := sides[0].read | sides[1].read:
+        return [f"The benchmark reads files that have changed: {listed(sorted(read))}."]
     for pairs in every:
         old, new = (sorted(record.sources.values()) for record in pairs.records)
         if old != new or not old:
@@ -265,7 +278,7 @@ def _unreached_change(sides: Sides, every: list[Pairs]) -> list[str]:
         return []
     note = (
         f"Both sides loaded identical code, although {listed(changed)} changed. The benchmark does "
-        "not reach the change, unless it reads such a file as data or settings."
+        "not reach the change, unless it reads such a file later on, or through native code."
     )
     warn(f"warning: {note}")
     return [note]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from benchbed.analysis.answers import Section
+from benchbed.regression.action import line_in_pull_request
 from benchbed.regression.verdicts import GATED, GATES, REGRESSIONS, Judgement, Verdict
 from benchbed.spec.training import Comparison, Training
 from benchbed.views import tables
@@ -24,8 +25,8 @@ _UNTELLING = {
     Verdict.NEW,
 }
 _CAVEATS = {
-    Training.DIFFERENT: "but it trains differently",
-    Training.UNKNOWN: "but it is not known to train the same",
+    Training.DIFFERENT: "the head trains differently",
+    Training.UNKNOWN: "the head is not known to train the same",
 }
 
 
@@ -58,6 +59,16 @@ class Outcome:
         if not verdicts:
             return 2
         return int(bool(verdicts & REGRESSIONS) or (strict and (self.is_in_doubt or is_unknown)))
+
+    def failures(self, strict: bool = False, same_training: bool = False) -> list[str]:
+        """The verdicts that make the exit code 1."""
+        failing: set[str] = set(REGRESSIONS)
+        if strict:
+            failing |= {Verdict.INCONCLUSIVE, Verdict.NOT_MEASURED}
+        if same_training:
+            failing |= {Training.DIFFERENT, Training.UNKNOWN} if strict else {Training.DIFFERENT}
+        rows = [row for row in self._table_rows() if row.verdict in failing]
+        return [f"{row.case} ({row.metric}: {row.verdict})" for row in rows]
 
     def _noted(self, judgement: Judgement) -> Judgement:
         """A gain is never shown without the fact that the head trains differently."""
@@ -98,9 +109,8 @@ class Outcome:
                 if cause.file:
                     file = _escaped(cause.file).replace(":", "%3A").replace(",", "%2C")
                     message = _escaped(f"{one.headline}\n{' '.join(text.split())}")
-                    commands.append(
-                        f"::warning file={file},line={cause.line},title=benchbed::{message}"
-                    )
+                    line = line_in_pull_request(cause.file, cause.line or 1)
+                    commands.append(f"::error file={file},line={line},title=benchbed::{message}")
         return commands
 
     def _columns(self) -> list[tables.Column]:
@@ -132,7 +142,12 @@ class Outcome:
                 }
             )
         trainings = [f"{case}: {one.verdict}. {one.note}" for case, one in self.trainings.items()]
-        sections = [Section(one.headline, one.lines()) for one in self.explanations.values()]
+        sections = []
+        for one in self.explanations.values():
+            lines = one.lines()
+            if style == "markdown":  # whose lists have no columns
+                lines = [" ".join(line.split()) for line in lines]
+            sections.append(Section(one.headline, lines))
         sections += [Section("Training", trainings), Section("Notes", self.notes)]
         notes = [section for section in sections if section.lines]
         if style == "markdown":

@@ -1,6 +1,7 @@
 """One pair of the gate: a worker on each side, timed in turns on the very same steps."""
 
 import dataclasses
+import math
 import random
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,14 +11,16 @@ from benchbed.analysis.rows import record_row
 from benchbed.analysis.speeds import unit_of, work_of
 from benchbed.regression.sides import Side
 from benchbed.regression.verdicts import Readings, readings_of
-from benchbed.spec import Case
+from benchbed.spec import Case, Status
 from benchbed.spec.record import Record
-from benchbed.spec.training import Comparison
+from benchbed.spec.training import Comparison, Training
 from benchbed.supervisor import turns
 from benchbed.supervisor.member import Extras, Member, new_record
 from benchbed.supervisor.rounds import complete_round
 from benchbed.supervisor.stretches import Length
 from benchbed.supervisor.training import Baseline, Version, curve_seconds
+
+_SIZE_TOLERANCE = 0.1  # batches that are packed at random vary a little in size
 
 
 class Pairs:
@@ -81,7 +84,25 @@ class Pairs:
         if not (self.readings and base.host.kind.is_users_code) or is_inference:
             return None
         with Baseline(base, curve_seconds(base.host.sweep)) as baseline:
-            return baseline.compare(head)
+            found = baseline.compare(head)
+        sizes = self.changed_step_size
+        if sizes and found.verdict not in (Training.SAME, Training.CLOSE):
+            return Comparison(found.verdict, f"The batch size differs: {sizes}.")
+        return found
+
+    @property
+    def is_ok(self) -> bool:
+        return all(record.status == Status.OK for record in self.records)
+
+    @property
+    def changed_step_size(self) -> str | None:
+        """A clause on the samples in each side's step, if those differ."""
+        if not (self.readings and self.is_ok) or any(one.uncounted for one in self.records):
+            return None
+        old, new = (work_of(one, one.rounds[0]) / one.rounds[0].steps for one in self.records)
+        if math.isclose(old, new, rel_tol=_SIZE_TOLERANCE):
+            return None
+        return f"a step has {old:,.0f} samples on the base and {new:,.0f} on the head"
 
     @property
     def have_one_unit(self) -> bool:

@@ -31,6 +31,7 @@ class Side:
         self._working_files = trees.working_files(self._top) if self._top else set()
         self.files = self._working_files
         self.changed: list[str] = []  # the files that differ from the other side's
+        self.read: set[str] = set()  # the changed settings and data that a worker has opened
         self.used_repository = False  # whether a worker has imported any of its files
         self._is_interpreter = False
         workspace = host.workspace
@@ -41,6 +42,7 @@ class Side:
             workspace.folder = self.root / Path.cwd().resolve().relative_to(self._top)
             if self.is_revision:
                 workspace.projects.append(self.root)
+                workspace.moved = self._top, self.root
             workspace.folder.mkdir(parents=True, exist_ok=True)
             workspace.import_path[:0] = map(str, (workspace.folder, self.root, self.root / "src"))
             file = workspace.source_file
@@ -58,7 +60,7 @@ class Side:
             return  # what is installed for it is the very thing to compare
         folders = trees.import_folders(self.files | other.files | self._working_files)
         path = self.host.scratch / "side.json"
-        side = side_imports.SideMap(str(self._top), str(self.root), folders)
+        side = side_imports.SideMap(str(self._top), str(self.root), folders, self.changed)
         path.write_bytes(msgspec.json.encode(side))
         self.host.workspace.worker_variables[side_imports.VARIABLE] = str(path)
 
@@ -120,15 +122,30 @@ class Side:
                     f"the {self.role} loaded {module} from {file}, not from its own revision. "
                     "Load it with `import`, or by a path relative to the file that loads it."
                 )
+        self._admit_reads(origin)
         self._require_no_build(origin)
         path = Path(origin.modules.get(origin.adapter_module, ""))
         own = self.root and path.is_relative_to(self.root) and path.relative_to(self.root)
+        adapter = str(own) if own else f"{origin.adapter_module} (installed)"
         self.about["imported"][backend] = {
-            "adapter": str(own) if own else f"{origin.adapter_module} (installed)",
+            "adapter": "the script" if origin.adapter_module == "__main__" else adapter,
             "code": origin.software.code,
             "versions": origin.software.versions,
             "tuning": origin.software.tuning,
         }
+
+    def _admit_reads(self, origin: Origin) -> None:
+        for file in map(Path, origin.opened):
+            if self.root and file.is_relative_to(self.root):
+                self.read |= {str(file.relative_to(self.root))} & set(self.changed)
+            elif self._top and self._is_from_working_tree(file):
+                name = str(file.relative_to(self._top))
+                if name in self.changed:
+                    raise BenchbedError(
+                        f"the {self.role} read {name} from the working tree, not from its own "
+                        "revision, and that file has changed. Open it by a relative path, or give "
+                        "the path in the script's command."
+                    )
 
     def _is_from_working_tree(self, file: Path) -> bool:
         """An untracked file is shared by the sides, unless the revision has a version of it."""
@@ -149,12 +166,19 @@ class Side:
             )
 
     def notes(self) -> list[str]:
-        commit = f" ({self.about['commit'][:12]})" if "commit" in self.about else ""
-        return [
-            f"The {self.role}, {self.about['side']}{commit}, ran {found['adapter']}, code "
-            f"{found['code']}, with {', '.join(map(' '.join, found['versions'].items()))}."
-            for found in self.about["imported"].values()
-        ]
+        name, commit = self.about["side"], self.about.get("commit", "")
+        if commit.startswith(name):
+            name = f"commit {commit[:12]}"
+        elif commit:
+            name += f" (commit {commit[:12]})"
+        notes = []
+        for found in self.about["imported"].values():
+            versions = ", ".join(map(" ".join, found["versions"].items()))
+            notes.append(
+                f"The {self.role} is {name}. It ran {found['adapter']} with {versions}. The digest "
+                f"of its code is {found['code']}."
+            )
+        return notes
 
 
 def _repository() -> tuple[Path | None, str | None]:

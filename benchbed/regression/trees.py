@@ -5,8 +5,9 @@ import difflib
 import filecmp
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
+from typing import AnyStr
 
 from benchbed.probes.git import git
 from benchbed.spec import BenchbedError
@@ -96,13 +97,23 @@ def changed_files(old: Path, old_names: set[str], new: Path, new_names: set[str]
     return sorted(changed)
 
 
-def changed_lines(old: Path | None, new: Path) -> set[int]:
-    """The numbers of the new file's lines that the old one lacks."""
-    before, after = (
-        one.read_bytes().splitlines() if one and one.is_file() else [] for one in (old, new)
-    )
-    numbers: set[int] = set()
-    for kind, _, _, start, end in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
-        if kind in ("replace", "insert"):
-            numbers.update(range(start + 1, end + 1))
+def changed_lines(earlier: list[Path], new: Path) -> set[int]:
+    """The numbers of a file's new lines.
+
+    A file may have been moved, so it is compared with whichever of `earlier` is most like it.
+    """
+    after = new.read_bytes().splitlines() if new.is_file() else []
+    kept: dict[int, int] = {}
+    for old in earlier:
+        if old.suffix == new.suffix and old.is_file():
+            kept = max(kept, matching_lines(old.read_bytes().splitlines(), after), key=len)
+    return set(range(1, len(after) + 1)) - kept.keys()
+
+
+def matching_lines(before: Sequence[AnyStr], after: Sequence[AnyStr]) -> dict[int, int]:
+    """For the number of each line in `after` that was not changed, its number in `before`."""
+    numbers = {}
+    for old, new, size in difflib.SequenceMatcher(None, before, after, False).get_matching_blocks():
+        for offset in range(1, size + 1):
+            numbers[new + offset] = old + offset
     return numbers

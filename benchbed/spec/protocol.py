@@ -120,6 +120,7 @@ class Origin(msgspec.Struct, kw_only=True):
     adapter_module: str
     modules: dict[str, str]  # files by module name, libraries left out
     borrowed: dict[str, str] = {}  # in a gate: those of the repository that git does not hold
+    opened: list[str] = []  # in a gate: the files that it read and that are named like changed ones
 
 
 class Survey(msgspec.Struct, kw_only=True):

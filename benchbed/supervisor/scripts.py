@@ -114,6 +114,7 @@ class Scripts:
         target = read_program(command).target
         if os.sep in target and Path(target).is_relative_to(workspace.projects[0]):
             command[command.index(target)] = os.path.relpath(target, workspace.first_folder)
+        command = [command[0], *map(workspace.relocated, command[1:])]
         with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as own_folder:
             yield ScriptRun(
                 command=command,

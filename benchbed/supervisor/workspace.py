@@ -1,6 +1,7 @@
 """Where a sweep's workers run: their interpreter, folder, import path and environment."""
 
 import os
+import re
 import sys
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +37,7 @@ class Workspace:
         self.source_file = kind_of(sweep).source_file(sweep)
         self.env = dict(os.environ)
         self.worker_variables: dict[str, str] = {}  # for the workers, and not for their servers
+        self.moved: tuple[Path, Path] | None = None  # the working tree, and a revision's copy of it
         self._labels = sweep.backends
         self._defaults = dict(_DEFAULTS)
         if not kind_of(sweep).is_users_code:
@@ -56,6 +58,13 @@ class Workspace:
         # A container often starts in /, which is nobody's project.
         folders = [folder for folder in folders if folder != folder.parent] or folders
         return list(dict.fromkeys(map(project_of, folders)))
+
+    def relocated(self, word: str) -> str:
+        """A word of a command, with its absolute paths into the working tree led into the copy."""
+        if not self.moved:
+            return word
+        top, copy = map(str, self.moved)
+        return re.sub(rf"(?<![\w.-]){re.escape(top)}(?=[/,:]|$)", lambda _: copy, word)
 
     def environment(self, label: str) -> Environment:
         return self._labels.get(label, Environment())

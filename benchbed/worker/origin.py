@@ -6,7 +6,7 @@ import re
 import msgspec
 
 from benchbed import backends
-from benchbed.probes import side_imports, software
+from benchbed.probes import side_imports, side_reads, software
 from benchbed.probes.cpu import widest_vectors
 from benchbed.probes.environment import THREAD_VARIABLES
 from benchbed.spec.protocol import Origin, SubjectCode
@@ -43,6 +43,7 @@ def read_origin(adapter: str, code: SubjectCode | None, is_script: bool = False)
         adapter_module=module,
         modules=modules,
         borrowed=side_imports.borrowed,
+        opened=sorted(side_reads.opened),
     )
 
 

@@ -288,8 +288,14 @@ class Session:
 
     def _count_allocations(self) -> Allocations | str:
         steps = self._subject.allocation_pass_steps()
+        # A validation that fell into one short pass would be taken for the cost of every step.
+        passes = 2 if kind_of(self._subject.case).has_periodic_work else 1
         try:
             with self._phase("checking"):
-                return count_allocations(self._watched_block, steps, backends.host_pool())
+                pool = backends.host_pool()
+                counts = [
+                    count_allocations(self._watched_block, steps, pool) for _ in range(passes)
+                ]
+                return min(counts, key=lambda count: count.bytes)
         except (ImportError, OSError) as error:
             return f"memray cannot run here: {error}"
