@@ -227,3 +227,14 @@ def store(path, records, **manifest):
 
 def results_of(*paths):
     return Results(paths, pytest.fail)
+
+
+def stored_search(path="search"):
+    """As `faster` leaves it. The last try has a finding, and is not the recommended one."""
+    records = []
+    for levers, threads in (("none", 2), ("one-thread", 1), ("workers", 2)):
+        churn = Churn(gc_s=0.02) if levers == "workers" else None
+        axes = {"subject": "train", "own_axes": (("levers", levers),), "threads": threads}
+        records.append(made_up([0.001], churn=churn, **axes))
+    sweep, answer = Sweep(baseline={"levers": "none"}), [("Nothing helped.", [])]
+    return store(path, records, sweep=sweep, answer=answer, searches_levers=True)

@@ -109,7 +109,7 @@ def test_levers_are_an_axis_of_a_run():
     frame = benchbed.load("run").astype(object).fillna("")
     assert list(frame.levers) == ["none", "fused+bf16", "tf32"]
     assert list(frame.training) == ["", "close", ""]
-    assert frame.reason[2] == "the lever tf32 does not apply: it needs a GPU"
+    assert frame.reason[2] == "the lever tf32 does not apply: for a GPU only"
 
 
 @pytest.mark.parametrize(

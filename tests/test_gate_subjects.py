@@ -10,6 +10,8 @@ import pytest
 from helpers import cli, flags
 from test_gate import git, verdicts
 
+import benchbed
+
 BENCH = """
 import time, numpy as np, benchbed
 from pathlib import Path
@@ -110,9 +112,8 @@ def train(phase):
 
     return benchbed.Step(step, [weight])
 """)
-    done = cli("run", "bench.py", device="cpu", seconds=0.01, rounds=1, format="json")
-    sizes = [row["alloc_bytes_per_step"] for row in json.loads(done.stdout)]
-    assert sizes == pytest.approx([2**20] * 4, rel=0.05)
+    frame = benchbed.run("bench.py", device="cpu", seconds=0.01, rounds=1)
+    assert list(frame.alloc_bytes_per_step) == pytest.approx([2**20] * 4, rel=0.05)
 
 
 def test_a_leak_fails_and_a_change_of_mathematics_is_noted():

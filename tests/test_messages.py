@@ -5,7 +5,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
-from helpers import cli
+from helpers import cli, needs
 
 import benchbed
 
@@ -157,3 +157,44 @@ def test_help_puts_the_built_in_model_last_or_leaves_it_out(command):
         text = cli(command, *words).stdout
         assert "--set" in text
         assert "--density" not in text
+
+
+def test_a_resume_without_a_run_says_so_and_one_beside_a_namesake_finds_its_own_file(monkeypatch):
+    write('train = benchbed.subject(backend="numpy")(lambda: learner())', "project/bench.py")
+    Path("bench.py").write_text("raise SystemExit")
+    with monkeypatch.context() as inside:
+        inside.chdir("project")
+        done = cli("run", "bench.py", "--resume", *QUICK_FLAGS, out="run")
+    assert done.returncode == 0 and "there is no run in run to resume" in done.stderr
+    assert cli("run", "--resume", out="project/run", rounds=2).returncode == 0
+
+
+@needs("torch")
+def test_a_step_that_is_swapped_or_called_gets_its_own_reason_in_the_summary(capsys):
+    file = write("""
+        import torch
+
+        @benchbed.subject(backend="torch", device="cpu", mistake=["swapped", "called"])
+        def train(mistake):
+            model, step = torch.nn.Linear(2, 2), lambda: 1.0
+            return benchbed.Step(*((model, step) if mistake == "swapped" else (step(), model)))
+    """)
+    swapped, called = benchbed.run(file, **QUICK).reason
+    assert "was given the model (Linear) first" in swapped
+    assert "was given a float to run" in called
+    assert "Other reasons stopped 1 more" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("--batch-size 32 64", "with commas and no spaces: --batch-size 32,64"),
+        ("--backend torch, jax", "with commas and no spaces: --backend torch,jax"),
+        ("--batch-size 8 -- python train.py {batchsize}", "write it as {batch_size}"),
+        ("--backend numpy -- python train.py --rounds 2", "put them before the `--`"),
+    ],
+)
+def test_a_slip_on_the_command_line(words, advice):
+    Path("train.py").write_text("import argparse; argparse.ArgumentParser().parse_args()")
+    done = cli("run", *words.split())
+    assert done.returncode and advice in done.stdout + done.stderr

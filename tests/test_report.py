@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, made_up, needs, results_of, store
+from helpers import ROOT, made_up, needs, results_of, store, stored_search
 
 import benchbed
 from benchbed.analysis.curves import thinned
@@ -374,3 +374,32 @@ def test_the_reproducing_command_quotes_users_text():
     assert shlex.split(command(sweep)) == ["benchbed", "run", "backends.toml", *flags]
     Path("backends.toml").write_text(backend_tables(sweep))
     assert read_sweep("backends.toml", {}).backends == sweep.backends
+
+
+def test_back_closes_the_details_and_closing_them_leaves_the_history_as_it_was(visit):
+    page = visit(store("run", [made_up(), made_up(backend="jax")]))
+    page.select_option("#axis-backend", label="jax")
+    for close in (page.go_back, page.get_by_role("button", name="Close").click):
+        page.locator("#table td button").click()
+        close()
+        page.wait_for_function("() => !byId('evidence').open && !history.state")
+        assert names(page) == ["jax"]
+    page.go_back()
+    page.wait_for_function("() => byId('count').textContent === '2 of 2 cases'")
+
+
+def test_the_down_arrow_stays_at_its_batch_size(visit):
+    records = [made_up(backend=b, batch_size=size) for b in ("numpy", "jax") for size in (8, 64)]
+    page = visit(store("run", records))
+    page.locator("canvas").first.focus()
+    for key in ("ArrowRight", "ArrowDown"):
+        page.keyboard.press(key)
+    assert page.inner_text("#tooltip").startswith("jax batch 64")
+
+
+def test_a_search_is_plotted_by_its_levers_and_offers_its_baseline_once(visit):
+    page = visit(stored_search())
+    assert names(page) == ["levers none", "levers one-thread", "levers workers"]
+    assert page.evaluate("axisAlong(data.rows)") is None
+    assert page.locator("#baseline option").all_inner_texts().count("levers = none") == 1
+    assert page.get_by_role("button", name="training, against levers = none").is_visible()

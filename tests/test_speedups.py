@@ -144,7 +144,7 @@ def test_rounds_are_added_until_sharp_or_out_of_budget(tiny, capsys):
     frame = benchbed.run(**options, within=1e-6, budget=8, out="run")
     assert frame.rounds.min() >= 2
     assert 4 < time.monotonic() - began < 60
-    assert "for all would take" in capsys.readouterr().err
+    assert "them to ±0.0%" in capsys.readouterr().err
     assert benchbed.run(out="run", resume=True, budget=0.001).rounds.equals(frame.rounds)
 
 

@@ -7,7 +7,7 @@ import re
 import warnings
 
 import pytest
-from helpers import ROOT, cli, made_up, results_of, store
+from helpers import ROOT, cli, made_up, results_of, store, stored_search
 
 import benchbed
 from benchbed.analysis.results import Results
@@ -270,7 +270,7 @@ def test_a_gpu_pays_only_after_its_set_up():
 def test_a_frame_starts_with_the_answer_and_help_lists_the_axes():
     columns = list(benchbed.load(store("run", [made_up()])).columns)
     assert columns.index("samples_per_s") < columns.index("speedup") < 8
-    assert "batch_size: samples a step [default: 100,512,1024,2048]" in benchbed.run.__doc__
+    assert "batch_size: samples a step [default: 100,512,1024,2048;" in benchbed.run.__doc__
 
 
 def test_a_wild_interval_and_another_script_do_not_spoil_a_plot():
@@ -286,3 +286,31 @@ def test_a_wild_interval_and_another_script_do_not_spoil_a_plot():
 def test_saved_is_not_the_last_word_when_every_case_failed(tiny):
     done = cli("run", **tiny | {"backend": "planted:NoWork"})
     assert done.stderr.splitlines()[-1].startswith("error: no case gave a timing")
+
+
+def test_a_stored_search_gives_no_advice_on_rounds_or_on_a_discarded_try():
+    results = results_of(stored_search())
+    assert "gc-heavy" in results.rows[2].findings
+    assert all("checks only its fastest" in row.training_note for row in results.rows[1:])
+    notes = " ".join(summarize(results).notes)
+    assert "gc-heavy" not in notes and "--rounds" not in notes
+
+
+def test_several_runs_are_told_apart():
+    store("runs/sizes", [timed(0.001, batch_size=size) for size in (8, 64)])
+    store("runs/other", [timed(0.001, batch_size=128)])
+    text = cli("show", "runs").stdout
+    assert re.search(r"Best batch size +run sizes: 64", text)
+    assert "come from 2 runs" in text and re.search(r"mode +run +samples/s", text)
+
+
+def test_allocations_are_ranked_for_each_kind_of_weights():
+    records = []
+    for weights, hungry in (("dense", "numpy"), ("sparse", "jax")):
+        for backend in ("numpy", "jax"):
+            axes = {"weights": weights, "backend": backend}
+            records.append(timed(0.001, **axes, **{"density": 0.1} if weights == "sparse" else {}))
+            size = 2**22 if backend == hungry else 2**20
+            records[-1].rounds[0].usage.allocations = Allocations(steps=1, count=1, bytes=size)
+    text = answers_of(records)["Allocations"]
+    assert "dense: numpy allocates the most" in text and "sparse: jax allocates the most" in text

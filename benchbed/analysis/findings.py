@@ -55,11 +55,12 @@ def _collapsed(row: Row) -> str | None:
 def _memory_growth(row: Row) -> str | None:
     if not (rate := row.growth_bytes_per_step):
         return None
-    sentence, left = f"memory grows by {format_bytes(rate)} a step", row.steps_until_full
+    memory = {True: "device memory", False: "host memory", None: "memory"}[row.grows_on_device]
+    sentence, left = f"{memory} grows by {format_bytes(rate)} a step", row.steps_until_full
     if row.status == Status.OUT_OF_MEMORY:
         sentence += f", and ran out after about {row.steps:,.0f} steps"
     elif left is not None:
-        when = f" ({format_seconds(left * row.step_s)})" if row.step_s else ""
+        when = f" ({_duration(left * row.step_s)})" if row.step_s else ""
         sentence += f", and would run out in {format_count(left)} more steps{when}"
     freed = row.freed_by_collection_bytes
     if freed is not None and freed > rate * (row.steps or 0) / 3:
@@ -67,6 +68,13 @@ def _memory_growth(row: Row) -> str | None:
     elif freed is not None:
         sentence += ". A collection does not free it"
     return sentence + "."
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"about {seconds / length:,.0f} {unit}"
+    return format_seconds(seconds)
 
 
 def _gpu_idle(rows: list[Row]) -> Found:

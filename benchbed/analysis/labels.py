@@ -78,7 +78,7 @@ def case_name(row: Row, axes: Iterable[str]) -> str:
     """A name for use in a sentence. A user's own axes read as they are typed: `width=64`."""
     words = []
     for axis, value in _telling_values(row, axes).items():
-        if axis in row.own_axes:
+        if axis in row.own_axes or axis == "levers":
             words.append(f"{axis}={value:g}" if isinstance(value, float) else f"{axis}={value}")
         else:
             words.append(phrase(axis, value))
@@ -119,10 +119,24 @@ def _moment(text: object) -> datetime | None:
     return None
 
 
+def causes_first(axes: Sequence[str]) -> list[str]:
+    """A lever can set the thread count, which then says nothing more than the lever does."""
+    return sorted(axes, key=lambda axis: axis == "threads" and "levers" in axes)
+
+
 def differing(rows: Sequence[Row], *but: str) -> list[str]:
-    """The axes that tell these rows apart. Those that only follow from others are left out."""
+    """The axes that tell these rows apart. Those that only follow from others are left out.
+
+    An axis says more than a run's name, so the run comes first only if that makes names shorter.
+    """
+    axes = causes_first(identity(rows))
+    choices = [_splitting(rows, order, but) for order in ([*axes, "run"], ["run", *axes])]
+    return min(choices, key=len)
+
+
+def _splitting(rows: Sequence[Row], axes: list[str], but: Sequence[str]) -> list[str]:
     chosen: list[str] = []
-    for axis in ("run", *identity(rows)):
+    for axis in axes:
         if axis not in but and len(group(rows, [*chosen, axis])) > len(group(rows, chosen)):
             chosen.append(axis)
     return chosen

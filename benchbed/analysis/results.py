@@ -43,9 +43,10 @@ class Results:
             stored = source.manifest.sweep.baseline if source.manifest else {}
             self.baseline = dict(baseline or stored)
             add_speedups(rows, self.baseline)
-            if source.manifest and source.manifest.searches_levers and self.baseline == stored:
+            is_search = bool(source.manifest and source.manifest.searches_levers)
+            if is_as_searched := is_search and self.baseline == stored:
                 use_judged_rounds(rows)
-            add_training(rows, self.baseline)
+            add_training(rows, self.baseline, is_as_searched)
             self.rows += rows
             self.recorded += [(source, row.record, row) for row in rows if row.record]
         check_baseline(self.rows, baseline or {})

@@ -56,6 +56,7 @@ class Row(Figures):
     unit: str = field(default=SAMPLES, metadata=_NO_COLUMN)  # of those speeds
     drift: float | None = field(default=None, metadata=_NO_COLUMN)  # late ÷ early time
     has_own_batch_size: bool = field(default=False, metadata=_NO_COLUMN)  # no axis chose it
+    grows_on_device: bool | None = field(default=None, metadata=_NO_COLUMN)  # None if not known
     was_grouped: bool = field(default=False, metadata=_NO_COLUMN)
     noise: Noise = field(default=Noise(), metadata=_NO_COLUMN)
     baseline: "Row | None" = field(default=None, metadata=_NO_COLUMN, repr=False)

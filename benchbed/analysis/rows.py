@@ -121,12 +121,14 @@ def _add_growth(row: Row, record: Record, sweep: Sweep) -> None:
             rate = 0.0
         row.growth_bytes_per_step = rate
         if rate:
+            row.grows_on_device = memory is last.block_device_bytes
             row.steps_until_full = room and max(0, round((room - (memory[-1] or 0)) / rate))
             row.freed_by_collection_bytes = last.usage.freed_by_collection_bytes
             row.steps = last.steps
             return
     # Too slow a leak for the RSS to show in one round.
     if (held := record.rounds[0].usage.held_bytes_per_step) is not None:
+        row.grows_on_device = None if on_gpu else False
         row.growth_bytes_per_step = held if held >= LEAST_LEAK_BYTES else 0.0
         if row.growth_bytes_per_step and not on_gpu and (room := pools[-1][1]):
             row.steps_until_full = max(0, round((room - (row.peak_rss_bytes or 0)) / held))

@@ -125,12 +125,17 @@ def baseline_pairs(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[tup
     if "subject" in baseline:
         optional += own_axes(rows)
         free.append("backend")
+    if "levers" in baseline and "threads" not in baseline:
+        free.append("threads")
     optional = [name for name in optional if name not in baseline]
 
     for rivals in alike_but_for(rows, *baseline, *optional, *free):
         bases = [row for row in rivals if is_baseline(row, baseline)]
         for row in rivals:
             fitting = [base for base in bases if _agree_where_given(row, base, optional)]
+            # Only a lever that sets the thread count may differ from its baseline in that.
+            if "threads" in free and "thread" not in str(row.get("levers")):
+                fitting = [base for base in fitting if base.get("threads") == row.get("threads")]
             if base := _closest(row, fitting, baseline):
                 yield row, base
 

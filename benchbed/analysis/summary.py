@@ -12,6 +12,7 @@ from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
 from benchbed.spec import Status
 from benchbed.spec.errors import FAILURES
+from benchbed.spec.levers import NONE
 from benchbed.spec.text import format_seconds
 from benchbed.subjects import kind_of
 
@@ -20,6 +21,10 @@ _LONG_SET_UP_S = 3
 _TUNED = (
     "Each framework ran in mode tuned: at its best, with a hand-written backward pass, CUDA graphs "
     "or one XLA loop. To see everyday code beside it, add --mode eager,tuned."
+)
+_SEARCH = (
+    "A speed-up without an interval is from one short round, and may be far off. Each is against "
+    "the plain code in the same rounds, so it need not equal the ratio of the table's speeds."
 )
 
 
@@ -36,7 +41,8 @@ def summarize(results: Results) -> Summary:
     rankable = [row for row in timed if row.is_ranked and "stopped-updating" not in row.findings]
     counted = [row for row in rankable if row.samples_per_s]
     sized = [row for row in counted if "other-batch-size" not in row.findings]
-    block = _answer_of_search(results) or [
+    searched = _answer_of_search(results)
+    block = searched or [
         *answers.fastest(counted),
         *answers.time_a_step(timed),
         *answers.against_baseline(timed, results.baseline),
@@ -50,9 +56,13 @@ def summarize(results: Results) -> Summary:
     own_modes = {row.get("mode") for row in timed} - {None}
     if own_modes == {"tuned"} and any(row.backend != "numpy" for row in timed):
         notes.append(_TUNED)
-    notes += [*answers.how_to_settle_ties(counted), *_unranked_rivals(timed, counted)]
-    notes += [*_coverage(results), *_uncounted(rows), *_set_up(timed)]
-    problems = list(_problems(results))
+    if searched:
+        notes.append(_SEARCH)
+    else:
+        notes += [*answers.how_to_settle_ties(counted), *_unranked_rivals(timed, counted)]
+        notes += [*_several_runs(timed), *_coverage(results), *_set_up(timed)]
+    notes += _uncounted(rows)
+    problems = list(_problems(results, _kept_tries(results) if searched else rows))
     if len(problems) > _MOST_PROBLEMS:
         rest = ", ".join(line.partition(":")[0] for line in problems[_MOST_PROBLEMS - 1 :])
         problems[_MOST_PROBLEMS - 1 :] = [f"Also: {rest}. The table names the cases."]
@@ -71,6 +81,21 @@ def _answer_of_search(results: Results) -> list[Section]:
             title, first_line = "Result", heading
         sections.append(Section(title, [first_line, *lines] if first_line else lines))
     return sections
+
+
+def _kept_tries(results: Results) -> list[Row]:
+    """The plain code and the recommendation. Advice on a discarded try would help nobody."""
+    manifest = results.sources[0].manifest
+    assert manifest
+    return [r for r in results.rows if r.get("levers") == NONE or r.id == manifest.recommended]
+
+
+def _several_runs(rows: list[Row]) -> Iterator[str]:
+    if (count := len({row.run for row in rows if row.record})) > 1:
+        yield (
+            f"The cases come from {count:,} runs, which were not timed in turns. Each speed-up is "
+            "against a case of the same run."
+        )
 
 
 def _descriptions(rows: list[Row]) -> Iterator[str]:
@@ -136,7 +161,7 @@ def _set_up(rows: list[Row]) -> Iterator[str]:
     who = case_name(slowest, ("subject", "backend", "device"))
     how = "timed once"
     if slowest.compiled_beside:
-        how += f", beside {cases(slowest.compiled_beside)} being built"
+        how += ", while other cases were being built"
     yield (
         f"The speeds leave out set-up and compiling, which took up to "
         f"{format_seconds(slowest.compile_s)} ({who}; {how})."
@@ -163,9 +188,14 @@ def mixture_warnings(rows: list[Row]) -> list[str]:
     return warnings
 
 
-def _problems(results: Results) -> Iterator[str]:
-    """Worst first, with a line for each kind and one case as its example."""
+def _problems(results: Results, advised: list[Row]) -> Iterator[str]:
+    """Worst first, with a line for each kind and one case as its example.
+
+    Findings are given only for the rows in `advised`.
+    """
     axes = naming_axes(results.rows)
+    names = {case_name(row, axes) for row in advised}
+    findings = [finding for finding in results.findings if finding.case in names]
 
     def line(kind: str, count: int, case: str, sentence: str) -> str:
         return f"{kind}: {_and_others(case, count - 1)}: {sentence}"
@@ -175,7 +205,10 @@ def _problems(results: Results) -> Iterator[str]:
         if status in FAILURES and (failed := by_status.get((status,))):
             reason = str(failed[0].reason)
             reason = reason if len(reason) <= _LONGEST_REASON else f"{reason[:_LONGEST_REASON]}…"
-            yield line(status, len(failed), case_name(failed[0], axes), reason)
+            alike = sum(row.reason == failed[0].reason for row in failed)
+            if others := len(failed) - alike:
+                reason += f" (Other reasons stopped {others:,} more: see the details.)"
+            yield line(status, alike, case_name(failed[0], axes), reason)
     if lacking := [row for row in results.rows if row.verification_note]:
         yield line(
             "no CPU twin",
@@ -184,7 +217,7 @@ def _problems(results: Results) -> Iterator[str]:
             f"{lacking[0].verification_note}.",
         )
     for code, detector in DETECTORS.items():
-        if found := [finding for finding in results.findings if finding.code == code]:
+        if found := [finding for finding in findings if finding.code == code]:
             yield line(code, len(found), found[0].case, f"{found[0].sentence} {detector.next_step}")
 
 
@@ -207,6 +240,9 @@ def details(rows: list[Row]) -> list[Section]:
     compared = [row for row in rows if row.training]
     if compared:
         axes = differing(rows)
-        lines = [f"{case_name(row, axes)}: {row.training}. {row.training_note}" for row in compared]
+        lines = []
+        for (verdict, note), same in group(compared, ["training", "training_note"]).items():
+            names = "; ".join(case_name(row, axes) for row in same)
+            lines.append(f"{names}: {verdict}. {note}")
         sections.insert(0, Section("Training, compared with the baseline", lines))
     return sections

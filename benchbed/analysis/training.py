@@ -11,8 +11,10 @@ from benchbed.subjects import kind_of
 # A change in one of these is known to change the training.
 _OTHER_TRAINING = ("batch_size", "seed", "task")
 _NOT_COMPARED = (
-    "The two were not compared. Give this baseline to `benchbed run` or `benchbed verify`."
+    "It was not compared with this baseline. To compare them, give the same --baseline to "
+    "`benchbed run` or `benchbed verify`."
 )
+_NOT_SEARCHED = "It was not checked, because the search checks only its fastest tries."
 
 
 def pairs_to_compare(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[tuple[Row, Row]]:
@@ -24,13 +26,14 @@ def pairs_to_compare(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[t
             yield row, base
 
 
-def add_training(rows: list[Row], baseline: Mapping[str, Any]) -> None:
+def add_training(rows: list[Row], baseline: Mapping[str, Any], is_search: bool = False) -> None:
     for row, base in pairs_to_compare([row for row in rows if row.verified], baseline):
         stored = row.record.training if row.record else None
         if stored and stored.baseline == base.id:
             row.training, row.training_note = stored.verdict.value, stored.note
         else:
-            row.training, row.training_note = Training.UNKNOWN.value, _NOT_COMPARED
+            row.training = Training.UNKNOWN.value
+            row.training_note = _NOT_SEARCHED if is_search else _NOT_COMPARED
 
 
 def caveat(row: Row) -> str:

@@ -10,7 +10,13 @@ from benchbed.spec.errors import CaseFailed
 from benchbed.supervisor.console import emit, warn
 
 
-@with_flags("seconds", *LIMITS, built_in_axes=False)
+@with_flags(
+    "seconds",
+    *LIMITS,
+    built_in_axes=False,
+    batch_size="the code's own",
+    seconds="up to 2, or more with a larger budget",
+)
 def faster(
     sweep: SweepFile = None,
     budget: Annotated[
@@ -21,9 +27,10 @@ def faster(
     style: Annotated[str, format_option("table", "json")] = "table",
     **options: Any,
 ) -> None:
-    """Find levers that make your training faster, and show that it is unchanged.
+    """Find settings that make your training faster without changing what it learns.
 
-    It prints the lines to add to your code. --levers limits the search to those that you name.
+    It tries "levers" such as torch.compile, and prints the lines to add to your code. --levers
+    limits the search to those that you name.
 
     \b
     Example:

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -42,8 +43,13 @@ _GENERAL_PANELS = ("Arguments", "Options", "Axes", "Measuring", "Limits")
 WORKER_SETTINGS = (*DATA_SETTINGS, *LIMITS)
 
 
-def with_flags(*settings: str, built_in_axes: bool = True) -> Callable[[Command], Command]:
-    """Gives a command's `**options` a flag for every axis and for these settings."""
+def with_flags(
+    *settings: str, built_in_axes: bool = True, **defaults: str
+) -> Callable[[Command], Command]:
+    """Gives a command's `**options` a flag for every axis and for these settings.
+
+    `defaults` has the words for those defaults that differ from `run`'s.
+    """
     axes = [name for name, axis in AXES.items() if axis.general or built_in_axes]
 
     def decorate(command: Command) -> Command:
@@ -51,7 +57,10 @@ def with_flags(*settings: str, built_in_axes: bool = True) -> Callable[[Command]
         own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
         added = [
             inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(name)
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=None,
+                annotation=_flag(name, defaults.get(name)),
             )
             for name in (*axes, "levers", "set", "command", *settings)
         ]
@@ -61,7 +70,7 @@ def with_flags(*settings: str, built_in_axes: bool = True) -> Callable[[Command]
     return decorate
 
 
-def _flag(name: str) -> Any:
+def _flag(name: str, default: str | None) -> Any:
     flag, panel = name.replace("_", "-"), _panel(name)
     if name == "command":  # GroupedHelp fills it with what follows `--`
         return Annotated[str | None, typer.Option("--command", hidden=True)]
@@ -77,7 +86,7 @@ def _flag(name: str) -> Any:
             list[str] | None,
             typer.Option("--set", metavar="AXIS=A,B", help=text, rich_help_panel=panel),
         ]
-    about: dict[str, Any] = {"help": describe_option(name), "rich_help_panel": panel}
+    about: dict[str, Any] = {"help": describe_option(name, default), "rich_help_panel": panel}
     if TYPES[name].__origin__ in (bool, bool | None):
         return Annotated[bool | None, typer.Option(f"--{flag}/--no-{flag}", **about)]
     if name in AXES:
@@ -104,6 +113,7 @@ class GroupedHelp(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if any(parameter.name == "command" for parameter in self.params):
             args, command = _split_command(args)
+            _refuse_spaced_values(args)
             ctx.meta["is_own_code"] = bool(command) or any(
                 split_subject(word)[0].lower().endswith(".py") for word in args
             )
@@ -126,6 +136,20 @@ class GroupedHelp(TyperCommand):
             if records and not is_beside_the_point:
                 with formatter.section(title):
                     formatter.write_dl(records)
+
+
+def _refuse_spaced_values(words: list[str]) -> None:
+    """In `--batch-size 32 64`, the 64 would be taken for the name of a file."""
+    for at, word in enumerate(words):
+        if word.startswith("--") and word[2:].replace("-", "_") in AXES:
+            values = list(takewhile(_is_bare_value, words[at + 1 :]))
+            if len(values) > 1:
+                joined = ",".join(value.strip(",") for value in values)
+                raise BenchbedError(f"join the values with commas and no spaces: {word} {joined}")
+
+
+def _is_bare_value(word: str) -> bool:
+    return bool(re.fullmatch(r"(\d*\.\d+|\w+),?", word)) and not Path(word).exists()
 
 
 def _split_command(words: list[str]) -> tuple[list[str], list[str]]:

@@ -27,7 +27,9 @@ _STYLES = ("table", "time", "csv", "json", "markdown", "pytest-benchmark", "gith
 
 
 Out = Annotated[Path | None, typer.Option(help="The run's folder. [default: new under results/]")]
-Resume = Annotated[bool, typer.Option("--resume", help="Run what --out still lacks.")]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Continue the run in --out: measure what is missing.")
+]
 
 
 @contextmanager

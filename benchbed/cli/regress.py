@@ -48,7 +48,7 @@ def compare(
     _conclude(compare_runs(base, head, threshold, warn), style, strict)
 
 
-@with_flags("seconds", *WORKER_SETTINGS)
+@with_flags("seconds", *WORKER_SETTINGS, batch_size="512; your own code keeps its own")
 def gate(
     base: Annotated[str, typer.Option(metavar="SIDE", help="A git revision or an interpreter.")],
     sweep: SweepFile = None,
@@ -71,7 +71,7 @@ def gate(
     """Measure two sides in pairs, and fail if the head is worse.
 
     \b
-    Examples:
+    Example:
       benchbed gate --base main --threads 1 -- python train.py
       benchbed gate bench.py --base main --threads 1
     """

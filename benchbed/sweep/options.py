@@ -30,7 +30,8 @@ _DEFAULTS_IN_WORDS = {
     "seconds": "0.5; for your own code, 1,000 steps and a whole pass",
     "rounds": "3 or more, by --within; 1 with --epochs",
     "within": "3%",
-    "budget": "5.5 times the cases; for your own code, 15 times",
+    "budget": "5.5 s for each case, or 15 s for your own code",
+    "batch_size": "100,512,1024,2048; your own code keeps its own",
     "baseline": "the fastest case on the device",
     "data": "MNIST",
     **dict.fromkeys(("label", "drop", "header", "scale"), "detected from the file"),
@@ -192,7 +193,7 @@ def _by_key(options: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
     return keyed
 
 
-def describe_option(name: str) -> str:
+def describe_option(name: str, default_in_words: str | None = None) -> str:
     """An axis or a setting, with its choices and its default."""
     text = AXES[name].help if name in AXES else TYPES[name].__metadata__[-1].description
     if options := choices(TYPES[name]):
@@ -201,7 +202,7 @@ def describe_option(name: str) -> str:
         default = ",".join(map(str, AXES[name].sweep or [DEFAULTS[name]]))
     else:
         default = str(getattr(Sweep(), name)).lower()
-    return f"{text} [default: {_DEFAULTS_IN_WORDS.get(name, default)}]"
+    return f"{text} [default: {default_in_words or _DEFAULTS_IN_WORDS.get(name, default)}]"
 
 
 def _environments(tables: Any, folder: Path) -> dict[str, Environment]:

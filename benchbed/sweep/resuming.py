@@ -27,6 +27,8 @@ def sweep_for(
     """Within the block, the working directory is one from which the sweep's paths hold."""
     # A sweep file says everything anew.
     is_sweep_file = isinstance(file, str | os.PathLike) and ".py" not in Path(file).name.lower()
+    if resume and not folder.is_run:
+        warn(f"warning: there is no run in {folder.path} to resume, so a new one is started.")
     if not (resume and folder.is_run) or is_sweep_file:
         yield read_sweep(file, options)
         return
@@ -34,14 +36,15 @@ def sweep_for(
     manifest = folder.read_manifest()
     sweep = read_sweep(file, options, restore(manifest.sweep))
     paths = _paths(sweep)
-    missing = [path for path in paths if not _is_found(path, Path())]
-    gives_paths = file or options.keys() & {"command", "subject", *PATH_SETTINGS}
-    if not missing or gives_paths:
+    if not paths or file or options.keys() & {"command", "subject", *PATH_SETTINGS}:
         yield sweep
         return
 
+    # That folder comes first, since this one may hold another file of the same name.
     began_in = (folder.path.resolve() / restore_text(manifest.directory or ".")).resolve()
-    if manifest.directory and all(_is_found(path, began_in) for path in paths):
+    is_elsewhere = manifest.directory and began_in != Path.cwd().resolve()
+    missing = [path for path in paths if not _is_found(path, Path())]
+    if is_elsewhere and all(_is_found(path, began_in) for path in paths):
         warn(f"Resuming in {began_in}, where the run began.")
         given, folder.path = folder.path, folder.path.absolute()
         try:
@@ -49,6 +52,8 @@ def sweep_for(
                 yield sweep
         finally:
             folder.path = given
+    elif not missing:
+        yield sweep
     elif sweep.is_script and read_program(sweep.command or ()).form == "module":
         yield sweep  # it may be installed
     else:

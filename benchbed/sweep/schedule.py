@@ -1,5 +1,6 @@
 """Which cases get another round, with which others, and when to stop."""
 
+import math
 import random
 import statistics
 import time
@@ -15,7 +16,7 @@ from benchbed.analysis.training import pairs_to_compare
 from benchbed.spec import Case, Status
 from benchbed.spec.record import Record
 from benchbed.spec.sweep import Sweep
-from benchbed.spec.text import format_seconds, plus_minus
+from benchbed.spec.text import plus_minus
 from benchbed.stats.speedups import Interval, rounds_needed
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.groups import MOST_MEMBERS, Keep, add_rounds
@@ -235,18 +236,18 @@ class Schedule:
         widths, within = self._widths(), self._sweep.within
         if self._sweep.fixed_rounds or not widths:
             return None
-        reached = (
-            f"The speed-ups' intervals are {plus_minus(statistics.median(widths.values()))} at the "
-            f"median, and {plus_minus(max(widths.values()))} at the widest"
-        )
+        usual, widest = (plus_minus(f(widths.values())) for f in (statistics.median, max))
+        reached = f"The speed-ups' intervals are typically {usual}, and {widest} at the widest"
+        if usual == widest:
+            reached = f"Each speed-up's interval is {usual} or narrower"
         if max(widths.values()) <= within:
             return f"{reached}."
         targets = self._targets()
         more_rounds = max(targets[case] - self._rounds[case] for case in targets)
         more_s = more_rounds * sum(self._cost_s[case] for case in self._rounds)
         if more_s > _LONGEST_ADVISED_S:
-            return f"{reached}. {plus_minus(within)} for all would take hours on this machine."
+            return f"{reached}. Narrowing them to {plus_minus(within)} would take hours here."
         return (
-            f"{reached}. {plus_minus(within)} for all would take about {format_seconds(more_s)} "
-            "more: resume with that --budget."
+            f"{reached}. To narrow them to {plus_minus(within)}, add rounds with --resume "
+            f"--budget {math.ceil(more_s)}."
         )

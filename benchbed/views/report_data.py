@@ -5,6 +5,7 @@ from typing import Any
 from benchbed.analysis.coverage import limits_of, timed_steps
 from benchbed.analysis.curves import curves_of, thinned
 from benchbed.analysis.labels import (
+    causes_first,
     differing,
     group,
     heading,
@@ -44,7 +45,9 @@ _POINTS_A_CURVE, _LEAST_POINTS, _MOST_POINTS = 20_000, 16, 200
 
 def page_data(results: Results) -> dict[str, Any]:
     rows = results.rows
-    axes = [a for a in (*identity(rows), "run", "machine") if len(group(rows, [a])) > 1]
+    axes = [
+        a for a in (*causes_first(identity(rows)), "run", "machine") if len(group(rows, [a])) > 1
+    ]
     axes = list(
         dict.fromkeys([*axes, *(["batch_size"] if any(r.batch_size for r in rows) else [])])
     )
@@ -93,7 +96,9 @@ def page_data(results: Results) -> dict[str, Any]:
         "openingView": "history" if has_history and repeats >= 2 else _opening_view(results),
         "tabled": [name for name in tabled if name in shown],
         "history": [[run.run, (run.commit or str(run.run))[:8]] for run in runs if has_history],
-        "ownBaseline": ", ".join(f"{axis} {value}" for axis, value in results.baseline.items()),
+        "ownBaseline": ", ".join(
+            f"{heading(axis)} = {value}" for axis, value in results.baseline.items()
+        ),
         "palette": OTHER_COLOURS,
         "studentT": [round(t_quantile(tenths / 10, 0.025), 4) for tenths in range(10, 601)],
         "rows": described,
@@ -194,9 +199,10 @@ def _evidence(row: Row) -> list[str]:
             f"{seen.stored_values} values in {seen.tensors} tensors, "
             f"{seen.optimizer_values} optimiser values"
         )
-    if record and record.rounds:
-        lines += [
-            f"{c.name}: error {c.error:.2g}, limit {c.limit:.2g}" for c in record.rounds[0].checks
-        ]
+    for check in record.rounds[0].checks if record and record.rounds else ():
+        name = check.name.replace("opening ", "Before timing, ").replace(
+            "closing ", "After timing, "
+        )
+        lines.append(f"{name}: error {check.error:.2g}, limit {check.limit:.2g}")
     lines += [f"{figure}: {why}" for figure, why in (row.unmeasured or {}).items()]
     return list(filter(None, lines))

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from benchbed.analysis.answers.phrases import Section, named, shortened
-from benchbed.analysis.labels import alike_but_for, case_name, differing
+from benchbed.analysis.answers.phrases import MOST_LINES, Section, named, shortened
+from benchbed.analysis.labels import alike_but_for, case_name, differing, varying
 from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import beats, ranked
 from benchbed.spec.text import format_seconds, joined
@@ -11,24 +11,29 @@ from benchbed.spec.text import format_seconds, joined
 
 def best_batch_size(rows: list[Row]) -> Iterator[Section]:
     series = [one for one in alike_but_for(rows, "batch_size") if len(one) > 1]
-    if not series:
-        return
-    compared = [row for one in series for row in one]
-    if any(row.accuracy is not None or row.time_to_target_s for row in compared):
-        lines = _lines(series, _soonest)
+    scored = [
+        one for one in series if any(r.accuracy is not None or r.time_to_target_s for r in one)
+    ]
+    timed = [one for one in series if one not in scored]
+    lines = []
+    if scored:
+        lines += _lines(scored, _soonest, rows)
         lines.append("These reach the target accuracy soonest (no intervals).")
-    else:
-        lines = _lines(series, _fastest)
-        if any(len(_unbeaten_sizes(one)) > 1 for one in series):
+    if timed:
+        lines += _lines(timed, _fastest, rows)
+        if any(len(_unbeaten_sizes(one)) > 1 for one in timed):
             lines.append("Where several sizes are named, they are tied within the noise.")
-    yield Section("Best batch size", lines)
+    if lines:
+        yield Section("Best batch size", lines)
 
 
-def _lines(series: list[list[Row]], describe: Callable[[list[Row]], str]) -> list[str]:
+def _lines(
+    series: list[list[Row]], describe: Callable[[list[Row]], str], rows: list[Row]
+) -> list[str]:
     """A line for each kind of work, which names each backend's size."""
     by_first_row = {id(one[0]): one for one in series}
     firsts = [one[0] for one in series]
-    axes = differing(firsts, "backend", "batch_size")
+    axes = differing(firsts, "backend", "batch_size") or varying(rows, ["run"])
     has_several_backends = len({row.backend for row in firsts}) > 1
     lines = []
     for alike in alike_but_for(firsts, "backend", "batch_size"):
@@ -37,7 +42,7 @@ def _lines(series: list[list[Row]], describe: Callable[[list[Row]], str]) -> lis
             sizes = describe(by_first_row[id(row)])
             clauses.append(f"{row.backend} {sizes}" if has_several_backends else sizes)
         lines.append(named(case_name(alike[0], axes), "; ".join(clauses)))
-    return shortened(lines)
+    return shortened(lines, 3 if varying(rows, ["run"]) else MOST_LINES)
 
 
 def _unbeaten_sizes(series: list[Row]) -> list[int]:

@@ -24,7 +24,7 @@ def checks(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[Section]:
         else:
             who = {1: "The case", 2: "Both cases"}.get(count, f"All {cases(count)}")
         lines.append(f"{who} {outcome}.")
-    if not baseline:
+    if not (baseline or any(row.training for row in rows)):
         lines += _suggest_baseline([row for row in rows if row.verified])
     yield Section("Checks", lines)
 

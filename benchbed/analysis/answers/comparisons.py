@@ -24,6 +24,7 @@ Pair = tuple[Row, Row]  # a case, and the one that it is compared with
 
 _ANSWERED_ANYWAY = ("", "mode=eager", "device=cpu", "weights=dense")
 _MOST_CROSSOVERS = 8
+_MOST_RATIOS = 6
 
 
 def comparisons(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[Section]:
@@ -37,7 +38,7 @@ def comparisons(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[Sectio
 
     if pairs := _comparable(payback.compiled_and_eager(rows)):
         lines = _verdicts(pairs, "eager", "mode")
-        yield Section("Compiling", lines + _payback(pairs, "compile_payback_steps"))
+        yield Section("Modes", lines + _payback(pairs, "compile_payback_steps"))
 
     name = baseline_name(baseline)
     if name not in _ANSWERED_ANYWAY:
@@ -92,7 +93,7 @@ def _verdicts(pairs: list[Pair], rival: str, *also_named: str) -> list[str]:
     lines = []
     for verdict in ("Faster than", "Tied with", "Slower than"):
         if entries := [entry for _, entry in sorted(by_verdict[verdict], reverse=True)]:
-            lines.append(f"{verdict} {rival}: {joined(entries)}.")
+            lines.append(f"{verdict} {rival}: {joined(entries, _MOST_RATIOS)}.")
     if lines and any(len(one) > 1 for one in series):
         lines.append("Each ratio is the mean over the batch sizes.")
     return shortened(mixed, 3) + lines
@@ -102,8 +103,8 @@ def _payback(pairs: list[Pair], column: str) -> list[str]:
     steps = sorted(value for row, _ in pairs if (value := row.get(column)) is not None)
     if not any(steps):
         return []
-    span = " to ".join(dict.fromkeys([format_count(steps[0]), format_count(steps[-1])]))
-    return [f"Where it is faster, the set-up pays after about {span} steps (no interval)."]
+    when = f"about {format_count(steps[-1])} steps{' at the latest' if steps[1:] else ''}"
+    return [f"Where it is faster, the set-up pays after {when} (no interval)."]
 
 
 def _sparse_weights(pairs: list[Pair]) -> list[str]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from benchbed.analysis.answers.phrases import Section
-from benchbed.analysis.labels import alike_but_for, case_name, differing
+from benchbed.analysis.answers.phrases import Section, named
+from benchbed.analysis.labels import alike_but_for, case_name, differing, group, varying
 from benchbed.analysis.row import Row
 from benchbed.spec.text import format_bytes, joined
 
@@ -11,7 +11,16 @@ _SMALL_GC_SHARE = 0.01
 
 
 def allocations(rows: list[Row]) -> Iterator[Section]:
-    lines = [*_most_allocated(rows), *_garbage_collection(rows)]
+    # A backend may allocate the most with sparse weights, and the least with dense ones.
+    parts = list(group(rows, ["weights"]).values())
+    if len(parts) > 1 and all(varying(part, ["backend"]) for part in parts):
+        lines = []
+        for part in parts:
+            if sentences := " ".join(_most_allocated(part)):
+                lines.append(named(case_name(part[0], ["weights"]), sentences))
+    else:
+        lines = list(_most_allocated(rows))
+    lines += _garbage_collection(rows)
     if lines:
         yield Section("Allocations", lines)
 

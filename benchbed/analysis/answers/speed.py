@@ -27,7 +27,8 @@ def fastest(rows: list[Row]) -> Iterator[Section]:
     with_rivals = [rivals for rivals in contests if len(_best_of_each_backend(rivals)) > 1]
     alone = [rivals[0] for rivals in contests if rivals not in with_rivals]
 
-    shown = with_rivals[:_MOST_CONTESTS]
+    # The fastest are kept, and shown in the order of the table.
+    shown = sorted(with_rivals[:_MOST_CONTESTS], key=lambda rivals: min(map(rows.index, rivals)))
     names = [case_name(rivals[0], axes) for rivals in shown]
     are_titles = all(len(name) <= _LONGEST_TITLE for name in names)
     sections = [] if are_titles else [Section("Fastest", [])]

@@ -12,7 +12,7 @@ from benchbed.spec.levers import Lever
 if TYPE_CHECKING:
     from benchbed.backends.torch.site import TorchSite
 
-_NEEDS_GPU = "it needs a GPU"
+_NEEDS_GPU = "for a GPU only"
 _NO_MODEL = "the step calls no nn.Module"
 
 
@@ -79,10 +79,10 @@ PINNED_MEMORY = _loader_lever(
 def _threads_lever(name: str, count: Callable[["TorchSite"], int], argument: str) -> Lever:
     def why_not(site: "TorchSite") -> str | None:
         if site.on_gpu:
-            return "it is for the CPU"
+            return "for the CPU only"
         if site.has_fixed_threads:
             return "--threads is given"
-        return "that is one thread" if name != "one-thread" and count(site) == 1 else None
+        return "the same as one-thread here" if name != "one-thread" and count(site) == 1 else None
 
     return Lever(
         name=name,

@@ -89,7 +89,7 @@ def _agreement(inquiry: Inquiry, has_tensors: bool) -> list[str]:
     sentences = [f"The {what} agree in {inquiry.first_steps()}"]
     if last > inquiry.candidate.steps[-1].number:
         curve = "loss curves" if inquiry.compares_losses else "sizes of the updates"
-        sentences.append(f"the {curve} up to step {last:,}")
+        sentences.append(f"the {curve} agree up to step {last:,}")
     if not inquiry.tensors_are_sharp:
         inquiry.remarks.append("This model magnifies rounding, so only a large fault would show.")
     return [f"{', and '.join(sentences)}."]

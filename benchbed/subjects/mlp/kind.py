@@ -103,7 +103,8 @@ class MlpKind(Kind):
     def describe(self, axes: Mapping[str, Any], has_own_data: bool) -> str:
         data = "your data" if has_own_data else _DATA_NAMES[axes["workload"]]
         doing = "predicting" if axes["task"] == "infer" else "training"
-        return f"an MLP (hidden {axes['hidden'][:24]}) {doing} on {data}"
+        model = f"an MLP (hidden {axes['hidden'][:24]})"
+        return f"{'a linear model' if axes['hidden'] == 'none' else model} {doing} on {data}"
 
 
 def _grids(sweep: Sweep, inputs: Inputs, defaults: Axes) -> Iterator[Axes]:

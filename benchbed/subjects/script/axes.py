@@ -1,5 +1,6 @@
 """The axes of a script: those that its command takes, and those that benchbed sets around it."""
 
+import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -67,6 +68,9 @@ def given_axes(sweep: Sweep, script: Declaration, has_siblings: bool) -> Axes:
             raise BenchbedError(f"{script.name}: {name} has no values")
         is_one_seed = name == "seed" and len(values) == 1
         if not (name in script.parameters or name in _SET_FROM_OUTSIDE or is_one_seed):
+            unfilled = [one for one in script.parameters if one not in axes]
+            if alike := difflib.get_close_matches(name, unfilled, 1):
+                raise BenchbedError(f"the command has {{{alike[0]}}}: write it as {{{name}}}")
             raise BenchbedError(
                 f"the command has no {{{name}}}, so {script.name} would do the same for every "
                 f"value of {name}. Put the placeholder where the script takes that value, as in "

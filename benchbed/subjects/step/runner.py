@@ -1,6 +1,7 @@
 """A user's step, built for one case and taken in blocks."""
 
 import copy
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from numbers import Real
@@ -27,6 +28,24 @@ def seed_everything(toolkit: Toolkit, seed: int) -> None:
         keras.utils.set_random_seed(seed)
 
 
+def _require_function(step: Step) -> None:
+    kind, form = type(step.run).__name__, "benchbed.Step(step, model)"
+    if not callable(step.run):
+        reason = f"Step was given a {kind} to run. Give it the function itself, uncalled: {form}"
+        raise CaseFailed(Status.CRASHED, reason)
+    is_model = hasattr(step.run, "parameters") or hasattr(step.run, "trainable_variables")
+    if is_model and inspect.isfunction(step.weights):
+        # A module may itself be a step, if it can be called as a step would be.
+        called_bare = (
+            getattr(step.run, "forward", step.run) if step.batches is None else step.weights
+        )
+        try:
+            inspect.signature(called_bare).bind()
+        except TypeError:
+            reason = f"Step was given the model ({kind}) first. The function comes first: {form}"
+            raise CaseFailed(Status.CRASHED, reason) from None
+
+
 class Runner(Stepper):
     def __init__(self, function: Callable, case: Case, toolkit: Toolkit) -> None:
         self.case, self.toolkit = case, toolkit
@@ -36,6 +55,7 @@ class Runner(Stepper):
         if not isinstance(step, Step):
             kind = type(step).__name__
             raise CaseFailed(Status.CRASHED, f"{case.subject} returns {kind}, not a benchbed.Step")
+        _require_function(step)
         self.step, self.trains = step, step.trains
         self.block_losses: list[Any] = []  # while a block is being taken
         self._loss_type: type | None = None

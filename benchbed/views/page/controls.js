@@ -17,12 +17,13 @@ const valuesOf = axis => data.axes[axis].values.filter(value => value !== null);
 const varying = Object.keys(data.axes).filter(axis => valuesOf(axis).length > 1);
 const baselines = new Map(varying.filter(axis => axis !== "machine").flatMap(
   axis => valuesOf(axis).map(value => [`${axis}=${value}`, [axis, value]])));
+const baselineTitle = ([axis, value]) => `${data.axes[axis].title} = ${value}`;
 
 const offeredViews = [...new Set([openingView, ...views])].filter(Boolean);
 addSelect("view", "Plot", offeredViews.map(view => [view.key, view.title])).hidden = !views.length;
 addSelect("baseline", "Baseline", [
   ["", data.ownBaseline || "the fastest on its device"],
-  ...[...baselines].map(([key, [axis, value]]) => [key, `${data.axes[axis].title} = ${value}`]),
+  ...[...baselines].map(([key, choice]) => [key, baselineTitle(choice)]).filter(([, title]) => title !== data.ownBaseline),
 ], {view: "speedup"}).hidden = !data.metrics.speedup || !baselines.size;
 for (const axis of varying)
   addSelect(`axis-${axis}`, data.axes[axis].title, [["", "all"], ...valuesOf(axis).map(value => [value, value])]);

@@ -29,6 +29,9 @@ const phrases = Object.fromEntries(Object.entries(data.axes).map(
   ([name, axis]) => [name, new Map(axis.values.map((value, at) => [value, axis.phrases[at]]))]));
 const nameOf = (row, axes) => axes.map(axis => phrases[axis].get(row.axes[axis])).filter(Boolean).join(" ");
 
+// A verdict on training holds against the run's baseline, whichever one the reader picks.
+const trainingTitle = data.ownBaseline ? `training, against ${data.ownBaseline}` : "training";
+
 const failed = row => !["ok", "imported", "unsupported"].includes(row.status);
 
 // These formats are those of spec/text.py. A test holds the two together.

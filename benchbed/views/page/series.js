@@ -8,9 +8,12 @@ const MARKERS = ["circle", "rect", "triangle", "rectRot", "crossRot", "star", "c
 
 const isNumeric = axis => data.axes[axis].values.every(value => value === null || typeof value === "number");
 
-// The first numeric axis that varies runs along x.
+// The first numeric axis that varies runs along x. One that only follows from others, as the thread
+// count can from a lever, would give no line a second point.
 function axisAlong(rows, preferred) {
-  return [preferred, "batch_size", "density", ...Object.keys(data.axes)].find(
+  const names = Object.keys(data.axes);
+  const variesAlone = axis => groupBy(rows, names.filter(name => name !== axis)).length < rows.length;
+  return [preferred, "batch_size", "density", ...names.filter(variesAlone)].find(
     axis => axis in data.axes && axis !== "seed" && isNumeric(axis)
       && groupBy(rows, [axis]).length > 1 && rows.every(row => row.axes[axis] > 0));
 }

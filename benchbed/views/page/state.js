@@ -8,12 +8,16 @@ function choose(changes, {isTyping = false} = {}) {
     state.delete(key);
     for (const one of [value].flat().filter(Boolean)) state.append(key, one);
   }
+  remember(null, isTyping ? "replaceState" : "pushState");
+  redraw();
+}
+
+function remember(entry, method = "pushState") {
   try {
-    history[isTyping ? "replaceState" : "pushState"](null, "", `#${state}`);
+    history[method](entry, "", `#${state}`);
   } catch {
     // A sandboxed frame has no URL of its own. The choice still holds until the page is closed.
   }
-  redraw();
 }
 
 addEventListener("hashchange", () => {

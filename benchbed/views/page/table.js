@@ -9,7 +9,7 @@ const figureColumn = metric => ({
 });
 const remarks = row => [row.status, ...row.isRecommended ? ["recommended"] : [], ...row.findings];
 const figureColumns = data.tabled.map(figureColumn);
-const trainingColumns = data.rows.some(row => row.training) ? [wordColumn("training", row => row.training ?? "")] : [];
+const trainingColumns = data.rows.some(row => row.training) ? [wordColumn(trainingTitle, row => row.training ?? "")] : [];
 const columns = [
   wordColumn("case", row => row.name), ...figureColumns.slice(0, 3), ...trainingColumns,
   wordColumn("status", row => remarks(row).join(", ")), ...figureColumns.slice(3),
@@ -65,4 +65,9 @@ function showEvidence(row) {
   Object.assign(dialog.querySelector("pre"), {textContent: row.log, hidden: !row.log});
   dialog.showModal();
   dialog.scrollTop = 0;
+  remember({details: true});
 }
+
+// Open details have an entry of their own in the history, so that Back closes them.
+addEventListener("popstate", () => byId("evidence").close());
+byId("evidence").onclose = () => history.state?.details && history.back();

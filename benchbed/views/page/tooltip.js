@@ -32,7 +32,7 @@ function describePoint({view, measure}, {row, x, value, phase}) {
   if (view.x) lines.push(`${view.x.title}: ${formats[view.x.unit](x)}`, `${measure.title}: ${formats[measure.unit](value)}`);
   for (const metric of view.x ? [] : new Set([measure.metric, "samples_per_s", "speedup", "step_s"]))
     if (row.figures[metric] !== undefined) lines.push(`${data.metrics[metric].title}: ${figureText(row, metric)}`);
-  if (row.training) lines.push(`training: ${row.training}`);
+  if (row.training) lines.push(`${trainingTitle}: ${row.training}`);
   return [...lines, ...row.findings].join("\n");
 }
 
@@ -46,11 +46,16 @@ function showTooltip(chart, panel, points) {
   box.style.top = `${corner.top + scrollY + top + 12}px`;
 }
 
-// Left and right go through every point in turn. Up and down go to the start of another series.
+// Left and right go through every point in turn. Up and down go to the nearest point of another series.
 function followPointer(chart, panel) {
   const points = pointsOf(panel), canvas = chart.canvas;
-  const starts = panel.datasets.map(dataset => points.indexOf(dataset.data[0])).filter(place => place >= 0);
+  const series = panel.datasets.map(dataset => dataset.data).filter(line => points.includes(line[0]));
   let current = 0;
+  function inSeries(offset) {
+    const point = points[current], distance = other => Math.abs(placeOf(chart, other).left - placeOf(chart, point).left);
+    const line = series[series.findIndex(line => line.includes(point)) + offset];
+    return line ? points.indexOf(line.reduce((a, b) => distance(b) < distance(a) ? b : a)) : current;
+  }
   const showCurrent = () => showTooltip(chart, panel, points.slice(current, current + 1));
 
   canvas.onmousemove = event => {
@@ -66,8 +71,8 @@ function followPointer(chart, panel) {
     const moves = {
       ArrowRight: Math.min(current + 1, points.length - 1),
       ArrowLeft: Math.max(current - 1, 0),
-      ArrowDown: starts.find(start => start > current) ?? current,
-      ArrowUp: starts.findLast(start => start < current) ?? current,
+      ArrowDown: inSeries(1),
+      ArrowUp: inSeries(-1),
     };
     if (event.key in moves) {
       current = moves[event.key];

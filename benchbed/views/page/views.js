@@ -16,7 +16,7 @@ const STEP = {title: "step", unit: "whole"};
 const THINNED = "A long curve is thinned, and keeps its highest and lowest points.";
 const curveViews = [
   {
-    key: "memory", title: "memory over the run", x: STEP, note: `It is from each case's first round. ${THINNED}`,
+    key: "memory", title: "memory over the run", x: STEP, note: `Each line is one process: the case's first round. ${THINNED}`,
     measures: [curve("host", "host memory (RSS)", "bytes", {zoom: true}), curve("device", "device memory in use", "bytes")],
   },
   {
