@@ -1,9 +1,9 @@
 """Does `faster` say "nothing helped" of a script that is already at its best?
 
-    python benchmarks/calibrate_faster.py [--searches 10] [--budget 300]
+    python benchmarks/calibrate_faster.py [--searches 10] [--budget 300] [--bfloat16]
 
 The script spends its time in large matrix products, with a fused optimiser and a loader that costs
-next to nothing. On a CPU with fast bfloat16 it is not at its best, and that lever is a true gain.
+next to nothing. On a CPU with fast bfloat16 it is at its best only with --bfloat16.
 """
 
 import argparse
@@ -25,7 +25,9 @@ loader = torch.utils.data.DataLoader(inputs, batch_size=None)
 while True:
     for batch in loader:
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(batch), batch[:, :10].argmax(1)).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled={bfloat16}):
+            loss = nn.functional.cross_entropy(model(batch), batch[:, :10].argmax(1))
+        loss.backward()
         optimizer.step()
 """
 
@@ -33,10 +35,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--searches", type=int, default=10)
     parser.add_argument("--budget", type=float, default=300)
+    parser.add_argument("--bfloat16", action="store_true", help="the script uses autocast")
     given = parser.parse_args()
     answers = []
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        Path("train.py").write_text(SCRIPT)
+        Path("train.py").write_text(SCRIPT.format(bfloat16=given.bfloat16))
         for _ in range(given.searches):
             with contextlib.redirect_stdout(io.StringIO()):
                 tried = benchbed.faster(benchbed.script("python train.py"), budget=given.budget)

@@ -249,4 +249,5 @@ def test_the_tutorial_runs_from_start_to_end():
     Path("train.py").write_text(blocks(tutorial, "python")[0])
     output = shell("".join(blocks(tutorial, "sh")))
     assert re.search(r"time +slower", output)
+    assert "of which one operator" in output and "could not be profiled" not in output
     assert not Path("model.pt").exists()

@@ -203,3 +203,23 @@ def work():
     assert named in done.stdout, done.stdout
     assert named in (tmp_path / "summary.md").read_text()
     assert "::error file=package.py,line=5,title=benchbed::train numpy" in done.stderr
+
+
+def test_a_peak_that_only_periodic_work_reaches_is_traced_to_that_work(monkeypatch):
+    begin(monkeypatch)
+    write_model("package.py", FAST)
+    commit_all()
+    Path("package.py").write_text("""import itertools, time, numpy as np
+numbers = itertools.count(1)
+
+def save():
+    np.ones(2**23), time.sleep(0.01)
+
+def work():
+    time.sleep(0.0005)
+    if next(numbers) % 100 == 0:
+        save()
+""")
+    done = gate(seconds=0.2, metrics="memory")
+    (explanation,) = json.loads(done.stdout)["explanations"]
+    assert [(one["function"], one["period"]) for one in explanation["causes"]] == [("save", 100)]

@@ -26,9 +26,10 @@ from benchbed.supervisor.member import Member, new_record
 
 _SAMPLED_S, _LEAST_SAMPLED_S = 9.0, 0.5  # on the slower side
 _BLOCKS = 8
+_LEAST_SLOWDOWN = 0.01
 _TRACED_STEPS, _TRACED_S = 16, 0.5
 _TRACES = 2  # of each side, which share those steps
-_STEPS_KEPT = 20  # of a script that ends early, for the trace
+_STEPS_KEPT = 22  # of a script that ends early, for the trace
 _LEAST_MORE_BYTES = 64 * 2**10
 _LONGEST_NAME = 80
 _TITLES = {
@@ -114,14 +115,26 @@ class _Profiles:
         return trees.changed_lines([old / one for one in earlier], new / name)
 
     def add_causes(self, found: Explanation, worse: dict[str, Judgement]) -> None:
-        if worse.keys() & {"time", "gc", "latency", "p99"}:
+        is_slower = bool(worse.keys() & {"time", "gc", "latency", "p99"})
+        if is_slower:
             self._add_time_causes(found)
         if worse.keys() & {"bytes", "memory", "growth"}:
             self._add_memory_causes(found, worse)
+        if not (found.causes or is_slower):
+            self._add_periodic_causes(found)
+
+    def _add_periodic_causes(self, found: Explanation) -> None:
+        """New work that comes now and then can raise a peak, and miss the short memory profile."""
+        step_s = record_row(self._pairs.records[1]).step_s or 0
+        samples = list(zip(self._trees, self._sample(step_s), strict=True))
+        timed = causes.time_causes(samples, _LEAST_SLOWDOWN * step_s, self._changed_lines)
+        found.causes += [cause for cause in timed if cause.each_time_s and cause.is_changed]
+        if found.causes:
+            found.remarks.append("No usual step takes more memory, so this new work may be why.")
 
     def _add_time_causes(self, found: Explanation) -> None:
         old_s, new_s = (record_row(record).step_s or 0 for record in self._pairs.records)
-        slowdown_s = max(new_s - old_s, 0.01 * old_s)
+        slowdown_s = max(new_s - old_s, _LEAST_SLOWDOWN * old_s)
         samples = list(zip(self._trees, self._sample(max(old_s, new_s)), strict=True))
         found.causes += causes.time_causes(samples, slowdown_s, self._changed_lines)
         if found.causes:
@@ -165,6 +178,9 @@ class _Profiles:
         steps = min(_TRACED_STEPS // _TRACES, self._workers[1].block_steps(_TRACED_S / _TRACES))
         worker.resume()
         worker.profile(str(path), steps)
+        # A script is paused inside the optimiser's step. torch crashes if a range that one
+        # profiler has opened is closed under the next, so this step closes it in between.
+        worker.run(1)
         worker.pause()
         return summarize_trace(path, steps)[0]
 
