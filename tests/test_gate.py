@@ -80,7 +80,8 @@ def test_a_broken_head_is_a_regression_and_a_broken_base_is_nothing_to_compare(c
     Path("ours.py").unlink()
     assert cli("gate", base=good, **case).returncode == 1
     assert cli("gate", base=bad, head=good, **case).returncode == 2
-    assert cli("gate", base="no-such-branch", **case).returncode == 2
+    done = cli("gate", base="no-such-branch", **case)
+    assert done.returncode == 2 and "Its branches are: " in done.stderr
 
 
 def test_a_side_can_be_a_script_that_starts_an_interpreter(case):

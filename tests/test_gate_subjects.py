@@ -93,6 +93,7 @@ def test_an_absolute_path_in_a_command_leads_to_each_sides_file_and_a_new_batch_
     (verdict,) = json.loads(done.stdout)["verdicts"]
     sizes = "a step has 8 samples on the base and 16 on the head"
     assert sizes in verdict["note"] and sizes in verdict["training_note"]
+    assert "slower for each sample" in json.loads(done.stdout)["explanations"][0]["headline"]
     assert "reads files that have changed: settings.json" in done.stdout
     assert re.fullmatch(r"Failed: train.py .*\(time: slower\)\.", done.stderr.splitlines()[-1])
 

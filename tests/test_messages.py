@@ -182,7 +182,7 @@ def test_a_step_that_is_swapped_or_called_gets_its_own_reason_in_the_summary(cap
     swapped, called = benchbed.run(file, **QUICK).reason
     assert "was given the model (Linear) first" in swapped
     assert "was given a float to run" in called
-    assert "Other reasons stopped 1 more" in capsys.readouterr().out
+    assert f"mistake=swapped: {swapped}. The table has 1 more" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -198,3 +198,15 @@ def test_a_slip_on_the_command_line(words, advice):
     Path("train.py").write_text("import argparse; argparse.ArgumentParser().parse_args()")
     done = cli("run", *words.split())
     assert done.returncode and advice in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("command", ["faster", "profile", "verify"])
+def test_every_command_quotes_a_script_that_refuses_its_arguments(command):
+    Path("train.py").write_text("import argparse; argparse.ArgumentParser().parse_args()")
+    done = cli(command, "--backend=numpy", "--", "python", "train.py", "--budget=9")
+    assert "unrecognized arguments: --budget=9. If those" in done.stdout + done.stderr
+
+
+def test_a_page_is_not_read_as_results():
+    Path("report.html").write_text("<script>1.5 seconds</script>")
+    assert cli("show", "report.html").stderr.startswith("error: report.html is a page")

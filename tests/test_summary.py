@@ -56,7 +56,7 @@ def test_problems_come_worst_first_and_are_merged():
     lines = summary_of(records).notes
     kinds = [line.partition(":")[0] for line in lines]
     assert kinds.index("wrong-result") < kinds.index("crashed") < kinds.index("gc-heavy")
-    assert "and 2 more: " in lines[kinds.index("gc-heavy")]
+    assert "The table has 2 more of this kind." in lines[kinds.index("gc-heavy")]
 
 
 def test_it_says_what_was_trained_and_what_tuned_is():
@@ -314,3 +314,9 @@ def test_allocations_are_ranked_for_each_kind_of_weights():
             records[-1].rounds[0].usage.allocations = Allocations(steps=1, count=1, bytes=size)
     text = answers_of(records)["Allocations"]
     assert "dense: numpy allocates the most" in text and "sparse: jax allocates the most" in text
+
+
+def test_a_script_with_short_steps_is_told_of_the_hooks_overhead():
+    for name, seconds, is_told in (("short", 0.002, True), ("long", 0.02, False)):
+        run = store(name, [timed(seconds, subject="train.py", is_script=True)])
+        assert any("hooks add" in note for note in summarize(results_of(run)).notes) == is_told

@@ -149,7 +149,7 @@ def port(variant):
 def test_a_run_stores_its_verdicts_and_never_crowns_other_training_in_silence():
     options = FLAGS | {"set": "variant=plain,copy,faster rate", "out": "run"}
     done = cli("run", f"{FILE}:numpy_port", baseline="variant=plain", **options)
-    assert "1 case trained like the baseline." in done.stdout
+    assert "1 case passed the usual checks, and also trained like the baseline." in done.stdout
     assert "2 cases ran on the CPU" in done.stdout
     summary = done.stdout.partition("\n\n")[0]
     for clause in re.split(r"[;\n]", summary):

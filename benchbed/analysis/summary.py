@@ -6,7 +6,7 @@ from typing import NamedTuple
 from benchbed.analysis import answers, coverage
 from benchbed.analysis.answers import Section
 from benchbed.analysis.answers.phrases import cases
-from benchbed.analysis.findings import DETECTORS
+from benchbed.analysis.findings import DETECTORS, Finding
 from benchbed.analysis.labels import case_name, differing, group, naming_axes
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
@@ -18,6 +18,7 @@ from benchbed.subjects import kind_of
 
 _MOST_PROBLEMS, _MOST_DETAILS, _LONGEST_REASON = 8, 8, 160
 _LONG_SET_UP_S = 3
+_SHORT_SCRIPT_STEP_S = 0.005
 _TUNED = (
     "Each framework ran in mode tuned: at its best, with a hand-written backward pass, CUDA graphs "
     "or one XLA loop. To see everyday code beside it, add --mode eager,tuned."
@@ -61,8 +62,8 @@ def summarize(results: Results) -> Summary:
     else:
         notes += [*answers.how_to_settle_ties(counted), *_unranked_rivals(timed, counted)]
         notes += [*_several_runs(timed), *_coverage(results), *_set_up(timed)]
-    notes += _uncounted(rows)
-    problems = list(_problems(results, _kept_tries(results) if searched else rows))
+    notes += [*_uncounted(rows), *_hook_overhead(timed)]
+    problems = list(_problems(results, _search_findings(results) if searched else results.findings))
     if len(problems) > _MOST_PROBLEMS:
         rest = ", ".join(line.partition(":")[0] for line in problems[_MOST_PROBLEMS - 1 :])
         problems[_MOST_PROBLEMS - 1 :] = [f"Also: {rest}. The table names the cases."]
@@ -83,11 +84,13 @@ def _answer_of_search(results: Results) -> list[Section]:
     return sections
 
 
-def _kept_tries(results: Results) -> list[Row]:
-    """The plain code and the recommendation. Advice on a discarded try would help nobody."""
-    manifest = results.sources[0].manifest
+def _search_findings(results: Results) -> list[Finding]:
+    """Those of the plain code and the recommendation, without advice that the search has tried."""
+    manifest, axes = results.sources[0].manifest, naming_axes(results.rows)
     assert manifest
-    return [r for r in results.rows if r.get("levers") == NONE or r.id == manifest.recommended]
+    kept = [r for r in results.rows if r.get("levers") == NONE or r.id == manifest.recommended]
+    names = {case_name(row, axes) for row in kept}
+    return [one for one in results.findings if one.case in names and one.code != "input-bound"]
 
 
 def _several_runs(rows: list[Row]) -> Iterator[str]:
@@ -134,6 +137,15 @@ def _uncounted(rows: list[Row]) -> Iterator[str]:
     example = f" In {name}," if len(uncounted) > 1 else " Here"
     shown = "so only the time a step is shown"
     yield f"The samples could not be counted{which}, {shown}.{example} {why}."
+
+
+def _hook_overhead(rows: list[Row]) -> Iterator[str]:
+    steps = [row.step_s for row in rows if row.step_s and row.record and row.record.case.is_script]
+    if steps and min(steps) < _SHORT_SCRIPT_STEP_S:
+        yield (
+            f"A step takes as little as {format_seconds(min(steps))}, and benchbed's hooks add "
+            "roughly 0.1 ms to it. So the script runs a little faster by itself."
+        )
 
 
 def _unranked_rivals(timed: list[Row], counted: list[Row]) -> Iterator[str]:
@@ -188,27 +200,20 @@ def mixture_warnings(rows: list[Row]) -> list[str]:
     return warnings
 
 
-def _problems(results: Results, advised: list[Row]) -> Iterator[str]:
-    """Worst first, with a line for each kind and one case as its example.
-
-    Findings are given only for the rows in `advised`.
-    """
+def _problems(results: Results, findings: list[Finding]) -> Iterator[str]:
+    """Worst first, with a line for each kind and one case as its example."""
     axes = naming_axes(results.rows)
-    names = {case_name(row, axes) for row in advised}
-    findings = [finding for finding in results.findings if finding.case in names]
 
     def line(kind: str, count: int, case: str, sentence: str) -> str:
-        return f"{kind}: {_and_others(case, count - 1)}: {sentence}"
+        others = f" The table has {count - 1:,} more of this kind." if count > 1 else ""
+        return f"{kind}: {case}: {sentence.rstrip('.') + '.' if others else sentence}{others}"
 
     by_status = group(results.rows, ["status"])
     for status in Status:
         if status in FAILURES and (failed := by_status.get((status,))):
             reason = str(failed[0].reason)
             reason = reason if len(reason) <= _LONGEST_REASON else f"{reason[:_LONGEST_REASON]}…"
-            alike = sum(row.reason == failed[0].reason for row in failed)
-            if others := len(failed) - alike:
-                reason += f" (Other reasons stopped {others:,} more: see the details.)"
-            yield line(status, alike, case_name(failed[0], axes), reason)
+            yield line(status, len(failed), case_name(failed[0], axes), reason)
     if lacking := [row for row in results.rows if row.verification_note]:
         yield line(
             "no CPU twin",

@@ -64,6 +64,9 @@ def explain(sides: Sequence[Side], pairs: Pairs, judgements: list[Judgement]) ->
         found.remarks.append(f"The libraries differ: {', '.join(differences)}.")
     if worse.keys() <= {"accuracy"}:
         return found if found.remarks else None
+    if pairs.changed_step_size:
+        found.remarks.append("The sides were not profiled, since their steps hold different work.")
+        return found
     if sides[0].host.is_exclusive(pairs.case):
         found.remarks.append("The sides were not profiled, because the GPU admits one process.")
         return found
@@ -85,6 +88,10 @@ def _headline(pairs: Pairs, worse: dict[str, Judgement]) -> str:
         return f"{pairs.case}: worse in {' and '.join(worse)}"
     old, new = (format_seconds(record_row(record).step_s or 0) for record in pairs.records)
     interval = f"{timing.low:.0%} to {timing.high:.0%}"
+    if sizes := pairs.changed_step_size:
+        return (
+            f"{pairs.case}: {timing.change:.0%} slower for each sample ({interval}), where {sizes}"
+        )
     return f"{pairs.case}: {timing.change:.0%} slower ({interval}), {old} → {new} a step"
 
 

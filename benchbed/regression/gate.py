@@ -203,7 +203,15 @@ def _judge(pairs: Pairs, rule: Rule, asked: list[str] | None) -> list[Judgement]
         for m in required
     }
     judgements = rule.paired(name, pairs.readings, reasons)
-    return [_with_timed_steps(one, pairs) if one.metric == "time" else one for one in judgements]
+    return [_with_note(one, pairs) for one in judgements]
+
+
+def _with_note(judgement: Judgement, pairs: Pairs) -> Judgement:
+    if judgement.metric == "time":
+        return _with_timed_steps(judgement, pairs)
+    if judgement.metric in ("bytes", "gc", "growth") and pairs.changed_step_size:
+        return judgement._replace(note=judgement.note or "per step, not per sample")
+    return judgement
 
 
 def _with_timed_steps(judgement: Judgement, pairs: Pairs) -> Judgement:

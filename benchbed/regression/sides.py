@@ -96,8 +96,12 @@ class Side:
             )
 
     def _how_to_fetch(self, given: str) -> str:
-        if not self._top or git("rev-parse", "--is-shallow-repository") != "true":
+        if not self._top:
             return ""
+        if git("rev-parse", "--is-shallow-repository") != "true":
+            names = git("branch", "--sort=-committerdate", "--format=%(refname:short)").split("\n")
+            names.sort(key=lambda name: name not in ("main", "master"))
+            return f". Its branches are: {listed(names)}" if any(names) else ""
         if "~" in given or "^" in given:
             return ". This clone is shallow: fetch its history with `git fetch --unshallow`"
         name = shlex.quote(given.removeprefix("origin/"))

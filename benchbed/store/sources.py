@@ -78,6 +78,8 @@ def _natural(path: Path) -> str:
 
 def _read_one(path: Path, warn: Warn) -> Source:
     if path.is_file():
+        if path.suffix.lower() in (".html", ".htm"):
+            raise BenchbedError(f"{path} is a page, for a browser. Give the folder of its run.")
         is_json = path.suffix.lower() == ".json" or read_text(path).lstrip().startswith("{")
         return Source(
             path, imported=read_pytest_benchmark(path) if is_json else read_julia(path, warn)

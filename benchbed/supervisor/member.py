@@ -342,10 +342,6 @@ class Member:
         self.record.log, self.record.stacks = self.worker.child.log(), self.worker.child.stacks
         if isinstance(failure, ScriptEnded):
             self._ended_after = failure.steps
-        elif failure.reason.startswith("the script exited") and self.record.log:
-            failure.reason += f". Its last line was: {self.record.log.splitlines()[-1][:300]}"
-            if "unrecognized arguments" in failure.reason:
-                failure.reason += ". If those are benchbed's flags, put them before the `--`"
 
     def _fail(self, failure: CaseFailed) -> None:
         self.host.require_scratch_space()

@@ -224,8 +224,17 @@ class Child:
         if reply.ended_after is not None:
             raise ScriptEnded(reply.ended_after)
         if reply.failure:
-            raise CaseFailed(*reply.failure)
+            status, reason = reply.failure
+            raise CaseFailed(status, reason + self._why_script_exited(reason))
         return msgspec.convert(reply.result, returns)
+
+    def _why_script_exited(self, reason: str) -> str:
+        if not (reason.startswith("the script exited") and (log := self._log.tail())):
+            return ""
+        text = f". Its last line was: {log.splitlines()[-1][:300]}"
+        if "unrecognized arguments" in text:
+            text += ". If those are benchbed's flags, put them before the `--`"
+        return text
 
     def _await_reply(self, phase: Phase) -> Reply:
         patience = self._limits.timeout if phase == "running" else self._limits.start_timeout

@@ -249,5 +249,5 @@ class Schedule:
             return f"{reached}. Narrowing them to {plus_minus(within)} would take hours here."
         return (
             f"{reached}. To narrow them to {plus_minus(within)}, add rounds with --resume "
-            f"--budget {math.ceil(more_s)}."
+            f"--budget {math.ceil(more_s)}, and give this run's folder as --out."
         )

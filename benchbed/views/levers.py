@@ -49,7 +49,8 @@ def levers_table(rows: Rows) -> str:
     ]
     caveat = (
         "A speed-up without an interval is from one short round, and may be far off. Each is "
-        "against the plain code in the same rounds."
+        "against the plain code in the same rounds, so it need not equal the ratio of the table's "
+        "speeds."
     )
     return f"{text_table(filled(columns))}\n\n{caveat}"
 

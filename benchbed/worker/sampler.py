@@ -25,7 +25,8 @@ _PHASES_IN_ANY_FRAMEWORK = (
 # Models and their gradients also run inside these, as a transform or a recomputation does.
 _ENCLOSING_PHASES = ("loading", "backward")
 
-_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")  # part of the function around them
+# These count as part of the function around them.
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _WITHOUT_GRADIENTS = "forward, no gradients"  # as in evaluation
 
 Frames = tuple[tuple[str, int, str], ...]  # file, line and function, outermost first

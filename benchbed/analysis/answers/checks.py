@@ -36,7 +36,7 @@ def _outcome(row: Row) -> str:
     if row.verification == Level.TWIN:
         return "matched the same code on the CPU"
     if row.verification and row.training in (Training.SAME, Training.CLOSE):
-        return "trained like the baseline"
+        return "passed the usual checks, and also trained like the baseline"
     if row.verification:
         return checks_passed(row)
     if row.status in FAILURES:

@@ -20,9 +20,10 @@ def allocations(rows: list[Row]) -> Iterator[Section]:
                 lines.append(named(case_name(part[0], ["weights"]), sentences))
     else:
         lines = list(_most_allocated(rows))
+    title = "Allocations" if lines else "GC"
     lines += _garbage_collection(rows)
     if lines:
-        yield Section("Allocations", lines)
+        yield Section(title, lines)
 
 
 def _bytes_a_step(row: Row) -> float:

@@ -92,7 +92,7 @@ def _agreement(inquiry: Inquiry, has_tensors: bool) -> list[str]:
         sentences.append(f"the {curve} agree up to step {last:,}")
     if not inquiry.tensors_are_sharp:
         inquiry.remarks.append("This model magnifies rounding, so only a large fault would show.")
-    return [f"{', and '.join(sentences)}."]
+    return [f"{', and '.join(sentences)}, given the same random numbers."]
 
 
 def may_compensate(leader: Trace, candidate: Trace) -> bool:
