@@ -9,6 +9,10 @@ from benchbed.spec import Status
 from benchbed.spec.levers import NONE
 from benchbed.spec.record import Record
 
+HOW_TRIES_COMPARE = (
+    "A speed-up without an interval is from one short round, and may be far off. Each is against "
+    "the plain code in the same rounds, so it need not equal the ratio of the table's speeds."
+)
 _SPEEDS = ("samples_per_s", "samples_per_s_low", "samples_per_s_high", "tokens_per_s", "step_s")
 
 

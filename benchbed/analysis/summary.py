@@ -8,6 +8,7 @@ from benchbed.analysis.answers import Section
 from benchbed.analysis.answers.phrases import cases
 from benchbed.analysis.findings import DETECTORS, Finding
 from benchbed.analysis.labels import case_name, differing, group, naming_axes
+from benchbed.analysis.lever_rounds import HOW_TRIES_COMPARE
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
 from benchbed.spec import Status
@@ -22,10 +23,6 @@ _SHORT_SCRIPT_STEP_S = 0.005
 _TUNED = (
     "Each framework ran in mode tuned: at its best, with a hand-written backward pass, CUDA graphs "
     "or one XLA loop. To see everyday code beside it, add --mode eager,tuned."
-)
-_SEARCH = (
-    "A speed-up without an interval is from one short round, and may be far off. Each is against "
-    "the plain code in the same rounds, so it need not equal the ratio of the table's speeds."
 )
 
 
@@ -58,7 +55,7 @@ def summarize(results: Results) -> Summary:
     if own_modes == {"tuned"} and any(row.backend != "numpy" for row in timed):
         notes.append(_TUNED)
     if searched:
-        notes.append(_SEARCH)
+        notes.append(HOW_TRIES_COMPARE)
     else:
         notes += [*answers.how_to_settle_ties(counted), *_unranked_rivals(timed, counted)]
         notes += [*_several_runs(timed), *_coverage(results), *_set_up(timed)]

@@ -116,8 +116,8 @@ class _Profiles:
         old, new = (side.root for side in self._sides)
         if not (old and new and name in self._sides[1].changed):
             return set()
-        # The base's tree may hold a link to a file that is only waiting to be added.
         old_files, new_files = (side.files for side in self._sides)
+        # A new file may be one of those that have gone, under another name.
         earlier = [name] if name in old_files else sorted(old_files - new_files)
         return trees.changed_lines([old / one for one in earlier], new / name)
 

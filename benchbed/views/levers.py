@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from benchbed.analysis.lever_rounds import HOW_TRIES_COMPARE
 from benchbed.spec.text import format_bytes, format_count, format_seconds
 from benchbed.views.tables import Column, figures, filled, text_table
 
@@ -47,12 +48,7 @@ def levers_table(rows: Rows) -> str:
         Column("training", list(map(training, rows))),
         Column("note", list(map(remark, rows))),
     ]
-    caveat = (
-        "A speed-up without an interval is from one short round, and may be far off. Each is "
-        "against the plain code in the same rounds, so it need not equal the ratio of the table's "
-        "speeds."
-    )
-    return f"{text_table(filled(columns))}\n\n{caveat}"
+    return f"{text_table(filled(columns))}\n\n{HOW_TRIES_COMPARE}"
 
 
 def _kind(row: dict[str, Any]) -> str:
