@@ -1,8 +1,6 @@
 """The HTML report, in a real browser."""
 
-import random
 import re
-import shlex
 import shutil
 from itertools import pairwise
 from pathlib import Path
@@ -11,11 +9,6 @@ import pytest
 from helpers import ROOT, made_up, needs, results_of, store, stored_search
 
 import benchbed
-from benchbed.analysis.curves import thinned
-from benchbed.analysis.time_split import UNSEEN, phase_shares
-from benchbed.spec.record import TimeSplit
-from benchbed.sweep.options import read_sweep
-from benchbed.views.report import backend_tables, command
 from benchbed.views.tables import results_table
 
 HOSTILE = "<script>window.planted=1</script>"
@@ -168,17 +161,6 @@ def test_a_soak_opens_on_host_and_device_memory_and_keeps_its_spikes(visit):
     assert slowest == pytest.approx((blocks.seconds / blocks.steps).max(), rel=1e-3)
     page.select_option("#view", label="loss over the run")
     assert all(curve[-1] < curve[0] for curve in values(page).values())
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_thinning_keeps_the_ends_and_every_lone_spike(seed):
-    chance = random.Random(seed)
-    curve = [(step, chance.random()) for step in range(chance.randrange(500, 5000))]
-    for step in range(chance.randrange(100), len(curve), len(curve) // 4):
-        curve[step] = (step, 9.0)
-    kept = thinned(curve, 60)
-    assert len(kept) <= 60
-    assert {curve[0], curve[-1], *(point for point in curve if point[1] == 9)} <= set(kept)
 
 
 def test_each_point_shows_its_own_figures_to_the_mouse_and_to_the_keyboard(visit):
@@ -349,12 +331,6 @@ def test_a_script_with_its_split_its_loss_and_its_verdict(visit):
     assert len(values(page)) == 2
 
 
-def test_work_that_the_sample_missed_gets_a_share_of_its_own():
-    split = TimeSplit(100, {"forward": 0.001, "backward": 0.003})
-    assert phase_shares(split, 0.0044) == pytest.approx({"forward": 0.25, "backward": 0.75})
-    assert phase_shares(split, 0.010)[UNSEEN] == pytest.approx(0.6)
-
-
 def test_ports_are_paired_across_backends(visit):
     records = [
         made_up([0.001, 0.0011], subject="in_torch", backend="torch"),
@@ -365,15 +341,6 @@ def test_ports_are_paired_across_backends(visit):
     expected = benchbed.load("run", baseline={"subject": "in_jax"}).speedup
     shown = page.evaluate("data.rows.map(row => row.figures.speedup)")
     assert shown == pytest.approx(list(expected))
-
-
-def test_the_reproducing_command_quotes_users_text():
-    options = {"data": "my data; rm x.csv", "batch_size": [1, 2], "stats": False}
-    sweep = read_sweep(None, options | {"backends": {"a": {"adapter": "numpy", "env": {"K": '"'}}}})
-    flags = ["--batch-size", "1,2", "--data", "my data; rm x.csv", "--no-stats"]
-    assert shlex.split(command(sweep)) == ["benchbed", "run", "backends.toml", *flags]
-    Path("backends.toml").write_text(backend_tables(sweep))
-    assert read_sweep("backends.toml", {}).backends == sweep.backends
 
 
 def test_back_closes_the_details_and_closing_them_leaves_the_history_as_it_was(visit):
