@@ -25,6 +25,10 @@ def git(
     return done.stdout.strip() if strip else done.stdout
 
 
+def is_shallow() -> bool:
+    return git("rev-parse", "--is-shallow-repository") == "true"
+
+
 def current_commit() -> tuple[str | None, str | None, bool | None]:
     """The commit, its time, and whether tracked files differ from it."""
     try:

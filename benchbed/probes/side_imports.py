@@ -41,6 +41,12 @@ def install() -> None:
         side_reads.watch(side.changed)
 
 
+def _module_files(folder: Path, name: str) -> list[Path]:
+    """The files from which a module can be imported there, a package's first."""
+    stem = folder.joinpath(*name.split("."))
+    return [one for one in (stem / "__init__.py", Path(f"{stem}.py")) if one.is_file()]
+
+
 class _Finder:
     def __init__(self, side: SideMap) -> None:
         self._folders = side.folders
@@ -61,7 +67,7 @@ class _Finder:
             return found
 
         folder = self._after_move(name, folder)
-        own = self._own_spec(name, self._root.joinpath(folder, *name.split(".")))
+        own = self._own_spec(name, self._root / folder)
         if own.submodule_search_locations and found.submodule_search_locations:
             # What a build has generated lies only beside the copy.
             own.submodule_search_locations += found.submodule_search_locations
@@ -74,8 +80,7 @@ class _Finder:
         """Where the side has the module, if a commit has moved it to another import folder."""
 
         def holds(tree: Path, candidate: str) -> bool:
-            stem = tree.joinpath(candidate, *name.split("."))
-            return (stem / "__init__.py").is_file() or Path(f"{stem}.py").is_file()
+            return bool(_module_files(tree / candidate, name))
 
         if not holds(self._root, folder):
             for other in self._folders[name]:
@@ -83,9 +88,9 @@ class _Finder:
                     return other
         return folder
 
-    def _own_spec(self, name: str, stem: Path) -> ModuleSpec:
+    def _own_spec(self, name: str, folder: Path) -> ModuleSpec:
         """The side's own file comes before an untracked one that is linked into its tree."""
-        files = [one for one in (stem / "__init__.py", Path(f"{stem}.py")) if one.is_file()]
+        files = _module_files(folder, name)
         file = next(filter(self._is_own, files), next(iter(files), None))
         spec = spec_from_file_location(name, file) if file else None
         if not (file and spec):

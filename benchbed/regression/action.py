@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from benchbed.probes.git import git
+from benchbed.probes.git import git, is_shallow
 from benchbed.regression.trees import matching_lines
 from benchbed.spec import BenchbedError
 
@@ -57,13 +57,9 @@ def _fork_point(revision: str) -> str:
     while True:
         with suppress(BenchbedError):
             return git("merge-base", "HEAD", tip)
-        if not (_is_shallow() and (option := next(deepening, None))):
+        if not (is_shallow() and (option := next(deepening, None))):
             return tip  # the two share no history
         git("fetch", "--quiet", "--no-tags", option, "origin", tip, _commit("HEAD"))
-
-
-def _is_shallow() -> bool:
-    return git("rev-parse", "--is-shallow-repository") == "true"
 
 
 def line_in_pull_request(file: str, line: int) -> int:
@@ -88,11 +84,11 @@ def _fetched(revision: str) -> str:
     with suppress(BenchbedError):
         return _commit(revision)
     # With --depth, a full clone would become shallow for the job's later steps.
-    is_shallow = _is_shallow()
-    if is_shallow and ("~" in revision or "^" in revision):
+    shallow = is_shallow()
+    if shallow and ("~" in revision or "^" in revision):
         git("fetch", "--quiet", "--no-tags", "--unshallow", "origin")
         return _commit(revision)
-    options = ["--quiet", "--no-tags", *(["--depth=1"] if is_shallow else [])]
+    options = ["--quiet", "--no-tags", *(["--depth=1"] if shallow else [])]
     git("fetch", *options, "--end-of-options", "origin", revision.removeprefix("origin/"))
     return _commit("FETCH_HEAD")
 

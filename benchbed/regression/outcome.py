@@ -24,10 +24,21 @@ _UNTELLING = {
     Verdict.NOT_MEASURED,
     Verdict.NEW,
 }
+_IN_DOUBT = {Verdict.INCONCLUSIVE, Verdict.NOT_MEASURED}
 _CAVEATS = {
     Training.DIFFERENT: "the head trains differently",
     Training.UNKNOWN: "the head is not known to train the same",
 }
+
+
+def _failing(strict: bool, same_training: bool) -> set[str]:
+    """The verdicts, on a metric or on the training, that fail under these flags."""
+    failing: set[str] = set(REGRESSIONS)
+    if strict:
+        failing |= _IN_DOUBT
+    if same_training:
+        failing |= {Training.DIFFERENT, Training.UNKNOWN} if strict else {Training.DIFFERENT}
+    return failing
 
 
 @dataclass
@@ -44,7 +55,7 @@ class Outcome:
 
     @property
     def is_in_doubt(self) -> bool:
-        return bool(self.verdicts & {Verdict.INCONCLUSIVE, Verdict.NOT_MEASURED})
+        return bool(self.verdicts & _IN_DOUBT)
 
     def exit_code(
         self, strict: bool = False, bisect: bool = False, same_training: bool = False
@@ -58,15 +69,11 @@ class Outcome:
             return SKIP_COMMIT if not verdicts or verdicts & _UNTELLING or is_unknown else 0
         if not verdicts:
             return 2
-        return int(bool(verdicts & REGRESSIONS) or (strict and (self.is_in_doubt or is_unknown)))
+        return int(bool((verdicts | trainings) & _failing(strict, same_training)))
 
     def failures(self, strict: bool = False, same_training: bool = False) -> list[str]:
         """The verdicts that make the exit code 1."""
-        failing: set[str] = set(REGRESSIONS)
-        if strict:
-            failing |= {Verdict.INCONCLUSIVE, Verdict.NOT_MEASURED}
-        if same_training:
-            failing |= {Training.DIFFERENT, Training.UNKNOWN} if strict else {Training.DIFFERENT}
+        failing = _failing(strict, same_training)
         rows = [row for row in self._table_rows() if row.verdict in failing]
         return [f"{row.case} ({row.metric}: {row.verdict})" for row in rows]
 

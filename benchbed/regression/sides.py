@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from benchbed.probes import side_imports
-from benchbed.probes.git import git
+from benchbed.probes.git import git, is_shallow
 from benchbed.regression import trees
 from benchbed.spec import BenchbedError
 from benchbed.spec.protocol import Origin
@@ -98,7 +98,7 @@ class Side:
     def _how_to_fetch(self, given: str) -> str:
         if not self._top:
             return ""
-        if git("rev-parse", "--is-shallow-repository") != "true":
+        if not is_shallow():
             names = git("branch", "--sort=-committerdate", "--format=%(refname:short)").split("\n")
             names.sort(key=lambda name: name not in ("main", "master"))
             return f". Its branches are: {listed(names)}" if any(names) else ""

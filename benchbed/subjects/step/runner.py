@@ -35,10 +35,12 @@ def _require_function(step: Step) -> None:
         raise CaseFailed(Status.CRASHED, reason)
     is_model = hasattr(step.run, "parameters") or hasattr(step.run, "trainable_variables")
     if is_model and inspect.isfunction(step.weights):
-        # A module may itself be a step, if it can be called as a step would be.
-        called_bare = (
-            getattr(step.run, "forward", step.run) if step.batches is None else step.weights
-        )
+        # A module may itself be the step, beside a function that returns the weights. Without
+        # batches, such a step takes no arguments. With batches, that function must take none.
+        if step.batches is None:
+            called_bare = getattr(step.run, "forward", step.run)
+        else:
+            called_bare = step.weights
         try:
             inspect.signature(called_bare).bind()
         except TypeError:
