@@ -2,7 +2,7 @@
 
     python benchmarks/calibrate_gate.py steady [--runs 20] [--slowdown 0.02]
     python benchmarks/calibrate_gate.py periodic [--runs 20] [--jobs 10]
-    python benchmarks/calibrate_gate.py explain
+    python benchmarks/calibrate_gate.py explain [--device gpu]
 
 Each runs the real command in a small repository whose head has a planted cost. `steady` slows every
 step of the built-in model in torch. `periodic` gives a user's step of 10 ms a cost of 10% that
@@ -24,7 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from planted_regressions import FILES, HARMLESS, REGRESSIONS, edited
+import planted_regressions as planted
 
 ADAPTER = """
 import time
@@ -142,36 +142,47 @@ def periodic(given: argparse.Namespace) -> None:
         report(title, truth, partial(gate, base, head, ["bench.py", *ONE_THREAD]), given)
 
 
-def explain_one(edit: tuple[str, str, str], seconds: float) -> tuple[list[dict], float]:
+def explain_one(
+    base: dict[str, str], head: dict[str, str], flags: list[str]
+) -> tuple[list[dict], float]:
     """The gate's explanations, and the seconds that they took."""
     with tempfile.TemporaryDirectory() as folder:
-        for files in (FILES, edited([*HARMLESS, edit])):
+        for files in (base, head):
             for name, text in files.items():
                 Path(folder, name).write_text(text)
-            if files is FILES:
+            if files is base:
                 commit_base(folder)
-        command = [sys.executable, "-m", "benchbed", "gate", "--base=HEAD", "--format=json"]
-        command += [*ONE_THREAD, "--device=cpu", *([f"--seconds={seconds}"] if seconds else [])]
+        command = [sys.executable, "-m", "benchbed", "gate", "--base=HEAD", "--format=json", *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen([*command, "--", "python", "train.py"], cwd=folder, **pipes) as gate:
-            began = math.nan
+            began, log = math.nan, []
             for line in gate.stderr:
+                log.append(line)
                 if "profiling both sides" in line:
                     began = time.monotonic()
-            return json.load(gate.stdout)["explanations"], time.monotonic() - began
+            output = gate.stdout.read() or sys.exit("".join(log))
+            return json.loads(output)["explanations"], time.monotonic() - began
 
 
 def explain(given: argparse.Namespace) -> None:
+    base, harmless, regressions = planted.FILES, planted.HARMLESS, planted.REGRESSIONS
+    flags = [*ONE_THREAD, "--device=cpu"]
+    if given.device == "gpu":
+        base, harmless = planted.GPU_FILES, planted.GPU_HARMLESS
+        regressions, flags = planted.GPU_REGRESSIONS, ["--device=gpu", "--metrics=time"]
+    if given.seconds:
+        flags.append(f"--seconds={given.seconds}")
     right = 0
-    for name, (function, edit) in REGRESSIONS.items():
-        explanations, seconds = explain_one(edit, given.seconds)
+    for name, (function, edit) in regressions.items():
+        head = planted.edited(base, [*harmless, edit])
+        explanations, seconds = explain_one(base, head, flags)
         causes = [cause for one in explanations for cause in one["causes"]]
         is_right = bool(causes) and causes[0]["function"] == function
         right += is_right
         print(f"{name}: {'right' if is_right else 'WRONG'}, explained in {seconds:.0f} s")
         for one in explanations:
             print("\n    ".join([f"  {one['headline']}", *one["text"]]), flush=True)
-    print(f"The first line names the right function for {right} of {len(REGRESSIONS)}.")
+    print(f"The first line names the right function for {right} of {len(regressions)}.")
 
 
 def main() -> None:
@@ -183,6 +194,7 @@ def main() -> None:
     parser.add_argument("--backend", default="torch", help="for steady")
     parser.add_argument("--slowdown", type=float, help="only the steady row with this slowdown")
     parser.add_argument("--seconds", type=float, help="for explain: the length of each pair")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="for explain")
     given = parser.parse_args()
     parts[given.part](given)
 

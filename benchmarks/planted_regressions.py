@@ -1,4 +1,4 @@
-"""A small project, and ten commits that each make it worse in another way."""
+"""Two small projects, and commits that each make one of them worse in another way."""
 
 FILES = {
     "data.py": """\
@@ -165,9 +165,64 @@ REGRESSIONS = {
     ),
 }
 
+# The host chooses the next rows while the GPU works on the last ones, and waits once a step.
+GPU_FILES = {
+    "train.py": """\
+import numpy as np
+import torch
+from torch import nn
 
-def edited(edits: list[tuple[str, str, str]]) -> dict[str, str]:
-    files = dict(FILES)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+layers = [layer for _ in range(6) for layer in (nn.Linear(2048, 2048), nn.ReLU())]
+model = nn.Sequential(*layers, nn.Linear(2048, 10)).to(device)
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+table = torch.randn(8192, 2048).to(device)
+
+
+def choose_rows():
+    first = int(np.random.permutation(100_000)[0]) % 7000
+    return table[first : first + 1024]
+
+
+def normalise(rows):
+    rows = rows - rows.mean()
+    return rows
+
+
+def add_loss(total, loss):
+    return total + loss.detach()
+
+
+while True:
+    total = 0
+    for _ in range(4):
+        rows = normalise(choose_rows())
+        loss = nn.functional.cross_entropy(model(rows), rows[:, :10].argmax(1))
+        loss.backward()
+        total = add_loss(total, loss)
+    optimizer.step()
+    optimizer.zero_grad()
+    last_loss = float(total)
+"""
+}
+GPU_HARMLESS = [
+    ("train.py", "import numpy", '"""Trains the network."""\n\nimport numpy'),
+    ("train.py", "last_loss", "latest"),
+]
+GPU_REGRESSIONS = {
+    "an .item() in the inner loop": (
+        "add_loss",
+        ("train.py", "total + loss.detach()", "total + loss.item()"),
+    ),
+    "an extra kernel": (
+        "normalise",
+        ("train.py", "    return rows\n", "    table @ table[:4096].T\n    return rows\n"),
+    ),
+}
+
+
+def edited(files: dict[str, str], edits: list[tuple[str, str, str]]) -> dict[str, str]:
+    files = dict(files)
     for name, old, new in edits:
         assert old in files[name], old
         files[name] = files[name].replace(old, new)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from benchbed.regression.causes import Block, Tree, operator_causes, time_causes
+from benchbed.regression.causes import Block, Cause, Tree, operator_causes, time_causes, with_waits
 from benchbed.regression.trees import changed_lines
 from benchbed.spec.protocol import TimeSample
 
@@ -64,6 +64,22 @@ def test_a_moved_or_renamed_function_is_charged_only_with_what_it_has_gained(fil
     changed = changed_lines([Path(source("old/other.py", "pass")), Path(old)], Path(new))
     (cause,) = time_causes([base, side("new", *samples)], 0.002, lambda _: changed)
     assert (cause.line, cause.amount, changed) == (2, pytest.approx(0.002), {2})
+
+
+def test_a_line_that_waits_for_the_gpu_is_charged_only_with_what_extra_work_does_not_explain():
+    def cause(function, amount, is_changed=True):
+        place = {"file": "train.py", "function": function, "is_changed": is_changed}
+        return Cause(kind="time", amount=amount, phase="forward", **place)
+
+    def causes(work, as_it_runs):
+        return [(c.function, c.phase, c.amount) for c in with_waits(work, as_it_runs, 10)]
+
+    kernel, waiting = cause("normalise", 6), "waiting for the GPU"
+    assert causes([], [cause("add_loss", 25)]) == [("add_loss", waiting, 10)]
+    assert causes([kernel], [cause("add_loss", 25)])[1] == ("add_loss", waiting, 4)
+    # An old wait takes in a new kernel's time, and work on the host shows in both profiles.
+    for as_it_runs in (cause("log", 10, is_changed=False), kernel):
+        assert causes([kernel], [as_it_runs]) == [("normalise", "forward", 6)]
 
 
 def test_an_operator_must_have_grown_in_every_trace():

@@ -214,6 +214,26 @@ while True:
 
 
 @needs("torch")
+def test_an_operators_time_is_charged_to_its_own_line():
+    Path("train.py").write_text("""
+import torch
+
+def square(table):
+    product = table @ table
+    return product
+
+model, table = torch.nn.Linear(4, 1), torch.randn(500, 500)
+optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+while True:
+    model(square(table)[0, :4]).backward()
+    optimizer.step()
+""")
+    script = benchbed.script("python train.py", backend="torch", device="cpu", threads=1)
+    slowest = benchbed.profile(script, seconds=0.1).attrs["lines"][0]
+    assert (slowest["function"], slowest["line"]) == ("square", 5)
+
+
+@needs("torch")
 def test_the_profile_of_a_step_splits_its_time_too():
     Path("bench.py").write_text("""
 import time, torch, benchbed

@@ -19,6 +19,7 @@ _STANDARD_ERRORS = 3
 _LEAST_BURST_S = 0.003  # three samples. Anything shorter is seen only now and then by chance
 _LEAST_PERIOD = 3
 _MOST_CAUSES = 4
+_WAITING = "waiting for the GPU"
 
 
 class Cause(msgspec.Struct, kw_only=True):
@@ -134,7 +135,29 @@ def time_causes(
         if cause.each_time_s or amount > _STANDARD_ERRORS * error:
             _add_place(cause, tree.name(sample.file), sample.line, sample.function, changed)
             causes.append(cause)
-    causes.sort(key=lambda cause: -cause.amount)
+    return _in_order(causes)
+
+
+def with_waits(work: list[Cause], as_it_runs: list[Cause], slowdown_s: float) -> list[Cause]:
+    """A GPU's causes: the extra work, and the changed lines that keep the host from running ahead.
+
+    `work` is from a profile in which every launch waits for its kernel. In the profile of the code
+    as it runs, a line that waits is also given the time of the kernels before it, so it is
+    charged only with the part of the slowdown that the work leaves unexplained.
+    """
+    causes = list(work)
+    for cause in as_it_runs:
+        unexplained_s = slowdown_s - sum(one.amount for one in causes)
+        place = cause.file, cause.function
+        working_s = sum(one.amount for one in work if (one.file, one.function) == place)
+        waiting_s = min(cause.amount - working_s, unexplained_s)
+        if cause.is_changed and waiting_s >= _LEAST_SHARE * slowdown_s:
+            causes.append(msgspec.structs.replace(cause, amount=waiting_s, phase=_WAITING))
+    return _in_order(causes)
+
+
+def _in_order(causes: list[Cause]) -> list[Cause]:
+    causes = sorted(causes, key=lambda cause: -cause.amount)
     # The backward pass has no lines of its own. It grows with the forward pass, which comes first.
     if any(cause.phase == "forward" for cause in causes):
         causes.sort(key=lambda cause: cause.phase == "backward")

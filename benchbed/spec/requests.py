@@ -178,6 +178,7 @@ class SampleTime(Request):
     """Find the phases and lines in which a block spends its time. A list of TimeSample."""
 
     steps: int
+    waits_for_gpu: bool  # at each sample
 
 
 class Close(Request):

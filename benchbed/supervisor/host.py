@@ -62,6 +62,7 @@ class Host:
         self.worker_bytes: dict[str, tuple[int, int]] = {}  # host and GPU, of earlier groups
         self.cold_compiles: dict[str, tuple[float, int]] = {}  # seconds and company, by case
         self.twins: dict[Case, Comparison | CaseFailed] = {}  # what each CPU twin has shown
+        self._extra_variables: dict[str, str] = {}
         self._surveys: dict[str, Survey | CaseFailed] = {}
         self._preambles: dict[Launch, Preamble] = {}
         self._file_variables: Variables = {}
@@ -86,6 +87,12 @@ class Host:
         servers and scratch folder, and ends with it."""
         other = copy.copy(self)
         other._sweep = sweep
+        return other
+
+    def with_variables(self, variables: dict[str, str]) -> "Host":
+        """A host like that of `with_sweep`, whose workers get these variables too."""
+        other = copy.copy(self)
+        other._extra_variables = variables
         return other
 
     def __enter__(self) -> "Host":
@@ -218,6 +225,7 @@ class Host:
         self, server: Server, label: str, threads: int | None = None, rss_limit: int | None = None
     ) -> Child:
         environment = {CHOICES_VARIABLE: str(self.choices)} | self.workspace.worker_variables
+        environment |= self._extra_variables
         fork = Fork(
             str(self.workspace.folder), environment, self._variables_from_file(label), threads
         )

@@ -152,8 +152,8 @@ class LiveWorker:
     def profile_memory(self, path: str, steps: int) -> list[MemoryLine]:
         return self.child.call(requests.ProfileMemory(path, steps), list[MemoryLine])
 
-    def sample_time(self, steps: int) -> list[TimeSample]:
-        samples = self.child.call(requests.SampleTime(steps), list[TimeSample])
+    def sample_time(self, steps: int, waits_for_gpu: bool = True) -> list[TimeSample]:
+        samples = self.child.call(requests.SampleTime(steps, waits_for_gpu), list[TimeSample])
         self.steps_taken += steps
         return samples
 

@@ -33,11 +33,13 @@ Frames = tuple[tuple[str, int, str], ...]  # file, line and function, outermost 
 Place = tuple[str, Frames]  # a phase, and the user's frames
 
 
-def sample_time(work: Callable[[], object], subject: Subject) -> list[TimeSample]:
+def sample_time(
+    work: Callable[[], object], subject: Subject, waits_for_gpu: bool
+) -> list[TimeSample]:
     """Python handles a signal once native code has returned, in the frame that called that code.
     So each sample is given all the time since the last one."""
     reader, seconds = _StackReader(), defaultdict[Place, float](float)
-    toolkit, on_gpu, steps = subject.toolkit, subject.case.on_gpu, defaultdict[Place, set[int]](set)
+    toolkit, steps = subject.toolkit, defaultdict[Place, set[int]](set)
     is_sampling, last = False, perf_counter()
 
     def sample(_: int, frame: FrameType | None) -> None:
@@ -45,7 +47,8 @@ def sample_time(work: Callable[[], object], subject: Subject) -> list[TimeSample
         if is_sampling:
             return
         is_sampling = True
-        if on_gpu:  # or the kernels' time would go to whichever line next waits for them
+        # Otherwise the kernels' time goes to whichever line next waits for them.
+        if waits_for_gpu and subject.case.on_gpu:
             toolkit.wait()
         elapsed = perf_counter() - last
         phase, frames = reader.place_of(frame)
@@ -59,7 +62,8 @@ def sample_time(work: Callable[[], object], subject: Subject) -> list[TimeSample
     signal.siginterrupt(signal.SIGALRM, False)
     signal.setitimer(signal.ITIMER_REAL, _INTERVAL_S, _INTERVAL_S)
     try:
-        work()
+        with toolkit.operators_as_calls():
+            work()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier_handler)

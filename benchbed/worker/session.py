@@ -120,9 +120,9 @@ class Session:
             case requests.ProfileMemory(path, steps):
                 with self._phase("checking"):
                     return profile_memory(self._watched_block(steps), steps, Path(path))
-            case requests.SampleTime(steps):
+            case requests.SampleTime(steps, waits_for_gpu):
                 work = self._subject.block(steps, counted=False)
-                return sample_time(work, self._subject)
+                return sample_time(work, self._subject, waits_for_gpu)
             case requests.Close(steps, cores):
                 with self._sharing(cores):
                     closing = self._subject.close(steps)

@@ -1,0 +1,130 @@
+"""Profiles both sides of a gate in turns, and gives the places in which they differ."""
+
+import math
+import random
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
+
+from benchbed.analysis.rows import record_row
+from benchbed.analysis.traces import Operator, summarize_trace
+from benchbed.regression import causes, trees
+from benchbed.regression.causes import Block, Cause, Tree
+from benchbed.regression.pairs import Pairs
+from benchbed.regression.sides import Side
+from benchbed.spec.errors import CaseFailed
+from benchbed.spec.metrics import LEAST_LEAK_BYTES
+from benchbed.supervisor.live import LiveWorker
+from benchbed.supervisor.member import Member, new_record
+
+_SAMPLED_S, _LEAST_SAMPLED_S = 9.0, 0.5  # on the slower side
+_SAMPLED_ON_A_GPU_S = 3.0  # for each of its two profiles
+_BLOCKS = 8
+_LEAST_SLOWDOWN = 0.01
+_TRACED_STEPS, _TRACED_S = 16, 0.5
+_TRACES = 2  # of each side, which share those steps
+_STEPS_KEPT = 22  # of a script that ends early, for the trace
+_LEAST_MORE_BYTES = 64 * 2**10
+
+
+class Profiles:
+    """A fresh worker on each side, which is paused while the other works. Use it in a `with` block.
+
+    A launch returns long before its kernel has run. With `blocks_launches` it waits, so that a
+    kernel's time is sampled on the line that launched it.
+    """
+
+    def __init__(self, sides: Sequence[Side], pairs: Pairs, blocks_launches: bool = False) -> None:
+        self._sides, self._pairs = sides, pairs
+        self._variables = {"CUDA_LAUNCH_BLOCKING": "1"} if blocks_launches else {}
+        self._trees = [Tree(side.root) for side in sides]
+        self._changed_lines = cache(self._find_changed_lines)
+        self._workers: list[LiveWorker] = []
+        self.prefetches = False
+        old_s, new_s = (record_row(record).step_s or 0 for record in pairs.records)
+        self._step_s = max(old_s, new_s)
+        self.slowdown_s = max(new_s - old_s, _LEAST_SLOWDOWN * old_s)
+
+    def __enter__(self) -> "Profiles":
+        with ExitStack() as stack:
+            for side in self._sides:
+                host = side.host.with_variables(self._variables)
+                member = stack.enter_context(Member(host, new_record(host, self._pairs.case)))
+                member.open()
+                if not member.ok:
+                    raise CaseFailed(member.record.status, str(member.record.reason))
+                self._workers.append(member.worker)
+                self.prefetches |= member.opening.prefetches
+            self._members = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._members.close()
+
+    def time_causes(self) -> list[Cause]:
+        return causes.time_causes(self._sample(), self.slowdown_s, self._changed_lines)
+
+    def new_periodic_work(self) -> list[Cause]:
+        least_s = _LEAST_SLOWDOWN * self._step_s
+        found = causes.time_causes(self._sample(), least_s, self._changed_lines)
+        return [cause for cause in found if cause.each_time_s and cause.is_changed]
+
+    def operator_causes(self) -> list[Cause]:
+        if self._pairs.case.backend == "numpy":  # whose trace holds only Python's functions
+            return []
+        traces = [(self._trace(0), self._trace(1)) for _ in range(_TRACES)]
+        return causes.operator_causes(traces, self.slowdown_s)
+
+    def memory_causes(self) -> tuple[list[Cause], list[Cause]]:
+        """The lines that keep more, and those that allocate more."""
+        profiles, steps = [], max(8, min(_TRACED_STEPS, self._workers[1].block_steps(_TRACED_S)))
+        for side, tree, worker in zip(self._sides, self._trees, self._workers, strict=True):
+            worker.resume()
+            lines = worker.profile_memory(str(side.host.scratch / "explain.bin"), steps)
+            worker.pause()
+            profiles.append((tree, lines))
+        return (
+            causes.memory_causes(profiles, "kept", LEAST_LEAK_BYTES / 2, self._changed_lines),
+            causes.memory_causes(profiles, "allocated", _LEAST_MORE_BYTES, self._changed_lines),
+        )
+
+    def _find_changed_lines(self, name: str) -> set[int]:
+        old, new = (side.root for side in self._sides)
+        if not (old and new and name in self._sides[1].changed):
+            return set()
+        old_files, new_files = (side.files for side in self._sides)
+        # A new file may be one of those that have gone, under another name.
+        earlier = [name] if name in old_files else sorted(old_files - new_files)
+        return trees.changed_lines([old / one for one in earlier], new / name)
+
+    def _sample(self) -> list[tuple[Tree, list[Block]]]:
+        """Over the steps that the gate has timed, as far as the time allows."""
+        head, timed = self._workers[1], self._pairs.records[1].rounds[0]
+        most_s = _SAMPLED_ON_A_GPU_S if self._pairs.case.on_gpu else _SAMPLED_S
+        wanted = (timed.first_step or 1) + timed.steps - head.steps_taken
+        wanted = max(wanted, math.ceil(_LEAST_SAMPLED_S / self._step_s))
+        steps = min(wanted, int(most_s / self._step_s))
+        for record in self._pairs.records:
+            if limit := record.ends_after or record.crashed_after:
+                steps = min(steps, limit - head.steps_taken - _STEPS_KEPT)
+        count = min(_BLOCKS, max(steps, 2))
+        size = min(max(1, math.ceil(steps / count)), head.block_steps(most_s))
+        blocks: list[list[Block]] = [[], []]
+        for _ in range(count):
+            for at in random.Random().sample([0, 1], 2):
+                worker = self._workers[at]
+                worker.resume()
+                blocks[at].append(Block(size, worker.sample_time(size, waits_for_gpu=False)))
+                worker.pause()
+        return list(zip(self._trees, blocks, strict=True))
+
+    def _trace(self, at: int) -> list[Operator]:
+        worker, path = self._workers[at], self._sides[at].host.scratch / "explain.json"
+        steps = min(_TRACED_STEPS // _TRACES, self._workers[1].block_steps(_TRACED_S / _TRACES))
+        worker.resume()
+        worker.profile(str(path), steps)
+        # A script is paused inside the optimiser's step. torch crashes if a range that one
+        # profiler has opened is closed under the next, so this step closes it in between.
+        worker.run(1)
+        worker.pause()
+        return summarize_trace(path, steps)[0]
