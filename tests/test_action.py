@@ -14,6 +14,7 @@ from test_gate import git
 from test_gate_subjects import write
 
 from benchbed.regression import action, action_install
+from benchbed.regression.annotations import line_in_pull_request
 from benchbed.spec import BenchbedError
 
 NO_COMMIT = "0" * 40
@@ -98,9 +99,9 @@ def test_an_annotation_has_the_line_number_of_the_pull_requests_head(commits, mo
     git("checkout", "change")
     Path("bench.py").write_text("\n# Two lines from the base.\n" + Path("bench.py").read_text())
     commit("as if merged")
-    assert action.line_in_pull_request("bench.py", 15) == 15
+    assert line_in_pull_request("bench.py", 15) == 15
     monkeypatch.setenv("BENCHBED_PULL_REQUEST_HEAD", commits["head"])
-    assert action.line_in_pull_request("bench.py", 15) == 13
+    assert line_in_pull_request("bench.py", 15) == 13
 
 
 def test_a_full_clone_stays_full(commits, check_out):

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from benchbed.probes.git import git, is_shallow
-from benchbed.regression.trees import matching_lines
+from benchbed.regression.annotations import HEAD_VARIABLE
 from benchbed.spec import BenchbedError
 
 _FIRST_PUSH = "0" * 40
-_HEAD_VARIABLE = "BENCHBED_PULL_REQUEST_HEAD"
 
 
 def trust_workspace() -> None:
@@ -62,18 +61,6 @@ def _fork_point(revision: str) -> str:
         git("fetch", "--quiet", "--no-tags", option, "origin", tip, _commit("HEAD"))
 
 
-def line_in_pull_request(file: str, line: int) -> int:
-    """The gate runs a pull request's merge commit, but GitHub marks the lines of its head."""
-    head = os.environ.get(_HEAD_VARIABLE)
-    if not head:
-        return line
-    try:
-        own, merged = (git("show", f"{commit}:{file}", strip=False) for commit in (head, "HEAD"))
-    except BenchbedError:
-        return line
-    return matching_lines(own.split("\n"), merged.split("\n")).get(line, line)
-
-
 def _parents_of_head() -> list[str]:
     """From the commit itself, since a shallow clone hides them from every other command."""
     header = git("cat-file", "commit", "HEAD").partition("\n\n")[0]
@@ -119,7 +106,7 @@ def main() -> None:
         arguments = gate_arguments(base)
         if (request := event.get("pull_request")) and _is_merge_commit(request):
             with suppress(BenchbedError):  # only the annotations need it
-                os.environ[_HEAD_VARIABLE] = _fetched(request["head"]["sha"])
+                os.environ[HEAD_VARIABLE] = _fetched(request["head"]["sha"])
     except BenchbedError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from benchbed.analysis.answers import Section
-from benchbed.regression.action import line_in_pull_request
+from benchbed.regression.annotations import annotation
 from benchbed.regression.verdicts import GATED, GATES, REGRESSIONS, Judgement, Verdict
 from benchbed.spec.training import Comparison, Training
 from benchbed.views import tables
@@ -109,15 +109,12 @@ class Outcome:
         ]
 
     def annotations(self) -> list[str]:
-        """GitHub's workflow commands, which mark the lines that the explanations name."""
         commands = []
         for one in self.explanations.values():
             for cause, text in zip(one.causes, one.lines(), strict=False):
                 if cause.file:
-                    file = _escaped(cause.file).replace(":", "%3A").replace(",", "%2C")
-                    message = _escaped(f"{one.headline}\n{' '.join(text.split())}")
-                    line = line_in_pull_request(cause.file, cause.line or 1)
-                    commands.append(f"::error file={file},line={line},title=benchbed::{message}")
+                    message = f"{one.headline}\n{' '.join(text.split())}"
+                    commands.append(annotation(cause.file, cause.line or 1, message))
         return commands
 
     def _columns(self) -> list[tables.Column]:
@@ -162,10 +159,6 @@ class Outcome:
         else:
             parts = tables.text_table(self._columns()), tables.text_sections(notes)
         return "\n\n".join(filter(None, parts))
-
-
-def _escaped(text: str) -> str:
-    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
 
 
 def _signed(metric: str, change: float) -> str:
