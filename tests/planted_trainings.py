@@ -2,6 +2,7 @@
 
 import copy
 import time
+from unittest import mock
 
 import numpy as np
 
@@ -191,5 +192,6 @@ def planted_lever(name, wrapper):
 
 
 SKIPS = planted_lever("SKIPS", lambda call: lambda inputs: call(inputs[:2]))
+HURRIES = planted_lever("HURRIES", mock.patch("time.sleep", lambda _: None))
 CRASHES = planted_lever("CRASHES", lambda call: lambda inputs: 1 / 0)
 HANGS = planted_lever("HANGS", lambda call: lambda inputs: time.sleep(600))

@@ -11,8 +11,12 @@ from helpers import ROOT, cli, needs
 import benchbed
 from benchbed import BenchbedError
 from benchbed.backends.levers import all_levers
+from benchbed.probes import machine
 from benchbed.search import combinations
+from benchbed.search.lever_tries import LeverTries
+from benchbed.store.folder import RunFolder
 from benchbed.supervisor.host import Host
+from benchbed.supervisor.room import Room
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 
@@ -165,6 +169,53 @@ def test_a_lever_that_skips_work_crashes_or_hangs_is_not_recommended():
     frame = benchbed.load("run").set_index("levers").loc[planted]
     assert list(frame.status) == ["ok", "crashed", "stalled"]
     assert frame.training.iloc[0] == "different" and frame.speedup.iloc[0] > 1.5
+
+
+NAPS = """
+import time, torch
+
+class Model(torch.nn.Linear):
+    def forward(self, inputs):
+        time.sleep(0.005 * len(inputs))
+        return super().forward(inputs)
+
+model = Model(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for _ in range(200):
+    optimizer.zero_grad()
+    (model(torch.randn(4, 4)) - 1).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_with_many_cores_fresh_rounds_are_built_together_and_timed_apart(monkeypatch):
+    monkeypatch.setattr(machine, "usable_cpus", lambda: 12)
+    monkeypatch.setattr(Room, "fits", lambda *_: True)
+    monkeypatch.setattr("benchbed.search.levers._LEAST_TRY_S", 0.3)
+    monkeypatch.setattr("benchbed.search.levers._BUDGET_TO_TRY", 1000)
+    monkeypatch.setattr("benchbed.search.lever_finals.curve_seconds", lambda _: 0.3)
+    Path("train.py").write_text(NAPS)
+    options = {"backend": "torch", "threads": 1, "device": "cpu", "out": "run"}
+    script = benchbed.script("python train.py")
+    tried = benchbed.faster(script, levers="planted_trainings:HURRIES", **options)
+    assert (tried.recommended[0], tried.training[0], tried.rounds[0]) == (True, "same", 3)
+
+    plain, hurried = map(RunFolder(Path("run")).find_record, tried.id[::-1])
+    groups = [one.group for one in hurried.rounds]
+    assert groups == [one.group for one in plain.rounds] and len(set(groups)) == 4
+    assert min(one.compiled_beside for one in hurried.rounds[1:]) > 1
+    assert hurried.ends_after is None, "in 0.3 s it would have run past the script's end"
+
+    # Drift in a try's only round withholds its speed-up, but leaves it in the running.
+    del hurried.rounds[1:]
+    first = plain.rounds[0]
+    first.block_steps, first.block_samples = [4] * 16, [16] * 16
+    first.block_rss_bytes = first.block_device_bytes = [None] * 16
+    first.block_seconds = [0.1 * number for number in range(1, 17)]
+    tries = LeverTries.__new__(LeverTries)
+    tries.records = {(): plain, ("fused",): hurried}
+    assert tries.speedup(("fused",)) is None and tries.best(tries.tried) == ("fused",)
+    assert "the plain code is not ranked" in tries.rows(("fused",))[0].speed_note
 
 
 def test_levers_that_pay_only_together_are_tried_together():

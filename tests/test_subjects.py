@@ -252,6 +252,31 @@ def train(place):
     assert "left.weight is on meta, not cpu" in frame.reason[1]
 
 
+@needs("torch")
+def test_the_smallest_change_of_a_large_tensor_is_seen():
+    Path("bench.py").write_text("""
+import benchbed, torch
+
+@benchbed.subject(backend="torch", change=["first", "last", "swap", "none", "nan", "-inf"])
+def train(change):
+    weight = torch.nn.Parameter(torch.ones(600, 500))
+    numbers = weight.detach().view(-1)
+
+    def step():
+        if change in ("first", "last", "swap"):
+            numbers.view(torch.int32)[-1 if change == "last" else 0] += 1
+        if change == "swap":  # which leaves the sum of all the bits as it was
+            numbers.view(torch.int32)[5000] -= 1
+        if change in ("nan", "-inf"):
+            numbers[7] = float(change)
+        return torch.ones(())
+
+    return benchbed.Step(step, [weight])
+""")
+    frame = benchbed.run("bench.py", stats=False, **QUICK)
+    assert list(frame.status) == ["ok"] * 3 + ["wrong-result", "diverged", "diverged"]
+
+
 @needs("jax")
 def test_a_shape_that_recompiles_is_named():
     Path("bench.py").write_text("""

@@ -31,6 +31,9 @@ def judged_rows(record: Record, plain: Record) -> tuple[Row, Row]:
     for row, whole in zip(pair, (record, plain), strict=True):
         row.compile_s = whole.rounds[0].compile_s
         row.compiled_beside = whole.rounds[0].compiled_beside
+    own, base = pair
+    if base.speed_note and not own.speed_note:
+        own.speed_note = f"the plain code is not ranked in these rounds: {base.speed_note}"
     return pair
 
 
@@ -42,6 +45,6 @@ def use_judged_rounds(rows: list[Row]) -> None:
         if plain is None or record is plain:
             continue
         own, base = judged_rows(record, plain)
-        for name in (*_SPEEDS, "rounds", "log_speeds"):
+        for name in (*_SPEEDS, "rounds", "log_speeds", "speed_note"):
             setattr(row, name, getattr(own, name))
         row.speedup, row.speedup_low, row.speedup_high = ratio(own, base) or (None, None, None)

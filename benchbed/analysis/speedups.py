@@ -7,6 +7,7 @@ from typing import Any
 
 from benchbed.analysis.labels import alike_but_for, group, identity, own_axes
 from benchbed.analysis.row import SAMPLES, Row
+from benchbed.backends.levers import sets_threads
 from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES
 from benchbed.spec.errors import unknown
@@ -134,7 +135,7 @@ def baseline_pairs(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[tup
         for row in rivals:
             fitting = [base for base in bases if _agree_where_given(row, base, optional)]
             # Only a lever that sets the thread count may differ from its baseline in that.
-            if "threads" in free and "thread" not in str(row.get("levers")):
+            if "threads" in free and not sets_threads(row.get("levers")):
                 fitting = [base for base in fitting if base.get("threads") == row.get("threads")]
             if base := _closest(row, fitting, baseline):
                 yield row, base

@@ -31,6 +31,12 @@ def lever(name: str) -> Lever:
     return found
 
 
+def sets_threads(value: object) -> bool:
+    """For a stored value of the axis, whose levers this version need not know."""
+    known = [all_levers()[name] for name in split_levers(value) if name in all_levers()]
+    return any(one.rivals == "threads" for one in known)
+
+
 def in_order(names: list[str]) -> list[str]:
     order = list(dict.fromkeys([*all_levers(), *names]))
     return sorted(set(names), key=order.index)

@@ -117,6 +117,10 @@ class Toolkit:
         """Not always a copy."""
         return np.asarray(tensor)
 
+    def condensed(self, tensor: Any) -> NDArray:
+        """Numbers that change when the tensor does, and that hold a NaN or infinity if it does."""
+        return self.to_host(tensor)
+
     def assign(self, tensor: Any, values: NDArray) -> bool:
         """False if the tensor cannot be changed in place."""
         if tensor.flags.writeable:

@@ -9,8 +9,8 @@ from benchbed.analysis.answers.phrases import times_as_fast
 from benchbed.analysis.payback import payback_steps
 from benchbed.analysis.row import Row
 from benchbed.search.combinations import Combination, is_slow_to_build
-from benchbed.search.lever_tries import PLAIN
-from benchbed.search.levers import LEAST_GAIN, Found
+from benchbed.search.lever_tries import LEAST_GAIN, PLAIN
+from benchbed.search.levers import Found
 from benchbed.spec.protocol import OTHER_PHASE
 from benchbed.spec.text import format_bytes, format_count, format_ratio, format_seconds, listed
 from benchbed.spec.training import Training
@@ -98,7 +98,7 @@ def lever_answer(found: Found) -> list[Section]:
             is_different = record.training.verdict == Training.DIFFERENT
             why = "trains differently" if is_different else "is not known to train the same"
             factor = format_ratio(tries.gain(one))
-            gain = f"{tries.name(one)} seemed {factor} times as fast in one round"
+            gain = f"{tries.name(one)} seemed {factor} times as fast"
             refused.append(f"{gain}, but it {why}. {record.training.note}")
     others = (
         Section("Faster, but not recommended", refused),

@@ -3,24 +3,29 @@
 from benchbed.analysis.lever_rounds import judged_rows
 from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import ratio
-from benchbed.search.combinations import Combination
+from benchbed.search.combinations import Combination, is_slow_to_build, precision_of
 from benchbed.search.tries import Tries
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.levers import join_levers, with_levers
 from benchbed.spec.record import Record
 from benchbed.stats.speedups import Interval
-from benchbed.supervisor.groups import add_rounds
+from benchbed.supervisor.groups import Meanwhile, add_rounds
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import Extras, new_record
+from benchbed.supervisor.stretches import Length
 from benchbed.sweep.progress import Progress
 
 PLAIN: Combination = ()
+LEAST_GAIN = 1.03
+CORES_A_COMPILER = 2
+MANY_CORES = 8  # with so many, work that may turn out needless is done while others compile
 
 
 class LeverTries:
     def __init__(self, tries: Tries, plain: Case, stored: list[Record], progress: Progress) -> None:
         self._tries, self._plain, self._progress = tries, plain, progress
+        self.length: Length = tries.length
         self.records: dict[Combination, Record] = {}
         for record in stored:
             names = tuple(tries.host.levers(record.case) or ())
@@ -30,22 +35,38 @@ class LeverTries:
     def case(self, combination: Combination) -> Case:
         return with_levers(self._plain, list(combination))
 
-    def try_once(self, combinations: list[Combination], host: Host | None = None) -> None:
+    @property
+    def tried(self) -> list[Combination]:
+        return [one for one in self.records if one]
+
+    def try_once(
+        self,
+        combinations: list[Combination],
+        host: Host | None = None,
+        meanwhile: Meanwhile | None = None,
+    ) -> None:
         """Give a round to those that have none, in turns with the plain code."""
         new = [one for one in combinations if one not in self.records]
         if new or PLAIN not in self.records:
-            self.add_round(new, host)
+            self.add_rounds(new, 1, host, meanwhile)
 
-    def add_round(self, combinations: list[Combination], host: Host | None = None) -> None:
+    def add_rounds(
+        self,
+        combinations: list[Combination],
+        count: int,
+        host: Host | None = None,
+        meanwhile: Meanwhile | None = None,
+    ) -> None:
         """Raises CaseFailed if the plain code fails."""
         host, group = host or self._tries.host, []
         for one in (PLAIN, *combinations):
             if one not in self.records:
                 self.records[one] = new_record(host, self.case(one))
             group.append(self.records[one])
-        self._progress.extend(len(group))
+        self._progress.extend(count * len(group))
         extras = Extras(twin=False)  # the plain code is what each is compared with
-        add_rounds(host, [group], self._keep, self._tries.length, self._progress.opened, extras)
+        opened = self._progress.opened
+        add_rounds(host, [group] * count, self._keep, self.length, opened, extras, meanwhile)
         plain = self.records[PLAIN]
         if plain.status != Status.OK:
             raise CaseFailed(plain.status, str(plain.reason))
@@ -70,9 +91,31 @@ class LeverTries:
         return ratio(row, plain) if row.verified else None
 
     def gain(self, combination: Combination) -> float:
-        """Its speed-up, or 0 if it has none."""
-        found = self.speedup(combination)
-        return found.value if found else 0.0
+        """Its speed-up for choosing among the tries, or 0 if it has none.
+
+        The machine's speed may drift within a single round. That must not end the search, since
+        only fresh rounds can confirm a winner.
+        """
+        if found := self.speedup(combination):
+            return found.value
+        row, plain = self.rows(combination)
+        is_comparable = row.verified and row.rounds == 1 and row.unit == plain.unit
+        if is_comparable and row.samples_per_s and plain.samples_per_s:
+            return row.samples_per_s / plain.samples_per_s
+        return 0.0
+
+    def best(self, candidates: list[Combination]) -> Combination | None:
+        """Of those that are nearly as fast as the fastest, the one that changes least."""
+        gains = {one: self.gain(one) for one in candidates}
+        top = max(gains.values(), default=0)
+        if top < LEAST_GAIN:
+            return None
+
+        def change(one: Combination) -> tuple:
+            return precision_of(one) != "float32", is_slow_to_build(one), len(one), -gains[one]
+
+        good = [one for one in gains if gains[one] >= max(LEAST_GAIN, top / LEAST_GAIN)]
+        return min(good, key=change)
 
     def name(self, combination: Combination) -> str:
         return join_levers(list(combination))

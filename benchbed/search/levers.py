@@ -1,5 +1,6 @@
 """The search for the levers that make a user's code fastest and leave its training alone."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,37 +11,30 @@ from benchbed.analysis.time_split import split_time
 from benchbed.backends.levers import in_order, lever, read_levers
 from benchbed.search import combinations
 from benchbed.search.combinations import Combination
-from benchbed.search.lever_tries import PLAIN, LeverTries
+from benchbed.search.lever_finals import Finals
+from benchbed.search.lever_tries import CORES_A_COMPILER, LEAST_GAIN, MANY_CORES, PLAIN, LeverTries
 from benchbed.search.tries import Tries
-from benchbed.spec import BenchbedError, Case, Status
+from benchbed.spec import BenchbedError, Case
 from benchbed.spec.errors import CaseFailed, ScriptEnded
 from benchbed.spec.levers import AXIS, NONE, Offer, split_levers, with_levers
 from benchbed.spec.sweep import Sweep
-from benchbed.spec.training import Training
 from benchbed.store.folder import RunFolder
 from benchbed.subjects import kind_of
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.room import Room
 from benchbed.supervisor.stretches import Length
-from benchbed.supervisor.training import Baseline, Version, curve_seconds
 from benchbed.sweep.plan import plan
 from benchbed.sweep.progress import Progress
 from benchbed.sweep.runner import begin_run
 
 DEFAULT_BUDGET_S = 300
-LEAST_GAIN = 1.03
 _BUDGET_TO_TRY = 150  # a try is timed for this part of the budget
 _LEAST_TRY_S = 2.0
 _SAMPLED_S = 1.0
 _LOADING_MATTERS, _LOADING_RULES = 0.05, 0.5  # shares of a step's time
-_CORES_A_COMPILER = 2
-_MANY_CORES = 8  # with so many, the quick levers are tried while the others compile
 _SHARE_FOR_TRIES = 0.6  # of the budget. The rest is for checking and confirming the winner
 _LEAST_S_TO_COMPILE = 45
-_MOST_FINALS = 4
-_NEAR = 0.85  # of the fastest try, which one round may have flattered
-_LEAST_FRESH_ROUNDS, _USUAL_FRESH_ROUNDS, _MOST_FRESH_ROUNDS = 2, 3, 6
 
 
 @dataclass
@@ -49,6 +43,8 @@ class Survey:
 
     offers: dict[str, Offer]
     description: str | None
+    step_s: float
+    prefetches: bool
     split: dict[str, Any] = field(default_factory=dict)  # as `profile` gives it
     host_syncs: list[str] = field(default_factory=list)
 
@@ -121,7 +117,7 @@ def _survey(host: Host, plain: Case, allowed: list[str]) -> Survey:
         if not opening.trains:
             raise BenchbedError("faster needs code that trains, and this step only predicts")
         offers = {offer.name: offer for offer in worker.offer_levers(allowed)}
-        survey = Survey(offers, opening.description)
+        survey = Survey(offers, opening.description, worker.step_s, opening.prefetches)
         Room(host, plain).note_built(worker, opening.device_bytes, still_building=0)
         try:
             steps = min(worker.block_steps(_SAMPLED_S), 1000)
@@ -142,13 +138,16 @@ class _Search:
         self._usable = [offer.name for offer in offers if not (offer.is_used or offer.why_not)]
 
     def run(self) -> Found:
-        self._tries.try_once(self._loading_tries())
-        self._try_computing(self._best(self._tried()) or PLAIN)
-        best = self._best(self._tried())
-        if best and not combinations.is_slow_to_build(best) and self._seconds_to_try() > 0:
-            self._tries.try_once(combinations.without_each(best))
-        self._choose()
-        return self._found
+        found, tries = self._found, self._tries
+        with Finals(self._host, tries, self._end) as finals:
+            if loading := self._loading_tries():
+                tries.try_once(loading)
+            self._try_computing(tries.best(tries.tried) or PLAIN, finals)
+            best = tries.best(tries.tried)
+            if best and not combinations.is_slow_to_build(best) and self._seconds_to_try() > 0:
+                tries.try_once(combinations.without_each(best))
+            found.best, found.best_same = finals.choose()
+        return found
 
     def _seconds_to_try(self) -> float:
         return self._tries_end - time.monotonic()
@@ -165,20 +164,24 @@ class _Search:
         self._leave_out([name for name in self._usable if lever(name).speeds_loading], why)
         return []
 
-    def _try_computing(self, base: Combination) -> None:
+    def _try_computing(self, base: Combination, finals: Finals) -> None:
         """Try the other levers on top of those for loading."""
         usable, tries = self._usable, self._tries
         base = tuple(name for name in base if lever(name).speeds_loading)
         quick = combinations.quick_ones(usable, base)
         compilers = [name for name in usable if lever(name).is_slow_to_build]
-        waiting = tries.rows(base)[0].input_wait_share or 0
+        waiting = self._found.survey.loading_share
+        if base in tries.records:
+            waiting = tries.rows(base)[0].input_wait_share or 0
+        if not base:
+            self._keep_to_the_plain_steps()
         if waiting > _LOADING_RULES:
             self._leave_out(compilers, f"the code waits for its data {waiting:.0%} of the time")
             tries.try_once(quick)
             return
 
         helpers = combinations.helpers(usable)
-        if self._host.machine.cpus < _MANY_CORES:
+        if self._host.machine.cpus < MANY_CORES:
             # Each compiled try is dear here, so it gets only the levers that did no harm.
             tries.try_once(quick)
             quick, par = [], tries.gain(base) / LEAST_GAIN
@@ -186,7 +189,7 @@ class _Search:
             usable = [name for name in usable if name in compilers or gains[name] >= par]
             helpers = [name for name in helpers if name in usable]
             base = combinations.combine(base, self._best_threads(gains, tries.gain(base)))
-        most = max(1, self._host.machine.cpus // _CORES_A_COMPILER)
+        most = max(1, self._host.machine.cpus // CORES_A_COMPILER)
         slow = combinations.compiled_ones(usable, combinations.combine(base, helpers))[:most]
         if self._seconds_to_try() < _LEAST_S_TO_COMPILE:
             needed = (time.monotonic() - self._began + 2 * _LEAST_S_TO_COMPILE) / _SHARE_FOR_TRIES
@@ -197,9 +200,18 @@ class _Search:
         # A lever that hangs or compiles without end must not take the rest of the budget.
         sweep = self._host.sweep
         patience = min(sweep.start_timeout, max(self._seconds_to_try(), sweep.timeout))
-        tries.try_once(
-            [*slow, *quick], self._host.with_sweep(replace(sweep, start_timeout=patience))
-        )
+        impatient = self._host.with_sweep(replace(sweep, start_timeout=patience))
+        tries.try_once([*slow, *quick], impatient, meanwhile=finals.record_plain_ahead)
+
+    def _keep_to_the_plain_steps(self) -> None:
+        """In the same time, a fast try could reach the script's end, and would need a new round.
+
+        A prefetching loader keeps the whole time, in which its queue's first fill is negligible.
+        """
+        survey, tries = self._found.survey, self._tries
+        if tries.case(PLAIN).is_script and not survey.prefetches:
+            steps = math.ceil(tries.length.seconds / survey.step_s)
+            tries.length = tries.length._replace(most_steps=steps)
 
     def _gain_on(self, base: Combination, name: str) -> float:
         combination = combinations.combine(base, [name])
@@ -208,90 +220,3 @@ class _Search:
     def _best_threads(self, gains: dict[str, float], par: float) -> list[str]:
         names = [n for n in gains if lever(n).rivals == "threads" and gains[n] > LEAST_GAIN * par]
         return sorted(names, key=gains.__getitem__)[-1:]
-
-    def _tried(self) -> list[Combination]:
-        return [one for one in self._tries.records if one]
-
-    def _best(self, candidates: list[Combination]) -> Combination | None:
-        """Of those that are nearly as fast as the fastest, the one that changes least."""
-        gains = {one: self._tries.gain(one) for one in candidates}
-        top = max(gains.values(), default=0)
-        if top < LEAST_GAIN:
-            return None
-
-        def change(one: Combination) -> tuple:
-            is_low = combinations.precision_of(one) != "float32"
-            return is_low, combinations.is_slow_to_build(one), len(one), -gains[one]
-
-        good = [one for one in gains if gains[one] >= max(LEAST_GAIN, top / LEAST_GAIN)]
-        return min(good, key=change)
-
-    def _choose(self) -> None:
-        """Check the fastest tries' training, and confirm their speed, until one holds."""
-        found, left, confirmed = self._found, self._tried(), list[Combination]()
-        plain = Version(self._host, self._tries.case(PLAIN))
-        with Baseline(plain, curve_seconds(self._host.sweep)) as baseline:
-            for _ in range(_MOST_FINALS):
-                finalists = self._finalists(left, has_winner=bool(confirmed))
-                confirmed += self._confirm(self._train_alike(baseline, finalists))
-                left = [one for one in left if one not in finalists]
-                is_late = confirmed and time.monotonic() > self._end
-                if not finalists or is_late or any(map(self._trains_the_same, confirmed)):
-                    break
-        found.best = self._best(confirmed)
-        if found.best and not self._trains_the_same(found.best):
-            found.best_same = self._best(list(filter(self._trains_the_same, confirmed)))
-
-    def _finalists(self, left: list[Combination], has_winner: bool) -> list[Combination]:
-        """The fastest, the fastest in float32, and a close one that needs no compiler."""
-        exact = self._best([one for one in left if combinations.precision_of(one) == "float32"])
-        best = None if has_winner else self._best(left)
-        quick = self._best([one for one in left if not combinations.is_slow_to_build(one)])
-        if not (best and quick and self._tries.gain(quick) >= _NEAR * self._tries.gain(best)):
-            quick = None
-        return list(dict.fromkeys(one for one in (best, exact, quick) if one))
-
-    def _trains_the_same(self, one: Combination) -> bool:
-        training = self._tries.records[one].training
-        return bool(training and training.verdict == Training.SAME)
-
-    def _train_alike(self, baseline: Baseline, finalists: list[Combination]) -> list[Combination]:
-        tries, plain = self._tries, self._tries.case(PLAIN)
-        owed = {Version(self._host, tries.case(one)): one for one in finalists}
-        owed = {version: one for version, one in owed.items() if not tries.records[one].training}
-        if owed:
-            warn(f"Checking the training with {' and '.join(map(tries.name, owed.values()))}.")
-        room, at_once = Room(self._host, plain), self._host.machine.cpus // _CORES_A_COMPILER
-        while at_once > 1 and (self._host.is_exclusive(plain) or not room.fits(plain, at_once, 0)):
-            at_once -= 1
-        if at_once > 1:
-            precisions = {v: combinations.precision_of(one) for v, one in owed.items()}
-            baseline.record_ahead(precisions, at_once)
-        for version, one in owed.items():
-            record = tries.records[one]
-            record.training = replace(baseline.compare(version), baseline=plain.id)
-            tries.keep(record)
-        verdicts = {one: tries.records[one].training for one in finalists}
-        alike = (Training.SAME, Training.CLOSE)
-        return [one for one, training in verdicts.items() if training and training.verdict in alike]
-
-    def _confirm(self, finalists: list[Combination]) -> list[Combination]:
-        """Those whose gain holds in fresh rounds."""
-        while due := [one for one in finalists if self._needs_round(one)]:
-            self._tries.add_round(due)
-        return [one for one in finalists if self._is_confirmed(one)]
-
-    def _needs_round(self, one: Combination) -> bool:
-        rounds = self._tries.fresh_rounds(one)
-        if self._tries.records[one].status != Status.OK:
-            return False
-        if rounds < _LEAST_FRESH_ROUNDS:
-            return True
-        is_open = self._tries.gain(one) >= LEAST_GAIN and not self._is_confirmed(one)
-        if time.monotonic() > self._end:
-            return is_open and rounds < _USUAL_FRESH_ROUNDS
-        return rounds < (_MOST_FRESH_ROUNDS if is_open else _USUAL_FRESH_ROUNDS)
-
-    def _is_confirmed(self, one: Combination) -> bool:
-        found = self._tries.speedup(one)
-        return bool(found and found.low and found.low > 1 and found.value >= LEAST_GAIN)

@@ -1,5 +1,6 @@
 """A round for each of several cases: as many as fit are kept alive together, and timed in turns."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -20,6 +21,7 @@ MOST_MEMBERS = 32
 _EPOCH_BLOCK_S = 0.25
 
 Keep = Callable[[Record, bytes | None], None]  # takes a record, and the weights to save with it
+Meanwhile = Callable[[int], None]  # takes the number of members that are still building
 
 
 def add_round(host: Host, record: Record, length: Length | None = None) -> bytes | None:
@@ -36,16 +38,23 @@ def add_rounds(
     length: Length | None = None,
     on_open: Callable[[Record], None] = lambda _: None,
     extras: Extras | None = None,
+    meanwhile: Meanwhile | None = None,
 ) -> None:
     """Add a round to each record, all of one device. Each inner list stays in one group, if
-    memory allows. `extras` stand in for those that the sweep asks for."""
+    memory allows. `extras` stand in for those that the sweep asks for.
+
+    A record that has had its first round may be in several lists, and gets a round for each. Those
+    rounds are built side by side, and timed one after another. `meanwhile` is other untimed work,
+    which is done while the first group builds.
+    """
     length = length or round_length(host.sweep)
     waiting = [list(records) for records in rivals if records]
     while waiting:
         with ExitStack() as stack:
             group = _Group(host, waiting[0][0].case, stack, keep)
-            group.fill(waiting, on_open)
+            group.fill(waiting, on_open, meanwhile)
             group.measure(length, extras)
+        meanwhile = None
         for record in group.crowded_out:
             add_rounds(host, [[record]], keep, length, extras=extras)
         if group.cut_short:
@@ -69,8 +78,13 @@ class _Group:
         self.crowded_out: list[Record] = []  # out of memory in company, so owed a try alone
         self.cut_short: list[Record] = []  # ended or crashed late, so owed a try with fewer steps
 
-    def fill(self, waiting: list[list[Record]], on_open: Callable[[Record], None]) -> None:
-        """Open cases from the front of the list, side by side as far as cores and memory allow."""
+    def fill(
+        self,
+        waiting: list[list[Record]],
+        on_open: Callable[[Record], None],
+        meanwhile: Meanwhile | None,
+    ) -> None:
+        """Build cases from the front of the list, side by side as far as cores and memory allow."""
         cpus = self._host.machine.cpus
         if not self._is_for_one:
             self._cores_each = max(1, cpus // sum(map(len, waiting)))
@@ -83,15 +97,10 @@ class _Group:
                 if rivals:
                     break
                 waiting.pop(0)
+            if meanwhile:
+                meanwhile(len(crew.busy))
             while crew.busy:
                 self._collect(crew)
-
-        in_company = len(self._members) > 1
-        for member in list(self._members):
-            member.settle()
-            if not member.ok:
-                self._members.remove(member)
-                self._release(member, in_company)
 
     def _make_room(self, crew: Crew, case: Case, count: int) -> bool:
         """Whether so many more cases can join. It waits for busy members until that is clear."""
@@ -130,6 +139,26 @@ class _Group:
         self._release(member, in_company=bool(self._members or member.built_beside))
 
     def measure(self, length: Length, extras: Extras | None) -> None:
+        rounds: dict[int, list[Member]] = defaultdict(list)
+        seen = Counter[int]()
+        for member in self._members:
+            rounds[seen[id(member.record)]].append(member)
+            seen[id(member.record)] += 1
+        for members in rounds.values():
+            self._measure_round(self._settled(members), length, extras)
+
+    def _settled(self, members: list[Member]) -> list[Member]:
+        """Those that have opened."""
+        settled = []
+        for member in members:
+            member.settle()
+            if member.ok:
+                settled.append(member)
+            else:
+                self._release(member, in_company=len(self._members) > 1)
+        return settled
+
+    def _measure_round(self, members: list[Member], length: Length, extras: Extras | None) -> None:
         def timing(members: Sequence[Member]) -> None:
             if self._sweep.epochs:
                 for member in members:
@@ -140,7 +169,7 @@ class _Group:
 
         end = partial(self._end, length)
         extras_of = (lambda _: extras) if extras else self._extras
-        complete_round(self._members, timing, extras_of, end, self._most_at_once)
+        complete_round(members, timing, extras_of, end, self._most_at_once)
 
     def _extras(self, member: Member) -> Extras:
         sweep, case = self._sweep, member.record.case

@@ -70,6 +70,7 @@ class Member:
         self.weights: bytes | None = None
         self.score: Score | None = None
         self._ended_after: int | None = None
+        self._has_failed = False  # another round of the record may take its own failure back
         self._stack = ExitStack()
 
     def __enter__(self) -> "Member":
@@ -83,7 +84,7 @@ class Member:
 
     @property
     def ok(self) -> bool:
-        return self.record.status == Status.OK
+        return self.record.status == Status.OK and not self._has_failed
 
     def open(self, admit: Callable[[Origin], None] | None = None) -> None:
         """Start, compile and verify. `admit` sees what the worker has imported."""
@@ -104,7 +105,7 @@ class Member:
 
     def build(self, admit: Callable[[Origin], None] | None = None) -> None:
         """Load, compile and verify. Any thread may do this, beside other members."""
-        if not self.ok:
+        if self._has_failed:
             return
         with self.awake() as worker:
             worker.prepare()
@@ -345,4 +346,5 @@ class Member:
 
     def _fail(self, failure: CaseFailed) -> None:
         self.host.require_scratch_space()
+        self._has_failed = True
         self.record.status, self.record.reason = failure.status, failure.reason

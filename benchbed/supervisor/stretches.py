@@ -37,6 +37,7 @@ class Length(NamedTuple):
 
     seconds: float
     is_limit: bool = False  # true for a long stretch, which is counted in steps and may end sooner
+    most_steps: int = sys.maxsize  # of a long stretch
 
 
 def is_long(sweep: Sweep) -> bool:
@@ -140,9 +141,15 @@ class LongStretch(Stretch):
     """
 
     def __init__(
-        self, step_s: float, limit_s: float, has_passes: bool, pass_steps: int | None
+        self,
+        step_s: float,
+        limit_s: float,
+        has_passes: bool,
+        pass_steps: int | None,
+        most_steps: int = sys.maxsize,
     ) -> None:
         super().__init__(step_s)
+        self._most_steps = most_steps
         self._limit_s, self._has_passes, self.pass_steps = limit_s, has_passes, pass_steps
         self._timings: list[tuple[int, float]] = []
         self._least_s = min(_SHORTEST_STRETCH_S, limit_s)
@@ -155,7 +162,8 @@ class LongStretch(Stretch):
         self._least_s = min(least_s, self._limit_s)
 
     def goal(self) -> int:
-        affordable = self.steps + max(0, int((self._limit_s - self.seconds) / self.step_s))
+        by_time = int((self._limit_s - self.seconds) / self.step_s)
+        affordable = self.steps + max(0, min(by_time, self._most_steps - self.steps))
         if self._has_passes and not self.pass_steps:
             return max(1, affordable)  # the first pass has not ended yet
         pass_steps = self.pass_steps or 1

@@ -67,6 +67,9 @@ class Baseline:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._folder.cleanup()
 
     def compare(self, candidate: Version) -> Comparison:

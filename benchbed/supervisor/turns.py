@@ -153,7 +153,7 @@ def _stretch(members: Sequence[Member], length: Length, least_blocks: int = 1) -
         return FixedStretch(step_s, max(1, (reach - members[0].worker.steps_taken) // 2))
     has_passes = any(member.opening.restarts_batches for member in members)
     pass_steps = _longest([member.opening.pass_steps for member in members])
-    return LongStretch(step_s, length.seconds, has_passes, pass_steps)
+    return LongStretch(step_s, length.seconds, has_passes, pass_steps, length.most_steps)
 
 
 def _first_ending(members: Sequence[Member]) -> int | None:

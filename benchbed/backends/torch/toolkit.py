@@ -28,6 +28,8 @@ from benchbed.spec.backend import device_name
 from benchbed.spec.training import Replay
 
 _UPLOADS = ("to", "cuda", "tensor", "as_tensor", "copy_")
+_BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
+_LEAST_CONDENSED, _ROW = 2**18, 1021  # a prime, so that the rows cut across a matrix's own
 
 
 class TorchToolkit(Toolkit):
@@ -112,6 +114,18 @@ class TorchToolkit(Toolkit):
         tensor = tensor.detach().to_dense()
         is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
         return (tensor.float() if is_narrow else tensor).to("cpu", copy=True).numpy()
+
+    def condensed(self, tensor: Tensor) -> NDArray:
+        """Copying a large model from a GPU would take a second for each look at its weights."""
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        if not (is_plain and tensor.dtype in _BITS and tensor.numel() >= _LEAST_CONDENSED):
+            return self.to_host(tensor)
+        values = tensor.detach().reshape(-1)
+        bits, whole = values.view(_BITS[tensor.dtype]), len(values) // _ROW * _ROW
+        # Integers, so that the smallest change shows. Two changes cancel only within one row.
+        sums = bits[:whole].view(-1, _ROW).sum(1, dtype=bits.dtype)
+        parts = sums, bits[whole:], torch.stack(values.aminmax())
+        return self.to_host(torch.cat([part.double() for part in parts]))
 
     def assign(self, tensor: Tensor, values: NDArray) -> bool:
         if tensor.layout == torch.strided:

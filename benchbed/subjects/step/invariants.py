@@ -18,7 +18,7 @@ def digests(runner: Stepper) -> Digests:
     found = {}
     for name, weight in runner.weights().items():
         if weight.trainable or not (runner.trains or weight.is_state):
-            values = np.ascontiguousarray(runner.toolkit.to_host(weight.tensor))
+            values = np.ascontiguousarray(runner.toolkit.condensed(weight.tensor))
             if np.isnan(values).any() or (runner.trains and np.isinf(values).any()):
                 raise CaseFailed(Status.DIVERGED, f"{name} is not finite")
             found[name] = zlib.crc32(values.reshape(-1).view(np.uint8).data)

@@ -1,0 +1,137 @@
+"""Checks the training of a search's fastest tries, and confirms their speed in fresh rounds."""
+
+import time
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from benchbed.search.combinations import Combination, is_slow_to_build, precision_of
+from benchbed.search.lever_tries import CORES_A_COMPILER, LEAST_GAIN, MANY_CORES, PLAIN, LeverTries
+from benchbed.spec import Status
+from benchbed.spec.errors import CaseFailed
+from benchbed.spec.training import Training
+from benchbed.supervisor.console import warn
+from benchbed.supervisor.host import Host
+from benchbed.supervisor.room import Room
+from benchbed.supervisor.training import Baseline, Version, curve_seconds
+
+_MOST_FINALS = 4
+_NEAR = 0.85  # of the fastest try, which one round may have flattered
+_LEAST_FRESH_ROUNDS, _USUAL_FRESH_ROUNDS, _MOST_FRESH_ROUNDS = 2, 3, 6
+_RUNS_A_CHECK = 3  # the finalist's own, and two that show what rounding explains
+
+
+class Finals:
+    """Use it in a `with` block. `end` is the time at which the budget runs out."""
+
+    def __init__(self, host: Host, tries: LeverTries, end: float) -> None:
+        self._host, self._tries, self._end = host, tries, end
+        self._plain = tries.case(PLAIN)
+        self._baseline = Baseline(Version(host, self._plain), curve_seconds(host.sweep))
+
+    def __enter__(self) -> "Finals":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._baseline.close()
+
+    def record_plain_ahead(self, building: int) -> None:
+        """Record the plain code's training while the tries build, if there is room."""
+        if self._has_many_cores and self._spare_workers(building):
+            with suppress(CaseFailed):  # it is tried again when it is needed
+                self._baseline.lead(self._version(PLAIN))
+
+    def choose(self) -> tuple[Combination | None, Combination | None]:
+        """The best whose gain holds, and if that is only `close`, the best that is `same`."""
+        tries, left, confirmed = self._tries, self._tries.tried, list[Combination]()
+        for _ in range(_MOST_FINALS):
+            finalists = self._finalists(left, has_winner=bool(confirmed))
+            self._check_training([one for one in finalists if not tries.records[one].training])
+            confirmed += self._confirm(list(filter(self._trains_alike, finalists)))
+            left = [one for one in left if one not in finalists]
+            is_late = confirmed and time.monotonic() > self._end
+            if not finalists or is_late or any(map(self._trains_the_same, confirmed)):
+                break
+        best = tries.best(confirmed)
+        if best and not self._trains_the_same(best):
+            return best, tries.best(list(filter(self._trains_the_same, confirmed)))
+        return best, None
+
+    def _finalists(self, left: list[Combination], has_winner: bool) -> list[Combination]:
+        """The fastest, the fastest in float32, and a close one that needs no compiler."""
+        tries = self._tries
+        exact = tries.best([one for one in left if precision_of(one) == "float32"])
+        best = None if has_winner else tries.best(left)
+        quick = tries.best([one for one in left if not is_slow_to_build(one)])
+        if not (best and quick and tries.gain(quick) >= _NEAR * tries.gain(best)):
+            quick = None
+        return list(dict.fromkeys(one for one in (best, exact, quick) if one))
+
+    def _check_training(self, owed: list[Combination]) -> None:
+        if not owed:
+            return
+        tries, spare = self._tries, self._spare_workers()
+        warn(f"Checking the training with {' and '.join(map(tries.name, owed))}.")
+        precisions = {self._version(one): precision_of(one) for one in owed}
+        # Most finalists pass, so their fresh rounds are built while their training is recorded.
+        runs, due = _RUNS_A_CHECK * len(owed), list(filter(self._needs_round, owed))
+        if due and (rounds := self._rounds_at_once(due, spare - runs)):
+            tries.add_rounds(
+                due, rounds, meanwhile=lambda _: self._baseline.record_ahead(precisions, runs)
+            )
+        elif (at_once := min(spare, self._host.machine.cpus // CORES_A_COMPILER)) > 1:
+            self._baseline.record_ahead(precisions, at_once)
+        for one in owed:
+            record, found = tries.records[one], self._baseline.compare(self._version(one))
+            record.training = replace(found, baseline=self._plain.id)
+            tries.keep(record)
+
+    def _confirm(self, finalists: list[Combination]) -> list[Combination]:
+        """Those whose gain holds in fresh rounds."""
+        while due := list(filter(self._needs_round, finalists)):
+            self._tries.add_rounds(due, self._rounds_at_once(due, self._spare_workers()) or 1)
+        return list(filter(self._is_confirmed, finalists))
+
+    @property
+    def _has_many_cores(self) -> bool:
+        return self._host.machine.cpus >= MANY_CORES
+
+    def _spare_workers(self, building: int = 0) -> int:
+        """How many more workers the cores and the memory have room for."""
+        if self._host.is_exclusive(self._plain) or self._host.sweep.memory_limit:
+            return 0
+        room, count = Room(self._host, self._plain), max(0, self._host.machine.cpus - building)
+        while count and not room.fits(self._plain, count, building):
+            count -= 1
+        return count
+
+    def _rounds_at_once(self, due: list[Combination], workers: int) -> int:
+        """The usual fresh rounds that are still owed, as far as so many workers can build them."""
+        owed = _USUAL_FRESH_ROUNDS - min(map(self._tries.fresh_rounds, due))
+        return max(0, min(owed, workers // (len(due) + 1))) if self._has_many_cores else 0
+
+    def _needs_round(self, one: Combination) -> bool:
+        rounds = self._tries.fresh_rounds(one)
+        if self._tries.records[one].status != Status.OK:
+            return False
+        if rounds < _LEAST_FRESH_ROUNDS:
+            return True
+        is_open = self._tries.gain(one) >= LEAST_GAIN and not self._is_confirmed(one)
+        if time.monotonic() > self._end:
+            return is_open and rounds < _USUAL_FRESH_ROUNDS
+        return rounds < (_MOST_FRESH_ROUNDS if is_open else _USUAL_FRESH_ROUNDS)
+
+    def _is_confirmed(self, one: Combination) -> bool:
+        found = self._tries.speedup(one)
+        return bool(found and found.low and found.low > 1 and found.value >= LEAST_GAIN)
+
+    def _trains_alike(self, one: Combination) -> bool:
+        training = self._tries.records[one].training
+        return bool(training and training.verdict in (Training.SAME, Training.CLOSE))
+
+    def _trains_the_same(self, one: Combination) -> bool:
+        training = self._tries.records[one].training
+        return bool(training and training.verdict == Training.SAME)
+
+    def _version(self, one: Combination) -> Version:
+        return Version(self._host, self._tries.case(one))
