@@ -26,7 +26,8 @@ def compile_quickly(function, mode=None):
 
 def add_lines(start, in_place_of_dots=""):
     if lines.startswith(start):
-        exec(lines.replace("...", in_place_of_dots), globals())
+        filled = lines.replace("model(...)", "model(inputs)").replace("...", in_place_of_dots)
+        exec(filled, globals())
     return lines.startswith(start)
 
 
@@ -47,7 +48,7 @@ add_lines("loader", "data, 4" + ", num_workers=1" * ("persistent" in lines))
 while True:
     for inputs in loader:
         optimizer.zero_grad()
-        if not add_lines("with", "model(inputs).float().square().mean()"):
+        if not add_lines("with", "output.float().square().mean()"):
             loss = model(inputs).square().mean()
         loss.backward()
         optimizer.step()

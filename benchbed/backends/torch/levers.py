@@ -265,6 +265,7 @@ BF16 = Lever(
     apply=lambda site: site.wrap_models(functools.partial(_in_bfloat16, site)),
     lines=(
         'with torch.autocast("{site.device}", torch.bfloat16):  # not around backward()\n'
+        "    output = model(...)\n"
         "    loss = ..."
     ),
     trainer_argument="bf16=True",
