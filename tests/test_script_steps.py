@@ -214,18 +214,20 @@ while True:
 
 
 @needs("torch")
-def test_an_operators_time_is_charged_to_its_own_line():
-    Path("train.py").write_text("""
+@pytest.mark.parametrize("expression", ["table @ table", "table[table > 0]", "array @ array"])
+def test_the_time_of_an_operator_or_of_indexing_is_charged_to_its_own_line(expression):
+    Path("train.py").write_text(f"""
 import torch
 
 def square(table):
-    product = table @ table
+    product = {expression}
     return product
 
-model, table = torch.nn.Linear(4, 1), torch.randn(500, 500)
-optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+model, table = torch.nn.Linear(4, 1), torch.randn(900, 900)
+array, optimizer = table.numpy(), torch.optim.SGD(model.parameters(), 1e-4)
 while True:
-    model(square(table)[0, :4]).backward()
+    square(table)
+    model(table[0, :4]).backward()
     optimizer.step()
 """)
     script = benchbed.script("python train.py", backend="torch", device="cpu", threads=1)

@@ -58,11 +58,6 @@ class Toolkit:
         """The function, marked so that the framework's compiler runs it as plain Python."""
         return function
 
-    def operators_as_calls(self) -> AbstractContextManager:
-        """Python handles a signal after a call, but not after an operator such as `a @ b`. In this
-        context, the framework's operators are calls."""
-        return nullcontext()
-
     def records_gradients(self, frame: FrameType | None) -> bool:
         """False if the code at this frame has switched them off."""
         return True

@@ -1,9 +1,12 @@
 """Samples the Python stack, to split a step's time by phase and by the user's own lines."""
 
+import math
 import signal
-from collections import defaultdict
+import sys
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, sleep
 from types import CodeType, FrameType
 
 from benchbed import backends
@@ -12,6 +15,7 @@ from benchbed.spec.protocol import OTHER_PHASE, TimeSample
 from benchbed.subjects.base import Subject
 
 _INTERVAL_S = 0.001
+_LATE_S = 0.0001  # about the time that a thread needs to wake
 _PHASES_IN_ANY_FRAMEWORK = (
     ("/benchbed/subjects/step/feed.py", "loading"),
     ("/keras/src/trainers/data_adapters/", "loading"),
@@ -36,44 +40,89 @@ Place = tuple[str, Frames]  # a phase, and the user's frames
 def sample_time(
     work: Callable[[], object], subject: Subject, waits_for_gpu: bool
 ) -> list[TimeSample]:
-    """Python handles a signal once native code has returned, in the frame that called that code.
-    So each sample is given all the time since the last one."""
-    reader, seconds = _StackReader(), defaultdict[Place, float](float)
-    toolkit, steps = subject.toolkit, defaultdict[Place, set[int]](set)
-    is_sampling, last = False, perf_counter()
-
-    def sample(_: int, frame: FrameType | None) -> None:
-        nonlocal is_sampling, last
-        if is_sampling:
-            return
-        is_sampling = True
-        # Otherwise the kernels' time goes to whichever line next waits for them.
-        if waits_for_gpu and subject.case.on_gpu:
-            toolkit.wait()
-        elapsed = perf_counter() - last
-        phase, frames = reader.place_of(frame)
-        if phase == "forward" and not toolkit.records_gradients(frame):
-            phase = _WITHOUT_GRADIENTS
-        seconds[phase, frames] += elapsed
-        steps[phase, frames].add(subject.current_step())
-        is_sampling, last = False, perf_counter()
-
-    earlier_handler = signal.signal(signal.SIGALRM, toolkit.untraced(sample))
-    signal.siginterrupt(signal.SIGALRM, False)
-    signal.setitimer(signal.ITIMER_REAL, _INTERVAL_S, _INTERVAL_S)
-    try:
-        with toolkit.operators_as_calls():
-            work()
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, earlier_handler)
-    seconds[OTHER_PHASE, ()] += perf_counter() - last
+    sampler = _Sampler(subject, waits_for_gpu and subject.case.on_gpu)
+    sampler.sample_during(work)
     samples = []
-    for (phase, frames), spent in seconds.items():
+    for (phase, frames), spent in sampler.seconds.items():
         file, line, function = frames[-1] if frames else (None, 0, "")
-        seen_in, callers = sorted(steps[phase, frames]), list(frames[:-1])
+        seen_in, callers = sorted(sampler.steps[phase, frames]), list(frames[:-1])
         samples.append(TimeSample(phase, file, line, function, spent, seen_in, callers))
     return samples
+
+
+class _Sampler:
+    """A timer's signal takes the samples, and each is given all the time since the last one.
+
+    Python handles a signal only at a call or at the end of a loop's pass, which may be several
+    lines after a slow `a @ b` or `a[rows]`. Such native code releases the GIL, so a second thread
+    looks at the stack whenever the signal has had to wait.
+    """
+
+    def __init__(self, subject: Subject, waits_for_gpu: bool) -> None:
+        self._subject, self._waits_for_gpu = subject, waits_for_gpu
+        self._reader = _StackReader()
+        self.seconds = defaultdict[Place, float](float)
+        self.steps = defaultdict[Place, set[int]](set)
+        self._seen_meanwhile: list[Place] = []
+        self._seen_before: dict[tuple, list[Place]] = {}  # by where the signal was then handled
+        self._is_sampling = self._is_done = False
+        self._last = self._next_due = math.inf
+
+    def sample_during(self, work: Callable[[], object]) -> None:
+        watcher = threading.Thread(target=self._watch, args=(threading.get_ident(),), daemon=True)
+        earlier = signal.signal(signal.SIGALRM, self._subject.toolkit.untraced(self._sample))
+        signal.siginterrupt(signal.SIGALRM, False)
+        self._last = perf_counter()
+        self._next_due = self._last + _INTERVAL_S
+        signal.setitimer(signal.ITIMER_REAL, _INTERVAL_S, _INTERVAL_S)
+        watcher.start()
+        try:
+            work()
+        finally:
+            self._is_done = True
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, earlier)
+            self.seconds[OTHER_PHASE, ()] += perf_counter() - self._last
+            watcher.join()
+
+    def _sample(self, _: int, frame: FrameType | None) -> None:
+        if self._is_sampling:
+            return
+        self._is_sampling, toolkit = True, self._subject.toolkit
+        is_late = perf_counter() > self._next_due + _LATE_S
+        # Otherwise the kernels' time goes to whichever line next waits for them.
+        if self._waits_for_gpu:
+            toolkit.wait()
+        elapsed = perf_counter() - self._last
+        places = self._places(frame, is_late)
+        for (phase, frames), count in Counter(places).items():
+            if phase == "forward" and not toolkit.records_gradients(frame):
+                phase = _WITHOUT_GRADIENTS
+            self.seconds[phase, frames] += elapsed * count / len(places)
+            self.steps[phase, frames].add(self._subject.current_step())
+        self._last = perf_counter()
+        self._next_due = self._last + _seconds_to_next_signal()
+        self._is_sampling = False
+
+    def _places(self, frame: FrameType | None, is_late: bool) -> list[Place]:
+        """Where the time has gone. While all cores are busy the second thread often misses its
+        turn, so a late signal goes to what it last saw on the way to the same instruction."""
+        here = self._reader.place_of(frame)
+        instruction = here, frame and (frame.f_code, frame.f_lasti)
+        seen, self._seen_meanwhile = self._seen_meanwhile, []
+        if seen:
+            self._seen_before[instruction] = seen
+        return self._seen_before.get(instruction, [here]) if seen or is_late else [here]
+
+    def _watch(self, thread: int) -> None:
+        while not self._is_done:
+            sleep(_seconds_to_next_signal() or _INTERVAL_S)
+            if perf_counter() > self._next_due and not self._is_sampling:
+                self._seen_meanwhile.append(self._reader.place_of(sys._current_frames()[thread]))
+
+
+def _seconds_to_next_signal() -> float:
+    return signal.getitimer(signal.ITIMER_REAL)[0]
 
 
 class _StackReader:

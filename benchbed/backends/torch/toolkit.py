@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from benchbed.backends.probe import Probe
 from benchbed.backends.site import Site
 from benchbed.backends.toolkit import ModelCall, SymptomWatch, Toolkit
-from benchbed.backends.torch import patching, private, watching
+from benchbed.backends.torch import private, watching
 from benchbed.backends.torch.probe import TorchProbe
 from benchbed.backends.torch.site import TorchSite
 from benchbed.backends.torch.symptoms import watch_symptoms
@@ -64,10 +64,6 @@ class TorchToolkit(Toolkit):
 
     def untraced(self, function: Callable) -> Callable:
         return torch.compiler.disable(function)
-
-    def operators_as_calls(self) -> AbstractContextManager:
-        # The compiler would compile the stand-ins too.
-        return nullcontext() if self.compile_seconds() else patching.operators_as_calls()
 
     def records_gradients(self, frame: FrameType | None) -> bool:
         # torch itself switches them off inside a custom function, and inside compiled code.
