@@ -4,9 +4,18 @@ from pathlib import Path
 
 import pytest
 
-from benchbed.regression.causes import Block, Cause, Tree, operator_causes, time_causes, with_waits
+from benchbed.regression.causes import (
+    Block,
+    Cause,
+    Tree,
+    in_a_usual_step,
+    operator_causes,
+    time_causes,
+    with_waits,
+)
+from benchbed.regression.explain import describe_share
 from benchbed.regression.trees import changed_lines
-from benchbed.spec.protocol import TimeSample
+from benchbed.spec.protocol import MemoryLine, TimeSample
 
 
 def test_a_new_call_of_an_old_function_is_charged_to_the_line_that_calls_it():
@@ -53,6 +62,57 @@ def test_a_second_call_of_a_function_is_charged_to_its_line_and_an_edited_call_i
     assert cause.function == "evaluate"
 
 
+def test_a_new_function_is_charged_with_the_model_that_it_calls_unless_the_call_was_moved():
+    def forward(seconds, steps, *callers):
+        frames = [("train.py", 9, "main"), *(("train.py", 4, name) for name in callers)]
+        return TimeSample("forward", "model.py", 2, "forward", seconds, list(steps), frames)
+
+    usual = forward(0.1, range(400))
+    head = side(".", usual, forward(0.2, range(0, 400, 50), "evaluate"))
+    (cause,) = time_causes([side(".", usual), head], 0.002, lambda _: {4})
+    assert (cause.function, cause.is_changed, cause.period) == ("evaluate", True, 50)
+    head = side(".", forward(0.15, range(400), "train_step"))
+    (cause,) = time_causes([side(".", usual), head], 0.0005, lambda _: {4})
+    assert (cause.function, cause.amount) == ("forward", pytest.approx(0.0005))
+
+
+def test_the_backward_pass_follows_the_changed_loss_that_makes_it_slower():
+    backward = TimeSample("backward", "train.py", 9, "main", 0.3)
+    loss = TimeSample("everything else", "train.py", 4, "criterion", 0.1)
+    found = time_causes([side("."), side(".", backward, loss)], 0.004, lambda _: {4})
+    assert [one.function for one in found] == ["criterion", "main"]
+
+
+def test_lines_that_add_up_to_more_than_the_slowdown_say_so():
+    assert "add up to 129%" in describe_share(1.29)
+    assert "nearly all" in describe_share(1.02)
+    assert "about 60%" in describe_share(0.6)
+
+
+def test_the_last_steps_result_is_no_leak_and_rare_work_is_not_that_of_a_usual_step():
+    def profile(steps, **totals):
+        return [
+            MemoryLine(
+                file="train.py",
+                line=1,
+                function=name,
+                bytes_per_step=allocated / steps,
+                allocs_per_step=1,
+                held_bytes_per_step=held / steps,
+            )
+            for name, (allocated, held) in totals.items()
+        ]
+
+    short = profile(4, rebinds=(400, 100), leaks=(400, 400), evaluates=(4, 0))
+    long = profile(12, rebinds=(1200, 100), leaks=(1200, 1200), evaluates=(9000, 600), saves=(9, 9))
+    found = in_a_usual_step(short, long, (4, 12))
+    assert {one.function: (one.bytes_per_step, one.held_bytes_per_step) for one in found} == {
+        "rebinds": (100, 0),
+        "leaks": (100, 100),
+        "evaluates": (1, 0),
+    }
+
+
 @pytest.mark.parametrize(("file", "function"), [("moved.py", "work"), ("model.py", "renamed")])
 def test_a_moved_or_renamed_function_is_charged_only_with_what_it_has_gained(file, function):
     old = source("old/model.py", "heavy()")
@@ -90,3 +150,4 @@ def test_an_operator_must_have_grown_in_every_trace():
     base = trace(mm=1, sort=1)
     traces = [(base, trace(mm=9, sort=3)), (base, trace(mm=1, sort=4))]
     assert [(one.name, one.amount) for one in operator_causes(traces, 2)] == [("sort", 2)]
+    assert [one.amount for one in operator_causes(traces, 1.5)] == [1.5]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from benchbed.analysis.traces import Operator
 from benchbed.spec.protocol import MemoryLine, TimeSample
@@ -39,6 +40,7 @@ class Cause(msgspec.Struct, kw_only=True):
 
 
 Function = tuple[str | None, str]  # file and name
+Call = tuple[Function, Function]  # caller and callee
 Frame = tuple[str | None, int, str]  # file, line and function
 ChangedLines = Callable[[str], set[int]]
 
@@ -152,14 +154,14 @@ def with_waits(work: list[Cause], as_it_runs: list[Cause], slowdown_s: float) ->
         working_s = sum(one.amount for one in work if (one.file, one.function) == place)
         waiting_s = min(cause.amount - working_s, unexplained_s)
         if cause.is_changed and waiting_s >= _LEAST_SHARE * slowdown_s:
-            causes.append(msgspec.structs.replace(cause, amount=waiting_s, phase=_WAITING))
+            causes.append(replace(cause, amount=waiting_s, phase=_WAITING))
     return _in_order(causes)
 
 
 def _in_order(causes: list[Cause]) -> list[Cause]:
     causes = sorted(causes, key=lambda cause: -cause.amount)
-    # The backward pass has no lines of its own. It grows with the forward pass, which comes first.
-    if any(cause.phase == "forward" for cause in causes):
+    # The backward pass has no lines of its own. It grows with the model or the loss.
+    if any(cause.phase == "forward" or cause.is_changed for cause in causes):
         causes.sort(key=lambda cause: cause.phase == "backward")
     return causes[:_MOST_CAUSES]
 
@@ -174,30 +176,35 @@ def _charged_to_new_calls(
     (old_tree, old_blocks), (tree, blocks) = sides
     old_functions = {old_tree.function(file, name) for file, _, name in _frames(old_blocks)}
     old_sites, sites = (_call_sites(*side) for side in sides)
+    given_up_s = defaultdict[Function, float](float)  # of a function's time, by its old callers
+    for (caller, callee), before in old_sites.items():
+        given_up_s[callee] += max(0, sum(before.values()) - sum(sites[caller, callee].values()))
 
     def is_new(caller: Function, line: int, callee: Function) -> bool:
-        if not {caller, callee} <= old_functions:
+        if callee not in old_functions:
             return False
         before, now = old_sites[caller, callee], sites[caller, callee]
+        if not before:  # the call may only have been moved here
+            return sum(now.values()) > 2 * given_up_s[callee]
         # A line that was only edited makes the same call as before.
-        is_added = len(now) > len(before) and line in changed(str(caller[0]))
-        return not before or is_added
+        return len(now) > len(before) and line in changed(str(caller[0]))
 
     def charged(sample: TimeSample) -> TimeSample:
         for (file, line, name), callee in itertools.pairwise(_stack(sample)):
             if is_new(tree.function(file, name), line, tree.function(callee[0], callee[2])):
-                return msgspec.structs.replace(sample, file=file, line=line, function=name)
+                return replace(sample, file=file, line=line, function=name)
         return sample
 
     return [Block(block.steps, list(map(charged, block.samples))) for block in blocks]
 
 
-def _call_sites(tree: Tree, blocks: list[Block]) -> dict[tuple[Function, Function], set[int]]:
-    """For each caller and callee, the lines that make the call."""
-    sites = defaultdict[tuple[Function, Function], set[int]](set)
+def _call_sites(tree: Tree, blocks: list[Block]) -> dict[Call, dict[int, float]]:
+    """The lines that make each call, with the seconds that it takes there."""
+    sites: dict[Call, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for sample in (sample for block in blocks for sample in block.samples):
         for (file, line, name), callee in itertools.pairwise(_stack(sample)):
-            sites[tree.function(file, name), tree.function(callee[0], callee[2])].add(line)
+            call = tree.function(file, name), tree.function(callee[0], callee[2])
+            sites[call][line] += sample.seconds
     return sites
 
 
@@ -226,7 +233,8 @@ def operator_causes(
 ) -> list[Cause]:
     """The host's operator and the device's kernel that have grown most, in every pair of traces.
 
-    One short trace may hold a hiccup, or work that comes only now and then.
+    One short trace may hold a hiccup, or work that comes only now and then. The profiler adds time
+    of its own, so an operator is charged with no more than `slowdown_s`.
     """
     found = [_grown_operators(base, head, slowdown_s) for base, head in traces]
     causes: dict[bool, Cause] = {}
@@ -235,7 +243,8 @@ def operator_causes(
         is_on_host = cause.kind == "operator"
         if is_on_host not in causes or cause.amount > causes[is_on_host].amount:
             causes[is_on_host] = cause
-    return sorted(causes.values(), key=lambda cause: -cause.amount)
+    largest_first = sorted(causes.values(), key=lambda cause: -cause.amount)
+    return [replace(one, amount=min(one.amount, slowdown_s)) for one in largest_first]
 
 
 def _grown_operators(
@@ -253,6 +262,25 @@ def _grown_operators(
             fields = {"kind": one["kind"], "name": one["name"], "more_calls": more_calls}
             grown[key] = msgspec.convert(fields | {"amount": amount}, Cause)
     return grown
+
+
+def in_a_usual_step(
+    short: list[MemoryLine], long: list[MemoryLine], steps: tuple[int, int]
+) -> list[MemoryLine]:
+    """What each line allocates and leaks in both of two profiles, of so many steps.
+
+    Work that comes now and then falls into one of them. The last step's results are still held
+    after either, so only what grows with the number of steps is a leak.
+    """
+    in_short = {(one.file, one.line, one.function): one for one in short}
+    lines = []
+    for one in long:
+        if other := in_short.get((one.file, one.line, one.function)):
+            more = one.held_bytes_per_step * steps[1] - other.held_bytes_per_step * steps[0]
+            leaked = max(0, min(other.held_bytes_per_step, more / (steps[1] - steps[0])))
+            allocated = min(one.bytes_per_step, other.bytes_per_step)
+            lines.append(replace(one, bytes_per_step=allocated, held_bytes_per_step=leaked))
+    return lines
 
 
 def memory_causes(

@@ -106,19 +106,27 @@ def _add_time_causes(found: Explanation, profiles: Profiles, gpu_work: list[Caus
     found.causes = profiles.time_causes()
     if gpu_work is not None:
         found.causes = with_waits(gpu_work, found.causes, profiles.slowdown_s)
+    explained_s = sum(cause.amount for cause in found.causes)
     if found.causes:
-        found.share_explained = sum(cause.amount for cause in found.causes) / profiles.slowdown_s
-        share = (
-            "nearly all" if found.share_explained > 0.9 else f"about {found.share_explained:.0%}"
-        )
-        found.remarks.insert(0, f"These lines account for {share} of the slowdown.")
-    found.causes += profiles.operator_causes()
+        found.share_explained = explained_s / profiles.slowdown_s
+        found.remarks.insert(0, describe_share(found.share_explained))
+    found.causes += profiles.operator_causes(explained_s or profiles.slowdown_s)
     if profiles.prefetches and any(cause.phase == "loading" for cause in found.causes):
         found.remarks.append(
             "The batches are prepared by other processes or threads, which were not profiled, "
             "so the line named is only where the loop waits. Gate without loader workers to "
             "find the line that has become slower."
         )
+
+
+def describe_share(share: float) -> str:
+    if share > 1.1:
+        return (
+            f"These lines add up to {share:.0%} of the slowdown. "
+            "Other lines have become faster, or the profile is noisy."
+        )
+    part = "nearly all" if share > 0.9 else f"about {share:.0%}"
+    return f"These lines account for {part} of the slowdown."
 
 
 def describe(cause: Cause) -> str:

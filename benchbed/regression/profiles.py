@@ -69,20 +69,24 @@ class Profiles:
         found = causes.time_causes(self._sample(), least_s, self._changed_lines)
         return [cause for cause in found if cause.each_time_s and cause.is_changed]
 
-    def operator_causes(self) -> list[Cause]:
+    def operator_causes(self, slowdown_s: float) -> list[Cause]:
         if self._pairs.case.backend == "numpy":  # whose trace holds only Python's functions
             return []
         traces = [(self._trace(0), self._trace(1)) for _ in range(_TRACES)]
-        return causes.operator_causes(traces, self.slowdown_s)
+        return causes.operator_causes(traces, slowdown_s)
 
     def memory_causes(self) -> tuple[list[Cause], list[Cause]]:
         """The lines that keep more, and those that allocate more."""
-        profiles, steps = [], max(8, min(_TRACED_STEPS, self._workers[1].block_steps(_TRACED_S)))
+        profiles, total = [], max(8, min(_TRACED_STEPS, self._workers[1].block_steps(_TRACED_S)))
+        steps = total // 4, total - total // 4
         for side, tree, worker in zip(self._sides, self._trees, self._workers, strict=True):
             worker.resume()
-            lines = worker.profile_memory(str(side.host.scratch / "explain.bin"), steps)
+            short, long = (
+                worker.profile_memory(str(side.host.scratch / f"explain-{count}.bin"), count)
+                for count in steps
+            )
             worker.pause()
-            profiles.append((tree, lines))
+            profiles.append((tree, causes.in_a_usual_step(short, long, steps)))
         return (
             causes.memory_causes(profiles, "kept", LEAST_LEAK_BYTES / 2, self._changed_lines),
             causes.memory_causes(profiles, "allocated", _LEAST_MORE_BYTES, self._changed_lines),
