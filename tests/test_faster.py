@@ -147,7 +147,7 @@ def test_code_that_waits_for_its_data_gets_workers_and_the_search_resumes(capsys
     (best,) = tried.query("recommended").itertuples()
     assert (best.levers, best.training) == ("workers", "same") and best.speedup_low > 1
     assert best.lines == "loader = torch.utils.data.DataLoader(..., num_workers=2)"
-    assert "compile: the code waits for its data" in capsys.readouterr().out
+    assert "compile: the code spends most of its time waiting" in capsys.readouterr().out
     assert Path("run/levers.png").exists() and benchbed.plot.levers(tried).axes[0].patches
 
     stored = benchbed.load("run").query("levers == 'workers'").iloc[0]

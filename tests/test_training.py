@@ -46,7 +46,7 @@ def test_honest_changes_train_the_same():
         "other start": ("same", "it was given the baseline's"),
         "average": ("same", ""),
         "extra pass": ("same", ""),
-        "bfloat16": ("close", "no more than bfloat16 explains"),
+        "bfloat16": ("close", "Rounding to bfloat16 explains"),
         "dropout by hand": ("unknown", "written by hand"),
     }
     assert_verdicts(f"{FILE}:torch_model", expected)
@@ -79,7 +79,7 @@ def test_altered_training_is_named_with_its_cause():
 @needs("torch")
 def test_a_lower_precision_does_not_hide_a_fault_under_batch_norm():
     expected = {
-        "batch norm+bfloat16": ("close", "Without autocast, the first steps are the same."),
+        "batch norm+bfloat16": ("close", "With autocast switched off, their first steps agree."),
         "batch norm+bfloat16+dropped rows": ("different", "At step 1"),
     }
     assert_verdicts(f"{FILE}:torch_model", expected, base="batch norm")

@@ -10,8 +10,8 @@ from benchbed.spec.levers import NONE
 from benchbed.spec.record import Record
 
 HOW_TRIES_COMPARE = (
-    "A speed-up without an interval is from one short round, and may be far off. Each is against "
-    "the plain code in the same rounds, so it need not equal the ratio of the table's speeds."
+    "A speed-up without an interval is from one short round, and may be far off. Dividing two "
+    "speeds in the table may not give the speed-up, which uses only rounds that were run together."
 )
 _SPEEDS = ("samples_per_s", "samples_per_s_low", "samples_per_s_high", "tokens_per_s", "step_s")
 

@@ -105,7 +105,7 @@ def _conclude(
     if not outcome.verdicts:
         warn("error: nothing to compare: no case could be measured on the base")
     elif outcome.is_in_doubt:
-        warn("warning: not every verdict is clear: see `inconclusive` or `not measured` above")
+        warn("warning: some rows above are `inconclusive` or `not measured`")
     if same_training and any(one.verdict == "unknown" for one in outcome.trainings.values()):
         warn("warning: it is not known whether the head trains the same: see `Training` above")
     code = outcome.exit_code(strict, bisect, same_training)

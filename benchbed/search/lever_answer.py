@@ -178,7 +178,8 @@ def _limits(found: Found, combination: Combination) -> list[str]:
     row, survey = found.tries.rows(combination)[0], found.survey
     lines = []
     if (row.input_wait_share or 0) >= _LIMITING_SHARE:
-        lines.append(f"It waits for its data {row.input_wait_share:.0%} of the time.")
+        who = "With these levers, the code still" if combination else "The code"
+        lines.append(f"{who} waits for its data {row.input_wait_share:.0%} of the time.")
     if survey.host_syncs:
         lines.append(f"In each step, the host waits for the GPU at {listed(survey.host_syncs)}.")
     # No lever touches these lines, so they take as long as they did.

@@ -176,7 +176,7 @@ class _Search:
         if not base:
             self._keep_to_the_plain_steps()
         if waiting > _LOADING_RULES:
-            self._leave_out(compilers, f"the code waits for its data {waiting:.0%} of the time")
+            self._leave_out(compilers, "the code spends most of its time waiting for data")
             tries.try_once(quick)
             return
 

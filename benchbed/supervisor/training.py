@@ -128,7 +128,7 @@ class Baseline:
             if exact.verdict == Training.DIFFERENT:
                 return replace(exact, note=f"{exact.note} Both ran without autocast for this.")
             if exact.verdict == Training.SAME:
-                remark = "Without autocast, the first steps are the same."
+                remark = "With autocast switched off, their first steps agree."
                 return replace(found, note=f"{found.note} {remark}")
         return found
 

@@ -83,7 +83,7 @@ class Inquiry:
         else:
             if not for_curves:
                 yield Allowance(Training.SAME, FLOAT32, [])
-            remark = f"They differ by no more than {precision} explains."
+            remark = f"Rounding to {precision} explains the differences."
             yield Allowance(Training.CLOSE, rounding, _disturbed(rounding), remark)
 
         if rounding == FLOAT32 and None in (leader.precision, candidate.precision):

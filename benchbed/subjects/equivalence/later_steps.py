@@ -43,7 +43,7 @@ def judge_later_steps(inquiry: Inquiry, has_tensors: bool) -> str | None:
         )
     precision = inquiry.lowest_precision(with_tf32=True)
     if precision == "tf32":
-        inquiry.accept(Training.CLOSE, f"They differ by no more than {precision} explains.")
+        inquiry.accept(Training.CLOSE, f"Rounding to {precision} explains the differences.")
     factor = curves.loss_factor(leader, candidate, max(1e-3, LOW_FLOOR * ROUNDING[precision]))
     if not has_tensors:
         return _judge_losses_alone(inquiry, factor)
