@@ -122,8 +122,8 @@ def _add_time_causes(found: Explanation, profiles: Profiles, gpu_work: list[Caus
 def describe_share(share: float) -> str:
     if share > 1.1:
         return (
-            f"These lines add up to {share:.0%} of the slowdown. "
-            "Other lines have become faster, or the profile is noisy."
+            f"These lines add up to {share:.0%} of the slowdown. The profile and the timing "
+            "are separate measurements, and other lines may have become faster."
         )
     part = "nearly all" if share > 0.9 else f"about {share:.0%}"
     return f"These lines account for {part} of the slowdown."
