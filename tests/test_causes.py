@@ -84,9 +84,10 @@ def test_the_backward_pass_follows_the_changed_loss_that_makes_it_slower():
 
 
 def test_lines_that_add_up_to_more_than_the_slowdown_say_so():
-    assert "add up to 129%" in describe_share(1.29)
-    assert "nearly all" in describe_share(1.02)
-    assert "about 60%" in describe_share(0.6)
+    assert "add up to 129%" in describe_share(1.29, on_gpu=False)
+    assert "the GPU work at the same time" in describe_share(2.04, on_gpu=True)
+    assert "nearly all" in describe_share(1.02, on_gpu=False)
+    assert "about 60%" in describe_share(0.6, on_gpu=False)
 
 
 def test_the_last_steps_result_is_no_leak_and_rare_work_is_not_that_of_a_usual_step():

@@ -109,7 +109,7 @@ def _add_time_causes(found: Explanation, profiles: Profiles, gpu_work: list[Caus
     explained_s = sum(cause.amount for cause in found.causes)
     if found.causes:
         found.share_explained = explained_s / profiles.slowdown_s
-        found.remarks.insert(0, describe_share(found.share_explained))
+        found.remarks.insert(0, describe_share(found.share_explained, gpu_work is not None))
     found.causes += profiles.operator_causes(explained_s or profiles.slowdown_s)
     if profiles.prefetches and any(cause.phase == "loading" for cause in found.causes):
         found.remarks.append(
@@ -119,12 +119,12 @@ def _add_time_causes(found: Explanation, profiles: Profiles, gpu_work: list[Caus
         )
 
 
-def describe_share(share: float) -> str:
+def describe_share(share: float, on_gpu: bool) -> str:
     if share > 1.1:
-        return (
-            f"These lines add up to {share:.0%} of the slowdown. The profile and the timing "
-            "are separate measurements, and other lines may have become faster."
-        )
+        why = "The profile is a separate measurement, and other lines may have become faster."
+        if on_gpu:
+            why = "The host and the GPU work at the same time, which can hide part of the cost."
+        return f"These lines add up to {share:.0%} of the slowdown. {why}"
     part = "nearly all" if share > 0.9 else f"about {share:.0%}"
     return f"These lines account for {part} of the slowdown."
 
