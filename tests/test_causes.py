@@ -7,13 +7,14 @@ import pytest
 from benchbed.regression.causes import (
     Block,
     Cause,
-    Tree,
     in_a_usual_step,
+    memory_causes,
     operator_causes,
     time_causes,
     with_waits,
 )
 from benchbed.regression.explain import describe_share
+from benchbed.regression.moves import Tree
 from benchbed.regression.trees import changed_lines
 from benchbed.spec.protocol import MemoryLine, TimeSample
 
@@ -125,6 +126,40 @@ def test_a_moved_or_renamed_function_is_charged_only_with_what_it_has_gained(fil
     changed = changed_lines([Path(source("old/other.py", "pass")), Path(old)], Path(new))
     (cause,) = time_causes([base, side("new", *samples)], 0.002, lambda _: changed)
     assert (cause.line, cause.amount, changed) == (2, pytest.approx(0.002), {2})
+
+
+def extracted_loop():
+    old = source("old/fit.py", "out = self.model(x)", "loss.backward()", "log()")
+    body = "out = model(x)", "loss.backward()", "check = model(held_out).argmax(1)"
+    return old, source("new/fit.py", *body, "log()", "step(x)")
+
+
+def test_a_loops_body_that_was_extracted_is_charged_only_with_what_it_has_gained():
+    def forward(*callers):
+        return TimeSample("forward", "model.py", 1, "forward", 0.1, [], list(callers))
+
+    old, new = extracted_loop()
+    base = side("old", forward((old, 1, "fit")), TimeSample("backward", old, 2, "fit", 0.3))
+    fit = new, 5, "fit"
+    backward = TimeSample("backward", new, 2, "step", 0.3, [], [fit])
+    head = side("new", forward(fit, (new, 1, "step")), backward, forward(fit, (new, 3, "step")))
+    (cause,) = time_causes([base, head], 0.001, lambda _: {1, 2, 3, 5})
+    assert (cause.function, cause.line, cause.amount) == ("step", 3, pytest.approx(0.001))
+
+
+def test_a_loops_body_that_was_extracted_is_charged_only_with_the_memory_that_it_has_gained():
+    def profile(root, file, *lines):
+        rest = {"file": file, "allocs_per_step": 1, "held_bytes_per_step": 0}
+        found = [
+            MemoryLine(line=n, function=f, bytes_per_step=size, **rest) for n, f, size in lines
+        ]
+        return Tree(Path(root).resolve()), found
+
+    old, new = extracted_loop()
+    base = profile("old", old, (2, "fit", 900), (3, "fit", 10))
+    head = profile("new", new, (2, "step", 900), (3, "step", 200), (4, "fit", 10))
+    (cause,) = memory_causes([base, head], "allocated", 100, lambda _: set())
+    assert (cause.function, cause.line, cause.amount) == ("step", 3, 200)
 
 
 def test_a_line_that_waits_for_the_gpu_is_charged_only_with_what_extra_work_does_not_explain():

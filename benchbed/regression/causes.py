@@ -1,18 +1,17 @@
 """Finds where two profiles differ: in the user's functions, in operators, and in allocations."""
 
 import itertools
-import linecache
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from benchbed.analysis.traces import Operator
+from benchbed.regression.moves import Frame, Function, Tree, following_moves
 from benchbed.spec.protocol import MemoryLine, TimeSample
 
 _LEAST_SHARE = 0.1  # of the regression
@@ -39,59 +38,13 @@ class Cause(msgspec.Struct, kw_only=True):
     more_calls: float | None = None
 
 
-Function = tuple[str | None, str]  # file and name
 Call = tuple[Function, Function]  # caller and callee
-Frame = tuple[str | None, int, str]  # file, line and function
 ChangedLines = Callable[[str], set[int]]
-
-
-class Tree(NamedTuple):
-    """Where one side's files lie."""
-
-    root: Path | None
-    moved: Mapping[Function, Function] = {}  # what the head calls the base's functions
-
-    def function(self, file: str | None, name: str) -> Function:
-        found = self.name(file), name
-        return self.moved.get(found, found)
-
-    def name(self, file: str | None) -> str | None:
-        if file and self.root and Path(file).is_relative_to(self.root):
-            return str(Path(file).relative_to(self.root))
-        return file and Path(file).name
 
 
 class Block(NamedTuple):
     steps: int
     samples: list[TimeSample]
-
-
-def _text(file: str | None, line: int) -> str:
-    """Lines are matched by their text, since a commit shifts their numbers."""
-    return linecache.getline(file, line).strip() if file else ""
-
-
-def _following_moves(
-    old_tree: Tree, old_frames: Iterable[Frame], tree: Tree, frames: Iterable[Frame]
-) -> Tree:
-    """The base's tree, in which a moved or renamed function is known by its name on the head.
-
-    Otherwise all of such a function's time would count as extra.
-    """
-    old, new = defaultdict[Function, set[str]](set), defaultdict[Function, set[str]](set)
-    for texts, own_tree, own_frames in ((old, old_tree, old_frames), (new, tree, frames)):
-        for file, line, name in own_frames:
-            texts[own_tree.function(file, name)].add(_text(file, line))
-    matches = []
-    for gone, added in itertools.product(old.keys() - new.keys(), new.keys() - old.keys()):
-        shared_lines = len(old[gone] & new[added] - {""})
-        if likeness := shared_lines + (gone[1] == added[1]):
-            matches.append((likeness, gone, added))
-    moved: dict[Function, Function] = {}
-    for _, gone, added in sorted(matches, key=lambda match: -match[0]):
-        if gone not in moved and added not in moved.values():
-            moved[gone] = added
-    return old_tree._replace(moved=moved)
 
 
 def _stack(sample: TimeSample) -> list[Frame]:
@@ -107,7 +60,7 @@ def time_causes(
 ) -> list[Cause]:
     """`sides` are the base and the head, whose blocks were taken in turns over the same steps."""
     (old_tree, old_blocks), (tree, blocks) = sides
-    base = _following_moves(old_tree, _frames(old_blocks), tree, _frames(blocks)), old_blocks
+    base = following_moves(old_tree, _frames(old_blocks), tree, _frames(blocks)), old_blocks
     sides = [base, (tree, _charged_to_new_calls([base, sides[1]], changed))]
     steps = sum(block.steps for block in blocks)
     by_block: dict[Function, list[float]] = defaultdict(lambda: [0.0] * len(blocks))
@@ -116,8 +69,8 @@ def time_causes(
     for sign, (own_tree, own_blocks) in zip((-1, 1), sides, strict=True):
         for index, block in enumerate(own_blocks):
             for sample in block.samples:
-                function = own_tree.function(sample.file, sample.function)
-                line = sample.phase, _text(sample.file, sample.line)
+                function, text = own_tree.line(sample.file, sample.line, sample.function)
+                line = sample.phase, text
                 by_block[function][index] += sign * sample.seconds / block.steps
                 by_line[function][line] += sign * sample.seconds / steps
                 if sign > 0:
@@ -180,31 +133,34 @@ def _charged_to_new_calls(
     for (caller, callee), before in old_sites.items():
         given_up_s[callee] += max(0, sum(before.values()) - sum(sites[caller, callee].values()))
 
-    def is_new(caller: Function, line: int, callee: Function) -> bool:
+    def is_new(frame: Frame, callee: Function) -> bool:
+        caller, text = tree.line(*frame)
         if callee not in old_functions:
             return False
         before, now = old_sites[caller, callee], sites[caller, callee]
         if not before:  # the call may only have been moved here
             return sum(now.values()) > 2 * given_up_s[callee]
-        # A line that was only edited makes the same call as before.
-        return len(now) > len(before) and line in changed(str(caller[0]))
+        # A line that was only edited or moved makes the same call as before.
+        old_texts, texts = ([text for text, _ in lines] for lines in (before, now))
+        is_added = len(now) > len(before) and texts.count(text) > old_texts.count(text)
+        return is_added and frame[1] in changed(str(caller[0]))
 
     def charged(sample: TimeSample) -> TimeSample:
         for (file, line, name), callee in itertools.pairwise(_stack(sample)):
-            if is_new(tree.function(file, name), line, tree.function(callee[0], callee[2])):
+            if is_new((file, line, name), tree.function(callee[0], callee[2])):
                 return replace(sample, file=file, line=line, function=name)
         return sample
 
     return [Block(block.steps, list(map(charged, block.samples))) for block in blocks]
 
 
-def _call_sites(tree: Tree, blocks: list[Block]) -> dict[Call, dict[int, float]]:
-    """The lines that make each call, with the seconds that it takes there."""
-    sites: dict[Call, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+def _call_sites(tree: Tree, blocks: list[Block]) -> dict[Call, dict[tuple[str, int], float]]:
+    """The text and number of each line that makes a call, with the seconds that it takes there."""
+    sites: dict[Call, dict[tuple[str, int], float]] = defaultdict(lambda: defaultdict(float))
     for sample in (sample for block in blocks for sample in block.samples):
-        for (file, line, name), callee in itertools.pairwise(_stack(sample)):
-            call = tree.function(file, name), tree.function(callee[0], callee[2])
-            sites[call][line] += sample.seconds
+        for frame, callee in itertools.pairwise(_stack(sample)):
+            caller, text = tree.line(*frame)
+            sites[caller, tree.function(callee[0], callee[2])][text, frame[1]] += sample.seconds
     return sites
 
 
@@ -290,12 +246,12 @@ def memory_causes(
     changed: ChangedLines,
 ) -> list[Cause]:
     old, new = ([(one.file, one.line, one.function) for one in lines] for _, lines in sides)
-    sides = [(_following_moves(sides[0][0], old, sides[1][0], new), sides[0][1]), sides[1]]
+    sides = [(following_moves(sides[0][0], old, sides[1][0], new), sides[0][1]), sides[1]]
     by_function: dict[Function, dict] = defaultdict(lambda: defaultdict(float))
     numbers: dict[tuple, int] = {}
     for sign, (tree, lines) in zip((-1, 1), sides, strict=True):
         for one in lines:
-            function, text = tree.function(one.file, one.function), _text(one.file, one.line)
+            function, text = tree.line(one.file, one.line, one.function)
             size = one.bytes_per_step if kind == "allocated" else one.held_bytes_per_step
             by_function[function][text] += sign * size
             numbers[function, text] = one.line

@@ -69,7 +69,7 @@ def explain(sides: Sequence[Side], pairs: Pairs, judgements: list[Judgement]) ->
 def _headline(pairs: Pairs, worse: dict[str, Judgement]) -> str:
     timing = worse.get("time")
     if timing is None:
-        return f"{pairs.case}: worse in {' and '.join(worse)}"
+        return f"{pairs.case}: worse in {listed(list(worse))}"
     old, new = (format_seconds(record_row(record).step_s or 0) for record in pairs.records)
     interval = f"{timing.low:.0%} to {timing.high:.0%}"
     if sizes := pairs.changed_step_size:
