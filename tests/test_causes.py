@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from benchbed.regression.causes import (
-    Block,
     Cause,
     in_a_usual_step,
     memory_causes,
@@ -13,6 +12,7 @@ from benchbed.regression.causes import (
     time_causes,
     with_waits,
 )
+from benchbed.regression.charging import Block
 from benchbed.regression.explain import describe_share
 from benchbed.regression.moves import Tree
 from benchbed.regression.trees import changed_lines
@@ -160,6 +160,19 @@ def test_a_loops_body_that_was_extracted_is_charged_only_with_the_memory_that_it
     head = profile("new", new, (2, "step", 900), (3, "step", 200), (4, "fit", 10))
     (cause,) = memory_causes([base, head], "allocated", 100, lambda _: set())
     assert (cause.function, cause.line, cause.amount) == ("step", 3, 200)
+
+
+def test_a_new_class_around_a_librarys_model_is_charged_only_with_what_it_adds():
+    old, new = (source(f"{root}/train.py", "out = model(x)") for root in ("old", "new"))
+    base = side("old", TimeSample("forward", old, 1, "fit", 0.3))
+
+    def amounts(seconds):
+        wrapper = TimeSample("forward", "net.py", 5, "forward", seconds, [], [(new, 1, "fit")])
+        found = time_causes([base, side("new", wrapper)], 0.001, lambda _: {5})
+        return [(one.function, one.amount) for one in found]
+
+    assert amounts(0.3) == []
+    assert amounts(0.4) == [("forward", pytest.approx(0.001))]
 
 
 def test_a_line_that_waits_for_the_gpu_is_charged_only_with_what_extra_work_does_not_explain():

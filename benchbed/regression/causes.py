@@ -4,14 +4,15 @@ import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from benchbed.analysis.traces import Operator
-from benchbed.regression.moves import Frame, Function, Tree, following_moves
+from benchbed.regression.charging import Block, ChangedLines, on_equal_terms
+from benchbed.regression.moves import Function, Tree, following_moves
 from benchbed.spec.protocol import MemoryLine, TimeSample
 
 _LEAST_SHARE = 0.1  # of the regression
@@ -38,30 +39,12 @@ class Cause(msgspec.Struct, kw_only=True):
     more_calls: float | None = None
 
 
-Call = tuple[Function, Function]  # caller and callee
-ChangedLines = Callable[[str], set[int]]
-
-
-class Block(NamedTuple):
-    steps: int
-    samples: list[TimeSample]
-
-
-def _stack(sample: TimeSample) -> list[Frame]:
-    return [*sample.callers, (sample.file, sample.line, sample.function)] if sample.file else []
-
-
-def _frames(blocks: list[Block]) -> set[Frame]:
-    return {frame for block in blocks for sample in block.samples for frame in _stack(sample)}
-
-
 def time_causes(
     sides: Sequence[tuple[Tree, list[Block]]], slowdown_s: float, changed: ChangedLines
 ) -> list[Cause]:
     """`sides` are the base and the head, whose blocks were taken in turns over the same steps."""
-    (old_tree, old_blocks), (tree, blocks) = sides
-    base = following_moves(old_tree, _frames(old_blocks), tree, _frames(blocks)), old_blocks
-    sides = [base, (tree, _charged_to_new_calls([base, sides[1]], changed))]
+    sides = on_equal_terms(sides, changed)
+    tree, blocks = sides[1]
     steps = sum(block.steps for block in blocks)
     by_block: dict[Function, list[float]] = defaultdict(lambda: [0.0] * len(blocks))
     by_line: dict[Function, dict] = defaultdict(lambda: defaultdict(float))
@@ -117,51 +100,6 @@ def _in_order(causes: list[Cause]) -> list[Cause]:
     if any(cause.phase == "forward" or cause.is_changed for cause in causes):
         causes.sort(key=lambda cause: cause.phase == "backward")
     return causes[:_MOST_CAUSES]
-
-
-def _charged_to_new_calls(
-    sides: Sequence[tuple[Tree, list[Block]]], changed: ChangedLines
-) -> list[Block]:
-    """The head's blocks, in which a new call of an old function is charged to the calling line.
-
-    An extra forward pass spends its time in the model, but the model is not what has changed.
-    """
-    (old_tree, old_blocks), (tree, blocks) = sides
-    old_functions = {old_tree.function(file, name) for file, _, name in _frames(old_blocks)}
-    old_sites, sites = (_call_sites(*side) for side in sides)
-    given_up_s = defaultdict[Function, float](float)  # of a function's time, by its old callers
-    for (caller, callee), before in old_sites.items():
-        given_up_s[callee] += max(0, sum(before.values()) - sum(sites[caller, callee].values()))
-
-    def is_new(frame: Frame, callee: Function) -> bool:
-        caller, text = tree.line(*frame)
-        if callee not in old_functions:
-            return False
-        before, now = old_sites[caller, callee], sites[caller, callee]
-        if not before:  # the call may only have been moved here
-            return sum(now.values()) > 2 * given_up_s[callee]
-        # A line that was only edited or moved makes the same call as before.
-        old_texts, texts = ([text for text, _ in lines] for lines in (before, now))
-        is_added = len(now) > len(before) and texts.count(text) > old_texts.count(text)
-        return is_added and frame[1] in changed(str(caller[0]))
-
-    def charged(sample: TimeSample) -> TimeSample:
-        for (file, line, name), callee in itertools.pairwise(_stack(sample)):
-            if is_new((file, line, name), tree.function(callee[0], callee[2])):
-                return replace(sample, file=file, line=line, function=name)
-        return sample
-
-    return [Block(block.steps, list(map(charged, block.samples))) for block in blocks]
-
-
-def _call_sites(tree: Tree, blocks: list[Block]) -> dict[Call, dict[tuple[str, int], float]]:
-    """The text and number of each line that makes a call, with the seconds that it takes there."""
-    sites: dict[Call, dict[tuple[str, int], float]] = defaultdict(lambda: defaultdict(float))
-    for sample in (sample for block in blocks for sample in block.samples):
-        for frame, callee in itertools.pairwise(_stack(sample)):
-            caller, text = tree.line(*frame)
-            sites[caller, tree.function(callee[0], callee[2])][text, frame[1]] += sample.seconds
-    return sites
 
 
 def _add_period(cause: Cause, samples: list[TimeSample], line: int, steps: int) -> None:

@@ -9,7 +9,8 @@ from functools import cache
 from benchbed.analysis.rows import record_row
 from benchbed.analysis.traces import Operator, summarize_trace
 from benchbed.regression import causes, trees
-from benchbed.regression.causes import Block, Cause
+from benchbed.regression.causes import Cause
+from benchbed.regression.charging import Block
 from benchbed.regression.moves import Tree
 from benchbed.regression.pairs import Pairs
 from benchbed.regression.sides import Side
