@@ -23,8 +23,16 @@ def _stack(sample: TimeSample) -> list[Frame]:
     return [*sample.callers, (sample.file, sample.line, sample.function)] if sample.file else []
 
 
+def _samples(blocks: list[Block]) -> list[TimeSample]:
+    return [sample for block in blocks for sample in block.samples]
+
+
 def _frames(blocks: list[Block]) -> set[Frame]:
-    return {frame for block in blocks for sample in block.samples for frame in _stack(sample)}
+    return {frame for sample in _samples(blocks) for frame in _stack(sample)}
+
+
+def _functions(tree: Tree, blocks: list[Block]) -> set[Function]:
+    return {tree.function(file, name) for file, _, name in _frames(blocks)}
 
 
 def on_equal_terms(
@@ -45,7 +53,7 @@ def _charged_to_new_calls(
     An extra forward pass spends its time in the model, but the model is not what has changed.
     """
     (old_tree, old_blocks), (tree, blocks) = sides
-    old_functions = {old_tree.function(file, name) for file, _, name in _frames(old_blocks)}
+    old_functions = _functions(old_tree, old_blocks)
     old_sites, sites = (_call_sites(*side) for side in sides)
     given_up_s = defaultdict[Function, float](float)  # of a function's time, by its old callers
     for (caller, callee), before in old_sites.items():
@@ -79,10 +87,10 @@ def _without_wrapped_work(sides: Sequence[tuple[Tree, list[Block]]]) -> list[Blo
     That line did the work itself before, as when a library's model is wrapped in a class.
     """
     (old_tree, old_blocks), (tree, blocks) = sides
-    old_functions = {old_tree.function(file, name) for file, _, name in _frames(old_blocks)}
+    old_functions = _functions(old_tree, old_blocks)
     lost_s, wrapped_s = (defaultdict[tuple[str, Line], float](float) for _ in range(2))
     for sign, (own_tree, own_blocks) in zip((1, -1), sides, strict=True):
-        for one in (sample for block in own_blocks for sample in block.samples):
+        for one in _samples(own_blocks):
             lost_s[one.phase, own_tree.line(one.file, one.line, one.function)] += sign * one.seconds
 
     def calling_line(sample: TimeSample) -> Frame | None:
@@ -93,7 +101,7 @@ def _without_wrapped_work(sides: Sequence[tuple[Tree, list[Block]]]) -> list[Blo
                 return frame
         return None
 
-    for one in (sample for block in blocks for sample in block.samples):
+    for one in _samples(blocks):
         if frame := calling_line(one):
             wrapped_s[one.phase, tree.line(*frame)] += one.seconds
 
@@ -111,7 +119,7 @@ def _without_wrapped_work(sides: Sequence[tuple[Tree, list[Block]]]) -> list[Blo
 def _call_sites(tree: Tree, blocks: list[Block]) -> dict[Call, dict[tuple[str, int], float]]:
     """The text and number of each line that makes a call, with the seconds that it takes there."""
     sites: dict[Call, dict[tuple[str, int], float]] = defaultdict(lambda: defaultdict(float))
-    for sample in (sample for block in blocks for sample in block.samples):
+    for sample in _samples(blocks):
         for frame, callee in itertools.pairwise(_stack(sample)):
             caller, text = tree.line(*frame)
             sites[caller, tree.function(callee[0], callee[2])][text, frame[1]] += sample.seconds

@@ -112,7 +112,8 @@ class _Sampler:
         seen, self._seen_meanwhile = self._seen_meanwhile, []
         if seen:
             self._seen_before[instruction] = seen
-        return self._seen_before.get(instruction, [here]) if seen or is_late else [here]
+            return seen
+        return self._seen_before.get(instruction, [here]) if is_late else [here]
 
     def _watch(self, thread: int) -> None:
         while not self._is_done:
