@@ -1,7 +1,8 @@
 """A block-sparse layer's three products as Triton kernels, on `(batch, features)` activations.
 
 Nothing is gathered: a kernel reads each block's inputs where they lie. The bias, the ReLU and its
-derivative are applied while the sums are still in registers.
+derivative are applied while the sums are still in registers. The batch size and the widths are
+ordinary arguments, so that layers and cases share their compiled kernels.
 """
 
 from typing import NamedTuple
@@ -15,17 +16,20 @@ from torch import Tensor
 from benchbed.backends.torch.layers import TunedLayer
 from benchbed.spec import Case, Layer
 
+# Up to about this many, each block has a multiprocessor to itself, and gains from longer loads.
+_FEW_BLOCKS = 132
+
 
 @triton.jit
 def _load_tile(
     matrix: tl.tensor,
     samples: tl.tensor,
     features: tl.tensor,
-    BATCH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    batch_size: int,
+    width: int,
 ) -> tl.tensor:
-    is_inside = (samples[:, None] < BATCH) & (features[None, :] < WIDTH)
-    return tl.load(matrix + samples[:, None] * WIDTH + features[None, :], is_inside, 0.0)
+    is_inside = (samples[:, None] < batch_size) & (features[None, :] < width)
+    return tl.load(matrix + samples[:, None] * width + features[None, :], is_inside, 0.0)
 
 
 @triton.jit
@@ -38,9 +42,11 @@ def _product(
     bias: tl.tensor,
     gate: tl.tensor,
     out: tl.tensor,
-    BATCH: tl.constexpr,
-    READ_WIDTH: tl.constexpr,
-    OUT_WIDTH: tl.constexpr,
+    batch_size: int,
+    read_width: int,
+    out_width: int,
+    READ_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     RELU: tl.constexpr,
     SIZE: tl.constexpr,
     SAMPLES: tl.constexpr,
@@ -57,24 +63,25 @@ def _product(
     total = tl.zeros((SAMPLES, SIZE), tl.float32)
     for entry in range(tl.load(starts + target), tl.load(starts + target + 1)):
         read = tl.load(sources + entry) * SIZE + inside
-        tile = _load_tile(dense, samples, read, BATCH, READ_WIDTH)
-        if order is None:
-            block = tl.load(blocks + entry * SIZE * SIZE + inside[None, :] * SIZE + inside[:, None])
-        else:
-            first = tl.load(order + entry) * SIZE * SIZE
-            block = tl.load(blocks + first + inside[:, None] * SIZE + inside[None, :])
+        tile = _load_tile(dense, samples, read, batch_size, read_width)
+        first = (entry if order is None else tl.load(order + entry)) * SIZE * SIZE
+        block = tl.load(
+            blocks + first + inside[:, None] * READ_STRIDE + inside[None, :] * OUT_STRIDE
+        )
         total = tl.dot(tile, block, total, input_precision=PRECISION)
 
     features = target * SIZE + inside
     if bias is not None:
-        total += tl.load(bias + features, features < OUT_WIDTH, 0.0)[None, :]
+        total += tl.load(bias + features, features < out_width, 0.0)[None, :]
     if RELU:
         total = tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
     result = total.to(out.dtype.element_ty)
     if gate is not None:
-        result = tl.where(_load_tile(gate, samples, features, BATCH, OUT_WIDTH) <= 0, 0.0, result)
-    is_inside = (samples[:, None] < BATCH) & (features[None, :] < OUT_WIDTH)
-    tl.store(out + samples[:, None] * OUT_WIDTH + features[None, :], result, is_inside)
+        result = tl.where(
+            _load_tile(gate, samples, features, batch_size, out_width) <= 0, 0.0, result
+        )
+    is_inside = (samples[:, None] < batch_size) & (features[None, :] < out_width)
+    tl.store(out + samples[:, None] * out_width + features[None, :], result, is_inside)
 
 
 @triton.jit
@@ -84,9 +91,9 @@ def _weight_gradient(
     rows: tl.tensor,
     columns: tl.tensor,
     out: tl.tensor,
-    BATCH: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    batch_size: int,
+    output_width: int,
+    input_width: int,
     SIZE: tl.constexpr,
     SAMPLES: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -97,10 +104,10 @@ def _weight_gradient(
     own_outputs = tl.load(rows + block) * SIZE + inside
     own_inputs = tl.load(columns + block) * SIZE + inside
     total = tl.zeros((SIZE, SIZE), tl.float32)
-    for first in range(0, BATCH, SAMPLES):
+    for first in range(0, batch_size, SAMPLES):
         samples = first + tl.arange(0, SAMPLES).to(tl.int64)
-        left = _load_tile(delta, samples, own_outputs, BATCH, OUTPUTS)
-        right = _load_tile(inputs, samples, own_inputs, BATCH, INPUTS)
+        left = _load_tile(delta, samples, own_outputs, batch_size, output_width)
+        right = _load_tile(inputs, samples, own_inputs, batch_size, input_width)
         total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
     tl.store(out + block * SIZE * SIZE + inside[:, None] * SIZE + inside[None, :], total)
 
@@ -111,15 +118,34 @@ class Tiling(NamedTuple):
     stages: int
 
 
+def _largest_blocks_tiling(case: Case) -> Tiling:
+    """For blocks of 128. It fits the 99 KB of shared memory that consumer GPUs have."""
+    if case.precision == "bfloat16":
+        return Tiling(64, 8, 2)
+    return Tiling(32, 8, 1)
+
+
 def product_tiling(case: Case) -> Tiling:
-    if case.precision != "bfloat16":
+    """The tilings are the fastest of a search on an H200, with blocks of 64."""
+    if case.block_size == 128:
+        return _largest_blocks_tiling(case)
+    if case.precision == "float32":
         return Tiling(64, 4, 2)
-    return Tiling(64 if case.batch_size <= 512 else 128, 4, 3)
+    if case.precision == "bfloat16" and case.batch_size <= 512:
+        return Tiling(64, 4, 5)
+    return Tiling(128, 4, 2)
 
 
-def gradient_tiling(case: Case) -> Tiling:
-    if case.precision != "bfloat16":
-        return Tiling(32, 4, 3)
+def gradient_tiling(case: Case, blocks: int) -> Tiling:
+    if case.block_size == 128:
+        return _largest_blocks_tiling(case)
+    if case.precision == "float32":
+        return Tiling(32, 4, 2)
+    if case.precision == "tf32":
+        # With four warps, Triton picks an instruction that is slow on transposed tf32 operands.
+        return Tiling(64, 2, 2)
+    if blocks <= _FEW_BLOCKS and case.batch_size > 512:
+        return Tiling(128, 4, 3)
     return Tiling(64, 4, 3)
 
 
@@ -155,16 +181,35 @@ class KernelBlocks(TunedLayer):
             "num_stages": tiling.stages,
         }
 
+    def _arranged(self, blocks: Tensor) -> Tensor:
+        """`blocks` are `(kept, features read, features made)`. In bfloat16, tensor cores take
+        either order in memory. In the other precisions, the wrong order halves the speed."""
+        if self.case.precision == "float32":
+            return blocks.contiguous()
+        if self.case.precision == "tf32":
+            return blocks.mT.contiguous().mT
+        return blocks
+
     def _times(
-        self, dense: Tensor, index: tuple, width: int, bias: Tensor | None, gate: Tensor | None
+        self,
+        dense: Tensor,
+        blocks: Tensor,
+        index: tuple,
+        width: int,
+        bias: Tensor | None = None,
+        gate: Tensor | None = None,
     ) -> Tensor:
-        out, tiling = dense.new_empty(len(dense), width), product_tiling(self.case)
+        blocks = self._arranged(blocks)
+        tiling = product_tiling(self.case)
+        out = dense.new_empty(len(dense), width)
         programs = len(index[0]) - 1, triton.cdiv(len(dense), tiling.samples)
         _product[programs](
-            *(dense.contiguous(), self.blocks, *index, bias, gate, out),
-            BATCH=len(dense),
-            READ_WIDTH=dense.shape[1],
-            OUT_WIDTH=width,
+            *(dense.contiguous(), blocks, *index, bias, gate, out),
+            batch_size=len(dense),
+            read_width=dense.shape[1],
+            out_width=width,
+            READ_STRIDE=blocks.stride(1),
+            OUT_STRIDE=blocks.stride(2),
             RELU=self.relu and bias is not None,
             **self._settings(tiling),
         )
@@ -172,19 +217,16 @@ class KernelBlocks(TunedLayer):
 
     def forward(self, inputs: Tensor) -> Tensor:
         self.blocks = self.values.to(inputs.dtype)
-        return self._times(inputs, self.by_row, self.outputs, self.bias, gate=None)
+        return self._times(inputs, self.blocks.mT, self.by_row, self.outputs, bias=self.bias)
 
     def weight_gradient(self, delta: Tensor, inputs: Tensor) -> None:
         _weight_gradient[(len(self.rows),)](
             *(delta.contiguous(), inputs.contiguous(), self.rows, self.columns, self.gradient),
-            BATCH=len(delta),
-            OUTPUTS=delta.shape[1],
-            INPUTS=inputs.shape[1],
-            **self._settings(gradient_tiling(self.case)),
+            batch_size=len(delta),
+            output_width=delta.shape[1],
+            input_width=inputs.shape[1],
+            **self._settings(gradient_tiling(self.case, len(self.rows))),
         )
 
-    def input_gradient(self, delta: Tensor, inputs: Tensor) -> Tensor:
-        return self._times(delta, self.by_column, inputs.shape[1], bias=None, gate=None)
-
     def delta_below(self, delta: Tensor, inputs: Tensor) -> Tensor:
-        return self._times(delta, self.by_column, inputs.shape[1], bias=None, gate=inputs)
+        return self._times(delta, self.blocks, self.by_column, inputs.shape[1], gate=inputs)

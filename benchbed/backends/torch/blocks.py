@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchbed.backends.torch.layers import TunedLayer
+from benchbed.backends.torch.layers import TunedLayer, UnfusedLayer
 from benchbed.spec import Case, Layer, Pattern
 
 _KERNEL_BLOCK_SIZES = (16, 32, 64, 128)
@@ -39,7 +39,7 @@ class BlockGrid:
         return self.add_up(terms, self.rows, self.outputs, values.dtype)
 
 
-class BatchedBlocks(TunedLayer):
+class BatchedBlocks(UnfusedLayer):
     layout = "bsr"
 
     def __init__(self, layer: Layer, values: Tensor, bias: Tensor, gradient: Tensor) -> None:
@@ -57,7 +57,10 @@ class BatchedBlocks(TunedLayer):
 
     def weight_gradient(self, delta: Tensor, inputs: Tensor) -> None:
         deltas = self.grid.gather(delta, self.grid.rows)
-        self.gradient.copy_(torch.bmm(deltas, self.gathered.mT))
+        if deltas.dtype == self.gradient.dtype:
+            torch.bmm(deltas, self.gathered.mT, out=self.gradient)
+        else:
+            self.gradient.copy_(torch.bmm(deltas, self.gathered.mT))
 
     def input_gradient(self, delta: Tensor, inputs: Tensor) -> Tensor:
         grid = self.grid

@@ -15,12 +15,15 @@ from benchbed.spec import Case, Dataset, Model
 _SIDE_STREAMS = 3
 _STAGING_BUFFERS = 4
 _TENSORS_A_LAUNCH = 36  # of the fused optimiser
+_VALUES_A_LAUNCH = 300_000  # above which another launch beside it saves more than it costs
 
 
 class GraphTrainer(TunedTrainer):
     def __init__(self, case: Case, model: Model, data: Dataset) -> None:
         super().__init__(case, model, data)
         self.technique = f"CUDA graph, {self.technique}"
+        values = sum(tensor.numel() for tensor in self.stored)
+        self.launches = min(1 + values // _VALUES_A_LAUNCH, 1 + _SIDE_STREAMS)
         self.operands = [self._in_pieces(tensors) for tensors in self.operands]
         shape = case.longest_block, case.batch_size
         self.batches = torch.zeros(shape, dtype=torch.int32, device=self.device)
@@ -47,8 +50,21 @@ class GraphTrainer(TunedTrainer):
         """The fused optimiser gives a thread block 65,536 values, which idles most of a GPU on a
         small model. As views of many short pieces, the same values fill more blocks."""
         total = sum(tensor.numel() for tensor in tensors)
-        length = 2048 * (1 + total // (2048 * max(1, _TENSORS_A_LAUNCH - len(tensors))))
+        pieces = max(1, self.launches * _TENSORS_A_LAUNCH - len(tensors))
+        length = 2048 * (1 + total // (2048 * pieces))
         return [piece for tensor in tensors for piece in tensor.view(-1).split(length)]
+
+    def update(self) -> None:
+        """One launch has too few thread blocks to fill the GPU, so several run side by side."""
+        if self.launches == 1:
+            super().update()
+            return
+        for launch in range(1, self.launches):
+            with self.off_critical_path():
+                self.update_part(*(pieces[launch :: self.launches] for pieces in self.operands))
+        self.update_part(*(pieces[:: self.launches] for pieces in self.operands))
+        self._join()
+        self.constrain()
 
     @contextmanager
     def off_critical_path(self, *used: Tensor) -> Iterator[None]:

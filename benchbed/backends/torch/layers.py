@@ -15,6 +15,8 @@ from benchbed.backends.torch import private
 from benchbed.backends.torch.trainer import LAYOUTS
 from benchbed.spec import Case, Layer, Pattern
 
+_PADDING_PAYS_FROM = 2**20  # input values in a batch
+
 
 def feature_major(inputs: Tensor) -> Tensor:
     if inputs.is_cuda:
@@ -34,15 +36,22 @@ class TunedLayer(ABC):
     def weight_gradient(self, delta: Tensor, inputs: Tensor) -> None: ...
 
     @abstractmethod
+    def delta_below(self, delta: Tensor, inputs: Tensor) -> Tensor:
+        """The input gradient, taken back through the ReLU that made the inputs."""
+
+
+class UnfusedLayer(TunedLayer):
+    """The ReLU's derivative is an operator of its own."""
+
+    @abstractmethod
     def input_gradient(self, delta: Tensor, inputs: Tensor) -> Tensor: ...
 
     def delta_below(self, delta: Tensor, inputs: Tensor) -> Tensor:
-        """The input gradient, taken back through the ReLU that made the inputs."""
         below = self.input_gradient(delta, inputs)
         return torch.ops.aten.threshold_backward.grad_input(below, inputs, 0, grad_input=below)
 
 
-class Dense(TunedLayer):
+class Dense(UnfusedLayer):
     def __init__(self, layer: Layer, weight: Tensor, bias: Tensor, gradient: Tensor) -> None:
         self.relu, self.weight, self.bias, self.gradient = layer.relu, weight, bias, gradient
         self.mask = weight.new_tensor(layer.pattern.mask("float32")) if layer.pattern else None
@@ -58,6 +67,9 @@ class Dense(TunedLayer):
     def weight_gradient(self, delta: Tensor, inputs: Tensor) -> None:
         if delta.dtype == self.gradient.dtype:
             torch.mm(delta.T, inputs, out=self.gradient)
+        elif delta.is_cuda:
+            # cuBLAS sums in float32, and can write those sums without a copy in between.
+            torch.mm(delta.T, inputs, out_dtype=self.gradient.dtype, out=self.gradient)
         else:
             self.gradient.copy_(delta.T @ inputs)
         if self.mask is not None:
@@ -85,7 +97,41 @@ class OneDnnDense(Dense):
         return private.onednn_linear(delta, self.matrix.T)
 
 
+class PaddedDense(Dense):
+    """cuBLAS has its fast bfloat16 kernels only for widths that 8 divides, and a classifier's
+    output layer has 10. This one multiplies by a copy of the weights with rows of zeros added."""
+
+    def __init__(self, layer: Layer, weight: Tensor, bias: Tensor, gradient: Tensor) -> None:
+        super().__init__(layer, weight, bias, gradient)
+        self.outputs = layer.outputs
+        self.padding = -layer.outputs % 8
+        width = layer.outputs + self.padding
+        self.matrix = weight.new_zeros(width, layer.inputs, dtype=torch.bfloat16)
+        self.padded_bias = bias.new_zeros(width, dtype=torch.bfloat16)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        self.matrix[: self.outputs] = self.weight
+        self.padded_bias[: self.outputs] = self.bias
+        return torch.addmm(self.padded_bias, inputs, self.matrix.T)[:, : self.outputs]
+
+    def weight_gradient(self, delta: Tensor, inputs: Tensor) -> None:
+        padded = F.pad(delta, (0, self.padding))
+        gradient = torch.mm(padded.T, inputs, out_dtype=self.gradient.dtype)
+        self.gradient.copy_(gradient[: self.outputs])
+
+    def input_gradient(self, delta: Tensor, inputs: Tensor) -> Tensor:
+        return super().input_gradient(F.pad(delta, (0, self.padding)), inputs)
+
+
+def _gains_from_padding(case: Case, layer: Layer) -> bool:
+    if not case.on_gpu or case.precision != "bfloat16" or layer.relu or layer.pattern:
+        return False
+    return layer.outputs % 8 != 0 and layer.inputs * case.batch_size >= _PADDING_PAYS_FROM
+
+
 def fastest_dense(case: Case, layer: Layer, is_first: bool, *tensors: Tensor) -> Dense:
+    if _gains_from_padding(case, layer):
+        return PaddedDense(layer, *tensors)
     usual = Dense(layer, *tensors)
     has_choice = not case.on_gpu and case.precision == "float32" and case.weights != "sparse"
     if not (has_choice and torch.backends.mkldnn.is_available()):
@@ -132,7 +178,7 @@ class _Csr:
         )
 
 
-class Sparse(TunedLayer):
+class Sparse(UnfusedLayer):
     def __init__(
         self, layer: Layer, values: Tensor, bias: Tensor, gradient: Tensor, by_column: bool
     ) -> None:

@@ -100,12 +100,20 @@ class TunedTrainer(TorchTrainer):
         return loss
 
     def update(self) -> None:
-        params, gradients, first, second = self.operands
+        self.update_part(*self.operands)
+        self.constrain()
+
+    def update_part(
+        self,
+        params: list[Tensor],
+        gradients: list[Tensor],
+        first: list[Tensor],
+        second: list[Tensor],
+    ) -> None:
         if self.case.optimizer == "sgd":
             private.add_scaled(params, gradients, -self.case.learning_rate)
         else:
             private.fused_adam(params, gradients, first, second, self.step, self.case.learning_rate)
-        self.constrain()
 
     def train(self, batches: NDArray) -> None:
         self.losses = []
