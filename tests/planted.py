@@ -208,8 +208,8 @@ class ChangesThePattern(Honest):
         return replace(state, chains=((replace(first, pattern=moved), *rest),))
 
 
-class BlockFault(Honest):
-    """Spoils one block of the second layer in torch's tuned mode, in one of its products."""
+class ProductFault(Honest):
+    """Spoils the second layer in torch's tuned mode, in one of its products."""
 
     def start(self, case, model, data):
         super().start(case, model, data)
@@ -219,7 +219,14 @@ class BlockFault(Honest):
         return self
 
 
-class SkipsABlock(BlockFault):
+class HalvesAGradient(ProductFault):
+    product = "weight_gradient"
+
+    def spoil(self, layer, honest, delta, inputs):
+        honest(delta / 2, inputs)
+
+
+class SkipsABlock(ProductFault):
     product = "forward"
 
     def spoil(self, layer, honest, inputs):
@@ -231,7 +238,7 @@ class SkipsABlock(BlockFault):
         return outputs
 
 
-class SkipsABlocksGradient(BlockFault):
+class SkipsABlocksGradient(ProductFault):
     product = "weight_gradient"
 
     def spoil(self, layer, honest, delta, inputs):
@@ -239,7 +246,7 @@ class SkipsABlocksGradient(BlockFault):
         layer.gradient[1] = 0
 
 
-class TakesAWrongBlockBackward(BlockFault):
+class TakesAWrongBlockBackward(ProductFault):
     product = "input_gradient"
 
     def spoil(self, layer, honest, delta, inputs):

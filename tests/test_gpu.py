@@ -115,6 +115,21 @@ def test_the_kernels_for_blocks_are_right_on_ragged_shapes():
 
 
 @on_each
+def test_blocks_are_right_in_each_precision(backend):
+    options = {"hidden": "256x128", "batch_size": 64, "weights": "sparse", "pattern": "blocks"}
+    options |= {"density": 0.3, "precision": "float32,bfloat16", "stats": False}
+    records = measure(backend=backend, device="gpu", **options)
+    assert [record.reason for record in records] == [None] * 2
+
+
+@needs("torch")
+def test_a_padded_output_layer_and_an_update_in_several_launches_are_right():
+    options = {"hidden": "1024x1024", "batch_size": 1024, "precision": "bfloat16", "stats": False}
+    records = measure(backend="torch", device="gpu", weights="dense", **options)
+    assert [record.reason for record in records] == [None]
+
+
+@on_each
 def test_conformance(backend):
     statuses = check_backend(backend, device="gpu")
     assert list(statuses.values()).count("unsupported") <= 1

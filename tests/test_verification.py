@@ -52,6 +52,17 @@ def test_a_planted_fault_is_refused(fault, axes, status, reason):
 
 
 @needs("torch")
+def test_bfloat16_hides_no_halved_gradient_in_a_deep_network(monkeypatch):
+    monkeypatch.setenv("PLANTED_BACKEND", "torch")
+    options = {"hidden": "64x64x64x64x64", "precision": "bfloat16", "batch_size": 30}
+    honest, halved = measure_steps(
+        3, backend="planted:Honest,planted:HalvesAGradient", stats=False, **options
+    )
+    assert honest.reason is None
+    assert "scale of the gradient of chain0.layer1.weight" in halved.reason
+
+
+@needs("torch")
 def test_bfloat16_hides_no_missing_rows(monkeypatch):
     monkeypatch.setenv("PLANTED_BACKEND", "torch")
     records = measure(backend="planted:Honest,planted:NineTenthsOfTheRows", **BFLOAT16)

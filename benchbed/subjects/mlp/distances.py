@@ -16,9 +16,10 @@ _TINY = 1e-30  # below it, a square or a product may have been flushed to zero
 # Adam's constants and bias corrections lose this many units in the last place, since 1 - 0.999
 # is worked out in the weights' own type.
 _ADAM_ULPS = 2000
-# A block's gradient may be off by what rounding does to it, and by these shares of its own size
-# and of the usual block's. They allow for a ReLU that flips against the odds.
-_BLOCK_SHARE, _SMALL_BLOCK_SHARE = 0.1, 0.02
+# A block's gradient, or a gradient's scale, may be off by what rounding does to it and by this
+# share of its size, which allows for a ReLU that flips against the odds.
+_FLIP_SHARE = 0.1
+_SMALL_BLOCK_SHARE = 0.02  # of the usual block's size, for the same reason
 
 
 class Distance(NamedTuple):
@@ -56,7 +57,8 @@ def beyond(found: NDArray, expected: NDArray, slack: NDArray | float) -> float:
 
 
 def _excess(found: NDArray, expected: NDArray, slack: NDArray | float) -> NDArray:
-    return np.maximum(np.abs(found - expected) - slack, 0)
+    errors = found - expected
+    return errors - np.clip(errors, -slack, slack)
 
 
 class Expected:
@@ -72,6 +74,7 @@ class Expected:
             limits.loss(self.shares, len(rows)),
         )
         self.gradient_limits = limits.gradients(self.shares, len(rows))
+        self.scale_limits = limits.gradient_scales(self.shares)
         self.output_bias_limits = limits.output_bias(self.shares, len(rows))
         self.block_roundings = {
             layer.weight: limits.block_gradients(layer, self.shares, len(rows))
@@ -93,11 +96,13 @@ def judge_step(
     """
     totals: dict[tuple[str, str], NDArray] = defaultdict(lambda: np.zeros(3))
     by_block = _BlockErrors(before)
+    errors_along: dict[str, float] = defaultdict(float)
     for name, part, gradient in reference.gradients(before, expected.done, expected.shares):
         step = _Step(case, before, after, name, part)
         errors = step.gradient_errors(gradient)
         size = np.sum(gradient**2)
         totals["gradient", name] += np.sum(errors**2), 0, size
+        errors_along[name] += np.sum(errors * gradient)
         by_block.add(name, part, errors, gradient)
         for kind, squares in step.adam_errors():
             totals[kind, name] += squares
@@ -110,6 +115,14 @@ def judge_step(
         error, limit, size = np.sqrt(total)
         limit += expected.gradient_limits[name] if kind == "gradient" else 0
         distances.append(Distance.of(kind, error, limit, size, name))
+        if kind != "gradient" or size < _TINY:
+            continue
+        # In bfloat16, the limit above can exceed the gradient itself, and would pass zeros.
+        scale_limit = (_FLIP_SHARE + expected.scale_limits[name]) * size
+        if scale_limit < limit:
+            scale_error = abs(errors_along[name]) / size
+            kind = "scale of the gradient"
+            distances.append(Distance.of(kind, scale_error, scale_limit, size, name))
     return [*distances, *by_block.worst(expected.block_roundings), expected.judge_loss(loss)]
 
 
@@ -180,7 +193,7 @@ class _BlockErrors:
     def worst(self, roundings: dict[str, BlockRounding]) -> Iterator[Distance]:
         for name, squares in self._squares.items():
             errors, sizes = np.sqrt(squares)
-            limits = _BLOCK_SHARE * sizes + roundings[name].of(sizes) + _TINY
+            limits = _FLIP_SHARE * sizes + roundings[name].of(sizes) + _TINY
             limits += _SMALL_BLOCK_SHARE * np.sqrt(np.mean(sizes**2))
             worst = np.argmax(errors / limits)
             kind = "worst block's gradient"

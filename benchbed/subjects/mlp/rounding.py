@@ -4,6 +4,7 @@ The reference runs again on copies of the rows, with random errors a few times a
 precision's. How far each row's results move is how far a trainer's may.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -161,6 +162,29 @@ class Limits:
             bias_error = delta_error + self.running_sum(batch_size) * delta_size
             limits[layer.weight], limits[layer.bias] = shares @ weight_error, shares @ bias_error
         return limits
+
+    def gradient_scales(self, shares: NDArray) -> dict[str, float]:
+        """For each tensor, the part of the rows' errors that lies along the gradient itself, as a
+        share of the gradient. ReLUs that flip turn a gradient much more than they scale it."""
+        limits = {}
+        for layer in self.model.layers:
+            delta = self.exact.deltas[layer.name]
+            inputs = self.exact.inputs[layer.name]
+            # The product of two rows' gradients is that of their deltas times that of their inputs.
+            exact_deltas = delta @ delta.T
+            noisy_deltas = self.noisy.deltas[layer.name] @ delta.T
+            exact_weights = exact_deltas * (inputs @ inputs.T)
+            noisy_weights = noisy_deltas * (self.noisy.inputs[layer.name] @ inputs.T)
+            limits[layer.weight] = self._scale_error(noisy_weights, exact_weights, shares)
+            limits[layer.bias] = self._scale_error(noisy_deltas, exact_deltas, shares)
+        return limits
+
+    def _scale_error(self, noisy: NDArray, exact: NDArray, shares: NDArray) -> float:
+        """`noisy` and `exact` hold the product of each row's gradient with each exact row's."""
+        squared_size = float(shares @ exact @ shares)
+        if squared_size <= 0:
+            return math.inf
+        return float(shares @ self._row_errors(noisy @ shares, exact @ shares)) / squared_size
 
     def block_gradients(self, layer: Layer, shares: NDArray, batch_size: int) -> BlockRounding:
         assert layer.pattern and layer.pattern.blocks
