@@ -104,14 +104,21 @@ while True:
 
 
 @needs("torch")
-def test_the_kernels_for_blocks_are_right_on_ragged_shapes():
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *({"pattern": "blocks", "precision": one} for one in ("float32", "tf32", "bfloat16")),
+        *({"pattern": "magnitude-blocks", "block_size": one} for one in (16, 32, 128)),
+        {"pattern": "blocks", "task": "infer"},
+    ],
+    ids=lambda variant: "-".join(map(str, variant.values())),
+)
+def test_the_kernels_for_blocks_are_right_on_ragged_shapes(variant):
     options = {"backend": "torch", "device": "gpu", "weights": "sparse", "stats": False}
-    options |= {"hidden": "200x70", "batch_size": "37,600", "density": 0.3}
-    records = measure(pattern="blocks", precision="float32,tf32,bfloat16", **options)
-    records += measure(pattern="magnitude-blocks", block_size="16,32,128", **options)
-    records += measure(pattern="blocks", task="infer", **options)
-    assert [record.reason for record in records] == [None] * 14
-    assert all("Triton" in record.evidence.technique for record in records[:12])
+    records = measure(hidden="200x70", batch_size="37,600", density=0.3, **options, **variant)
+    assert [record.reason for record in records] == [None] * 2
+    if "task" not in variant:
+        assert all("Triton" in record.evidence.technique for record in records)
 
 
 @on_each

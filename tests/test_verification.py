@@ -86,6 +86,14 @@ def test_deep_networks_are_not_refused():
 
 
 @needs("torch")
+def test_a_very_deep_network_in_bfloat16_is_not_refused_for_the_scale_of_a_gradient():
+    deep = {"backend": "torch", "hidden": "x".join(["32"] * 50), "precision": "bfloat16"}
+    deep |= {"weights": "masked", "pattern": "blocks", "block_size": 8, "density": 0.5}
+    records = measure_steps(3, batch_size=20, seed=range(4), stats=False, **deep)
+    assert [record.reason for record in records] == [None] * 4
+
+
+@needs("torch")
 def test_bfloat16_on_an_unscaled_table_is_not_refused():
     rows = np.random.default_rng(0).normal([45, 40_000, 2000], [15, 15_000, 15], (600, 3))
     np.savez("table.npz", X=rows, y=rows[:, 0] > 45)

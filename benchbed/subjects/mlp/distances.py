@@ -20,6 +20,9 @@ _ADAM_ULPS = 2000
 # share of its size, which allows for a ReLU that flips against the odds.
 _FLIP_SHARE = 0.1
 _SMALL_BLOCK_SHARE = 0.02  # of the usual block's size, for the same reason
+# In a very deep network in bfloat16, one flipped ReLU can remake the whole gradient. Where rounding
+# may change a gradient's scale by this share, only its whole error is judged.
+_CHAOTIC_SHARE = 0.4
 
 
 class Distance(NamedTuple):
@@ -74,12 +77,13 @@ class Expected:
             limits.loss(self.shares, len(rows)),
         )
         self.gradient_limits = limits.gradients(self.shares, len(rows))
-        self.scale_limits = limits.gradient_scales(self.shares)
+        scales = limits.gradient_scales(self.shares)
+        self.scale_limits = {name: one for name, one in scales.items() if one < _CHAOTIC_SHARE}
         self.output_bias_limits = limits.output_bias(self.shares, len(rows))
         self.block_roundings = {
             layer.weight: limits.block_gradients(layer, self.shares, len(rows))
             for layer in model.layers
-            if layer.pattern and layer.pattern.blocks
+            if layer.pattern and layer.pattern.blocks and layer.weight in self.scale_limits
         }
 
     def judge_loss(self, found: float, kind: str = "loss") -> Distance:
@@ -115,7 +119,7 @@ def judge_step(
         error, limit, size = np.sqrt(total)
         limit += expected.gradient_limits[name] if kind == "gradient" else 0
         distances.append(Distance.of(kind, error, limit, size, name))
-        if kind != "gradient" or size < _TINY:
+        if kind != "gradient" or name not in expected.scale_limits or size < _TINY:
             continue
         # In bfloat16, the limit above can exceed the gradient itself, and would pass zeros.
         scale_limit = (_FLIP_SHARE + expected.scale_limits[name]) * size
@@ -191,9 +195,9 @@ class _BlockErrors:
                 total += np.bincount(numbers, values**2, len(total))
 
     def worst(self, roundings: dict[str, BlockRounding]) -> Iterator[Distance]:
-        for name, squares in self._squares.items():
-            errors, sizes = np.sqrt(squares)
-            limits = _FLIP_SHARE * sizes + roundings[name].of(sizes) + _TINY
+        for name, rounding in roundings.items():
+            errors, sizes = np.sqrt(self._squares[name])
+            limits = _FLIP_SHARE * sizes + rounding.of(sizes) + _TINY
             limits += _SMALL_BLOCK_SHARE * np.sqrt(np.mean(sizes**2))
             worst = np.argmax(errors / limits)
             kind = "worst block's gradient"
