@@ -198,7 +198,7 @@ def test_the_crossover_is_also_given_against_the_fastest_dense_step():
         "bfloat16: faster than dense below a density of about 0.25",
         "This is against dense weights in each case's own precision.",
         "Against the fastest dense step, in bfloat16:",
-        "- sparse float32: faster than dense below a density of about 0.1",
+        "- float32: faster than dense below a density of about 0.1",
     ]
 
 

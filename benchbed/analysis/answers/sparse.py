@@ -67,7 +67,7 @@ def _precisions(pairs: list[Pair]) -> list[str]:
 
 def _findings(pairs: list[Pair]) -> list[str]:
     is_mixed = any(row.get("precision") != dense.get("precision") for row, dense in pairs)
-    also_named = ["weights", "precision"] if is_mixed else []
+    also_named = ["precision"] if is_mixed else []
     if not has_densities(pairs):
         return verdicts(pairs, "dense", *also_named)
     series = series_along(pairs, "density")
@@ -145,11 +145,11 @@ def _paying_densities(series: list[Pair]) -> str:
     untold = []
     for density, found in ratios.items():
         if standing(found) == Standing.TIED:
-            tied.append(f"{density:g}")
+            tied.append(density)
         elif is_open(found):
             untold.append(f"{density:g} ({short_ratio(found)})")
     if tied:
-        sentences.append(f"They are tied with dense at {joined(tied)}.")
+        sentences.append(f"They are tied with dense at {_listed(tied)}.")
     if untold:
         sentences.append(f"This run cannot tell which is faster at {joined(untold)}.")
     return " ".join(sentences)

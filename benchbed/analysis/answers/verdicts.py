@@ -91,7 +91,7 @@ def verdicts(pairs: list[Pair], rival: str, *also_named: str) -> list[str]:
 def _opening(found: Interval) -> str:
     if found.low:
         return _OPENINGS[standing(found)]
-    return _SEEMS_FASTER if found.value > 1 else _SEEMS_SLOWER
+    return _SEEMS_FASTER if seems(found, Standing.FASTER) else _SEEMS_SLOWER
 
 
 def seems(found: Interval, wanted: Standing) -> bool:
