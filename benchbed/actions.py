@@ -7,13 +7,15 @@ from typing import Any
 
 import msgspec
 
+from benchbed.analysis.answers import Section
+from benchbed.analysis.answers.levers import lever_answer
 from benchbed.analysis.labels import naming_axes
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
 from benchbed.analysis.traces import Operator, summarize_trace
 from benchbed.diagnose.profile import profile_case, profile_memory
 from benchbed.search import runner as search
-from benchbed.search.lever_answer import lever_answer, lever_rows
+from benchbed.search.lever_results import lever_rows, lever_search
 from benchbed.search.levers import search_levers
 from benchbed.search.tries import Tuning
 from benchbed.spec import Case
@@ -21,7 +23,6 @@ from benchbed.spec.protocol import MemoryLine
 from benchbed.spec.sweep import Sweep
 from benchbed.store.folder import RunFolder, output_path
 from benchbed.store.hiding import hide
-from benchbed.store.privacy import scrub_text
 from benchbed.supervisor.console import warn
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.resuming import Source, sweep_for
@@ -81,13 +82,13 @@ def faster_into(
         found = search_levers(sweep, folder, resume)
     from benchbed.views import canvas, levers, tables
 
-    rows, answer = hide((lever_rows(found), lever_answer(found)))
+    rows = hide(lever_rows(found))
     manifest = folder.read_manifest()
-    manifest.answer = [(title, list(map(scrub_text, lines))) for title, lines in answer]
-    manifest.recommended = next((row["id"] for row in rows if row["recommended"]), None)
+    manifest.search = lever_search(found)
     folder.write_manifest(manifest)
     folder.write("levers.png", canvas.figure_png(levers.draw_levers(rows)))
-    return tables.text_sections(answer), rows
+    answer = hide(lever_answer(manifest.search, found.tries.records.values()))
+    return tables.text_sections([Section(part.heading, part.lines) for part in answer]), rows
 
 
 def profile_memory_into(

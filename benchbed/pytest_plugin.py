@@ -71,7 +71,8 @@ def benchbed_case(
     from benchbed.spec import Status
     from benchbed.store.hiding import hidden_errors, hide
     from benchbed.supervisor.host import Host
-    from benchbed.supervisor.member import Extras, new_record
+    from benchbed.supervisor.member import new_record
+    from benchbed.supervisor.passes import Extras
     from benchbed.supervisor.rounds import lone_round
     from benchbed.sweep.options import read_sweep
     from benchbed.sweep.plan import plan

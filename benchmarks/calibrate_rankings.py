@@ -86,6 +86,7 @@ class Simulation:
                 error += self._disturbance(shared)
             seconds = record.case.batch_size / self._speeds[record.case] * math.exp(error)
             timed = Round(compile_s=0, block_steps=[1], block_seconds=[seconds], group=group)
+            timed.block_samples = [record.case.batch_size]
             record.rounds.append(timed)
             self._clock += 1
             keep(record, None)

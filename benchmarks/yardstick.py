@@ -26,7 +26,8 @@ from benchbed.probes.heap import keep_freed_memory
 from benchbed.spec.record import Round
 from benchbed.stats.intervals import geometric_interval
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.member import Extras, Member, core_to_pin, new_record
+from benchbed.supervisor.member import Member, core_to_pin, new_record
+from benchbed.supervisor.passes import Extras
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 from benchbed.worker import process

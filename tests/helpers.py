@@ -21,6 +21,7 @@ from benchbed.spec import Case, Evidence, Status
 from benchbed.spec.record import (
     Allocations,
     Churn,
+    LeverSearch,
     Machine,
     Manifest,
     Record,
@@ -32,7 +33,8 @@ from benchbed.spec.sweep import Sweep
 from benchbed.store.folder import RunFolder
 from benchbed.supervisor.groups import add_round
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.member import Extras, new_record
+from benchbed.supervisor.member import new_record
+from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.rounds import lone_round
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
@@ -203,6 +205,7 @@ def made_up(step_times=(0.001, 0.00101, 0.00099), status="ok", churn=None, machi
         Round(
             compile_s=0.1,
             block_steps=[10] * 3,
+            block_samples=[10 * case.batch_size] * 3,
             block_seconds=[10 * seconds] * 3,
             block_rss_bytes=[2**28] * 3,
             block_device_bytes=[None] * 3,
@@ -253,5 +256,5 @@ def stored_search(path="search"):
         churn = Churn(gc_s=0.02) if levers == "workers" else None
         axes = {"subject": "train", "own_axes": (("levers", levers),), "threads": threads}
         records.append(made_up([0.001], churn=churn, **axes))
-    sweep, answer = Sweep(baseline={"levers": "none"}), [("Nothing helped.", [])]
-    return store(path, records, sweep=sweep, answer=answer, searches_levers=True)
+    sweep = Sweep(baseline={"levers": "none"})
+    return store(path, records, sweep=sweep, command="faster", search=LeverSearch())

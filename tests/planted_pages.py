@@ -4,7 +4,7 @@ import shutil
 
 from helpers import ROOT, made_up, store
 
-from benchbed.spec.record import Churn
+from benchbed.spec.record import Churn, LeverSearch
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.training import Comparison, Symptoms, Training
 from benchbed.store.folder import RunFolder
@@ -26,18 +26,13 @@ def search(path):
     records[BEST].training = Comparison(Training.CLOSE, "The losses agree.", plain)
     records["bfloat16"].training = Comparison(Training.UNKNOWN, "The scaler skips.", plain)
     records["tf32"].training = Comparison(Training.DIFFERENT, "The losses part.", plain)
-    answer = [
-        (f"Recommended: {BEST}, 2.00 times as fast.", ["Training: close."]),
-        ("Add to your code", CODE),
-        ("The best that trains exactly the same: workers, 1.33 times as fast.", CODE),
-    ]
+    code = dict.fromkeys([BEST, "workers"], "\n".join(CODE))
     return store(
         path,
         list(records.values()),
         sweep=Sweep(baseline={"levers": "none"}),
-        answer=answer,
-        searches_levers=True,
-        recommended=records[BEST].id,
+        command="faster",
+        search=LeverSearch(recommended=BEST, best_same="workers", code=code),
     )
 
 

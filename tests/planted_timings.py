@@ -9,7 +9,8 @@ import itertools
 import numpy as np
 
 import benchbed
-from benchbed.subjects.step import feed, runner, stepper
+from benchbed.subjects.step import feed, runner
+from benchbed.subjects.user import stepper
 
 now = 0.0
 

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import benchbed
-from benchbed.spec.levers import Lever
+from benchbed.observer.levers import Lever
 
 ROWS, FEATURES, CLASSES = 64, 12, 4
 

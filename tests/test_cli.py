@@ -29,7 +29,7 @@ def test_a_run_from_end_to_end():
     assert (folder / "throughput.png").read_bytes().startswith(b"\x89PNG")
     for path in folder.rglob("*.json"):
         text = path.read_text()
-        assert json.loads(text, parse_constant=pytest.fail)["format"] == 1
+        assert json.loads(text, parse_constant=pytest.fail)["format"] == 2
         assert not {socket.gethostname(), getpass.getuser()} & set(re.findall(r"[\w-]+", text))
     rows, frame = json.loads(cli("show", folder, format="json").stdout), benchbed.load(folder)
     assert set(FIXED_COLUMNS.split()) <= set(frame.columns)

@@ -10,7 +10,7 @@ from helpers import ROOT, cli, needs
 
 import benchbed
 from benchbed import BenchbedError
-from benchbed.backends.levers import all_levers
+from benchbed.observer.levers import all_levers
 from benchbed.probes import machine
 from benchbed.search import combinations
 from benchbed.search.lever_tries import LeverTries

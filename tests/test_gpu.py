@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, cli, measure, needs
 
 import benchbed
-from benchbed.backends.levers import lever
+from benchbed.spec.levers import lever
 from benchbed.testing import check_backend
 
 pytestmark = pytest.mark.gpu

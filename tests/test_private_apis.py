@@ -10,6 +10,7 @@ SCRIPTS = {
     "torch": """
 import torch
 from benchbed.backends.torch import private
+from benchbed.observer.torch import private as observed
 
 ones = torch.ones(2, 2)
 assert private.addmm_relu(torch.tensor([-3.0, 1]), ones, ones).tolist() == [[0, 3]] * 2
@@ -18,9 +19,9 @@ assert ones.mean() == 3
 private.fused_adam([ones], [ones.clone()], [0 * ones], [0 * ones], torch.tensor(1.0), 0.5)
 assert abs(ones.mean() - 2.5) < 1e-5
 assert private.onednn_linear(torch.ones(1, 2), torch.ones(3, 2)).tolist() == [[2, 2, 2]]
-assert private.native_functions().dropout(ones, 1.0, True).sum() == 0
-assert private.batch_fetcher()([5, 6], True, list, False).fetch([1]) == [6]
-assert private.depends_on_mode(torch.nn.BatchNorm1d(2))
+assert observed.native_functions().dropout(ones, 1.0, True).sum() == 0
+assert observed.batch_fetcher()([5, 6], True, list, False).fetch([1]) == [6]
+assert observed.depends_on_mode(torch.nn.BatchNorm1d(2))
 
 class Asks(torch.autograd.Function):
     @staticmethod

@@ -287,18 +287,58 @@ for step in range(100):
     assert "ends-early" in row.findings and row.compile_s > 0.4
 
 
-def test_a_script_that_ends_early_is_timed_within_its_steps():
-    Path("train.py").write_text("""
-import sys, benchbed
+SHORT = """
+import sys, time, torch
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), float(sys.argv[2]))
 for step in range(int(sys.argv[1])):
-    benchbed.mark(1.0, samples=3)
-""")
-    script = benchbed.script("python train.py {count}", count=[5, 29, 30, 100])
-    frame = benchbed.run(script, backend="numpy", device="cpu", rounds=2, out="run")
-    assert list(frame.status) == ["unsupported", "unsupported", "ok", "ok"]
-    assert "ended after 5 steps" in frame.reason[0] and "more epochs" in frame.reason[0]
-    for findings in frame.findings[2:]:
-        assert {"ends-early", "weights-unseen"} <= set(findings)
-    assert frame.allocs_per_step.notna().tolist() == [False, False, False, True]
-    assert [RunFolder("run").find_record(one).ends_after for one in frame.id[2:]] == [30, 100]
-    assert benchbed.profile(script, count=40, backend="numpy").attrs["sampled_steps"] == 12
+    (model(torch.ones(3, 4)) - 1e3).abs().mean().backward()
+    optimizer.step()
+model.half()
+time.sleep(float(sys.argv[3]))
+"""
+
+
+def run_short(count, rate=1e-4, ending_s=0, **options):
+    Path("train.py").write_text(SHORT)
+    script = benchbed.script(f"python train.py {{count}} {rate} {ending_s}", count=count)
+    return benchbed.run(script, backend="torch", device="cpu", out="run", **{"rounds": 1} | options)
+
+
+@needs("torch")
+def test_a_short_script_is_timed_up_to_its_last_step():
+    frame = run_short([4, 5, 10, 100], rounds=2)
+    assert list(frame.status) == ["unsupported", "ok", "ok", "ok"]
+    assert "ended after 4 steps" in frame.reason[0] and "more epochs" in frame.reason[0]
+    assert list(frame.first_timed_step[1:]) == [5, 6, 14]
+    assert list(frame.last_timed_step[1:]) == [5, 10, 100]
+    assert list(frame.samples_per_s[1:] * frame.step_s[1:]) == pytest.approx([3, 3, 3])
+    assert all("ends-early" in findings for findings in frame.findings[1:])
+    assert [RunFolder("run").find_record(one).ends_after for one in frame.id[1:]] == [5, 10, 100]
+
+
+@needs("torch")
+def test_a_script_that_ends_while_it_is_timed_still_gets_its_statistics_and_findings():
+    frame = run_short([5, 40])
+    assert frame.unmeasured[0]["allocs"] == "the script ends too soon"
+    assert frame.allocs_per_step[1] > 0 and frame.flops_per_s[1] > 0
+    assert "stale-gradients" in frame.findings[1]
+
+
+@needs("torch")
+def test_what_a_script_does_after_its_last_step_is_not_timed():
+    frame = run_short(20, ending_s=2, stats=False)
+    assert frame.last_timed_step[0] == 20
+    assert frame.train_s[0] < 2
+
+
+@needs("torch")
+def test_a_short_script_whose_weights_never_move_is_refused():
+    assert run_short(20, rate=0).reason[0].startswith("no weight moved in 20 steps")
+
+
+def test_a_profile_is_fitted_into_a_short_script():
+    Path("train.py").write_text("import benchbed\nfor _ in range(40): benchbed.mark(1.0)")
+    found = benchbed.profile(benchbed.script("python train.py"), backend="numpy").attrs
+    assert 5 < found["sampled_steps"] < 28

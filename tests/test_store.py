@@ -53,7 +53,7 @@ def test_format_1_opens_whole():
         lambda text: text[:50],
         lambda text: "",
         lambda text: text.replace('"block_steps":[10,10,10]', '"block_steps":[]'),
-        lambda text: text.replace('"format":1', '"format":2'),
+        lambda text: text.replace('"format":2', '"format":3'),
     ],
 )
 def test_a_damaged_record_is_reported_and_the_others_load(damage):
@@ -67,8 +67,8 @@ def test_a_damaged_record_is_reported_and_the_others_load(damage):
 
 def test_a_newer_format_says_so_and_a_damaged_manifest_loses_no_case():
     manifest = store("run", [made_up()]) / "run.json"
-    manifest.write_text('{"format": 2}')
-    with pytest.raises(BenchbedError, match=r"format 2.*upgrade"):
+    manifest.write_text('{"format": 3}')
+    with pytest.raises(BenchbedError, match=r"format 3.*upgrade"):
         benchbed.load("run")
     manifest.write_text("{")
     with pytest.warns(match="damaged"):

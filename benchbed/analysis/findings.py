@@ -105,7 +105,7 @@ def _unmoved(row: Row) -> str | None:
 
 
 def _symptom(code: str, row: Row) -> str | None:
-    if not (row.verified and row.record and kind_of(row).is_users_code):
+    if not (row.verified and row.record) or kind_of(row).has_reference:
         return None
     return symptom_sentences(row.record.symptoms, row.record.rounds[0].loss_curve).get(code)
 
@@ -157,22 +157,13 @@ def _late_variable(row: Row) -> str | None:
 
 def _other_batch_size(row: Row) -> str | None:
     record = row.record
-    if not (record and row.verified and kind_of(row).is_users_code):
+    if not (record and row.verified) or record.case.chooses_batch_size:
         return None
-    if record.case.chooses_batch_size:
+    found = record.first_batch
+    parts, rest = divmod(found or 0, row.batch_size)
+    may_accumulate = not (record.uncounted or kind_of(record.case).sees_each_batch)
+    if may_accumulate and not rest and parts <= _MOST_MICRO_BATCHES:
         return None
-    if record.uncounted:
-        found: float | None = record.first_batch
-    else:
-        first = record.rounds[0]
-        found = sum(first.samples(row.batch_size)) / first.steps
-        if first.first_step:
-            # A short last batch lowers the mean, and accumulation multiplies the batch size.
-            found = record.first_batch
-            parts, rest = divmod(found or 0, row.batch_size)
-            # A script's batches are seen one by one.
-            if not rest and parts <= _MOST_MICRO_BATCHES and not record.case.is_script:
-                return None
     if found and not 0.5 * row.batch_size < found <= row.batch_size:
         return f"its batches seem to hold {found:,.0f} samples, not {row.batch_size:,}."
     return None
@@ -300,7 +291,7 @@ def _noisy(row: Row) -> str | None:
         return None
     # Where a speed-up is sharp, the row answers its question even if the machine drifted.
     is_compared = row.baseline is not row and row.speedup and row.speedup_high
-    if is_compared and row.get("speedup_high") < 1.25 * row.get("speedup") and row.was_grouped:
+    if is_compared and row.get("speedup_high") < 1.25 * row.get("speedup"):
         return None
     if (speed_half_width(row) or 0) > 0.25:
         return f"its interval is {speed_interval(row)} samples/s, from {row.rounds} rounds."

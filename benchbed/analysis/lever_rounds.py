@@ -6,9 +6,12 @@ from benchbed.analysis.row import Row
 from benchbed.analysis.rows import record_row
 from benchbed.analysis.speedups import ratio
 from benchbed.spec import Status
-from benchbed.spec.levers import NONE
+from benchbed.spec.levers import NONE, join_levers
 from benchbed.spec.record import Record
+from benchbed.stats.speedups import Interval
 
+Combination = tuple[str, ...]
+PLAIN: Combination = ()
 HOW_TRIES_COMPARE = (
     "A speed-up without an interval is from one short round, and may be far off. Dividing two "
     "speeds in the table may not give the speed-up, which uses only rounds that were run together."
@@ -19,7 +22,7 @@ _SPEEDS = ("samples_per_s", "samples_per_s_low", "samples_per_s_high", "tokens_p
 def judged_rows(record: Record, plain: Record) -> tuple[Row, Row]:
     """A try's row and that of the plain code, from the rounds that they shared.
 
-    A try that has fresh rounds is judged by those alone, since luck may have chosen its first.
+    A try that has fresh rounds is judged by those alone, since its first may have been lucky.
     """
     if record.status != Status.OK:
         return record_row(record), record_row(plain)
@@ -35,6 +38,40 @@ def judged_rows(record: Record, plain: Record) -> tuple[Row, Row]:
     if base.speed_note and not own.speed_note:
         own.speed_note = f"the plain code is not ranked in these rounds: {base.speed_note}"
     return pair
+
+
+class JudgedTries:
+    def __init__(self, records: dict[Combination, Record]) -> None:
+        self.records = records
+
+    @property
+    def tried(self) -> list[Combination]:
+        return [one for one in self.records if one]
+
+    def name(self, combination: Combination) -> str:
+        return join_levers(list(combination))
+
+    def rows(self, combination: Combination) -> tuple[Row, Row]:
+        """Its row and that of the plain code, from the rounds by which it is judged."""
+        return judged_rows(self.records[combination], self.records[PLAIN])
+
+    def speedup(self, combination: Combination) -> Interval | None:
+        row, plain = self.rows(combination)
+        return ratio(row, plain) if row.verified else None
+
+    def gain(self, combination: Combination) -> float:
+        """Its speed-up for choosing among the tries, or 0 if it has none.
+
+        The machine's speed may drift within a single round. That must not end the search, since
+        only fresh rounds can confirm a winner.
+        """
+        if found := self.speedup(combination):
+            return found.value
+        row, plain = self.rows(combination)
+        is_comparable = row.verified and row.rounds == 1 and row.unit == plain.unit
+        if is_comparable and row.samples_per_s and plain.samples_per_s:
+            return row.samples_per_s / plain.samples_per_s
+        return 0.0
 
 
 def use_judged_rounds(rows: list[Row]) -> None:

@@ -43,7 +43,7 @@ class Results:
             stored = source.manifest.sweep.baseline if source.manifest else {}
             self.baseline = dict(baseline or stored)
             add_speedups(rows, self.baseline)
-            is_search = bool(source.manifest and source.manifest.searches_levers)
+            is_search = bool(source.manifest and source.manifest.command == "faster")
             if is_as_searched := is_search and self.baseline == stored:
                 use_judged_rounds(rows)
             add_training(rows, self.baseline, is_as_searched)
@@ -83,7 +83,7 @@ class Results:
     def samples(self) -> "pd.DataFrame":
         rows = []
         for row, keys, one in self._rounds():
-            for block, samples in enumerate(one.samples(keys["batch_size"])):
+            for block, samples in enumerate(one.block_samples):
                 steps, seconds = one.block_steps[block], one.block_seconds[block]
                 speed = samples / seconds if row.verified and row.unit == SAMPLES else None
                 timing = {"steps": steps, "seconds": seconds, "samples_per_s": speed}

@@ -59,7 +59,6 @@ class Row(Figures):
     drift: float | None = field(default=None, metadata=_NO_COLUMN)  # late ÷ early time
     has_own_batch_size: bool = field(default=False, metadata=_NO_COLUMN)  # no axis chose it
     grows_on_device: bool | None = field(default=None, metadata=_NO_COLUMN)  # None if not known
-    was_grouped: bool = field(default=False, metadata=_NO_COLUMN)
     noise: Noise = field(default=Noise(), metadata=_NO_COLUMN)
     baseline: "Row | None" = field(default=None, metadata=_NO_COLUMN, repr=False)
     record: Record | None = field(default=None, metadata=_NO_COLUMN, repr=False)

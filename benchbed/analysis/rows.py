@@ -37,6 +37,7 @@ def _imported_row(columns: dict[str, Any], samples: float | None) -> Row:
 def record_row(record: Record, manifest: Manifest | None = None) -> Row:
     """The row of one record. Speed-ups and findings need other rows, and are added later."""
     sweep = manifest.sweep if manifest else Sweep()
+    kind = kind_of(record.case)
     row = Row(
         axes=record.case.axes | record.observed_axes,
         own_axes=[name for name, _ in record.case.own_axes],
@@ -47,7 +48,7 @@ def record_row(record: Record, manifest: Manifest | None = None) -> Row:
         verified=record.status == Status.OK and bool(record.rounds),
         id=record.id,
         description=record.description,
-        levers=levers.NONE if kind_of(record.case).is_users_code else None,
+        levers=levers.NONE if kind.takes_levers else None,
         has_own_batch_size="batch_size" in record.observed_axes,
         machine=str(record.machine) if record.machine else None,
     )
@@ -64,7 +65,7 @@ def record_row(record: Record, manifest: Manifest | None = None) -> Row:
         row.heap_luck = heap_luck(record)
         add_speed(row, record)
         _add_learning(row, record.rounds, sweep)
-    may_leak = sweep.epochs or kind_of(record.case).is_users_code or not row.verified
+    may_leak = sweep.epochs or "growth" in kind.further_passes or not row.verified
     if record.rounds and may_leak:
         _add_growth(row, record, sweep)
     return row

@@ -8,6 +8,7 @@ from benchbed.spec.metrics import percentile
 from benchbed.spec.record import Record, Round
 from benchbed.stats.drift import drift_of_rounds, late_over_early
 from benchbed.stats.intervals import geometric_interval
+from benchbed.subjects import kind_of
 
 
 def add_speed(row: Row, record: Record) -> None:
@@ -21,7 +22,6 @@ def add_speed(row: Row, record: Record) -> None:
     groups = [one.group or f"{record.id} {index}" for index, one in enumerate(rounds)]
     row.log_speeds = dict(zip(groups, map(math.log, speeds), strict=True))
     row.unit = unit_of(record)
-    row.was_grouped = all(one.group for one in rounds)
     if record.uncounted:
         row.unmeasured = (row.unmeasured or {}) | {"samples_per_s": how_to_count(record)}
         row.joules_per_sample = None
@@ -53,20 +53,14 @@ def unit_of(record: Record) -> str:
 def work_of(record: Record, one: Round) -> int:
     """The work of a round's timed steps, in the case's unit."""
     if not record.uncounted:
-        return sum(one.samples(record.case.batch_size))
+        return sum(one.block_samples)
     return (one.tokens or 0) if unit_of(record) == "tokens" else one.steps
 
 
 def how_to_count(record: Record) -> str:
     assert record.uncounted
-    if record.case.is_script:
-        advice = "call benchbed.mark(loss, samples=n) after each step"
-        return f"{record.uncounted.reason}. To get samples/s, {advice}"
-    if record.has_batches:
-        line = "samples=lambda batch: ..., a function that counts the samples in a batch"
-    else:
-        line = "samples=N, the number of samples in one step"
-    return f"{record.uncounted.reason}. To get samples/s, give benchbed.Step {line}"
+    advice = kind_of(record.case).how_to_state_samples(record.has_batches)
+    return f"{record.uncounted.reason}. To get samples/s, {advice}"
 
 
 def _add_coverage(row: Row, record: Record) -> None:
@@ -81,7 +75,7 @@ def _add_coverage(row: Row, record: Record) -> None:
 def _add_doubts(row: Row, record: Record) -> None:
     ratios = []
     for one in record.rounds:
-        work = one.block_steps if record.uncounted else one.samples(record.case.batch_size)
+        work = one.block_steps if record.uncounted else one.block_samples
         ratios.append(late_over_early(one.block_steps, work, one.block_seconds, one.pass_steps))
     row.drift = drift_of_rounds(ratios)
     if any(one.missed_updates for one in record.rounds):

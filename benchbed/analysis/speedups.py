@@ -9,10 +9,10 @@ from typing import Any
 
 from benchbed.analysis.labels import alike_but_for, group, identity, own_axes
 from benchbed.analysis.row import SAMPLES, Row
-from benchbed.backends.levers import sets_threads
 from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES
 from benchbed.spec.errors import unknown
+from benchbed.spec.levers import sets_threads
 from benchbed.spec.text import half_width
 from benchbed.stats.speedups import (
     TAIL,
@@ -44,8 +44,7 @@ def share_noise(rows: list[Row]) -> None:
                 # With more weight than the run's, it would narrow a stalled case's interval.
                 degrees = min(own.degrees, noise.paired.degrees)
                 row.noise = noise._replace(paired=Variance(own.value, degrees))
-            # The runs of the first release keep the intervals that they were given.
-            if row.was_grouped and row.samples_per_s:
+            if row.samples_per_s:
                 interval = speed(list(row.log_speeds.values()), noise.alone)
                 row.samples_per_s_low, row.samples_per_s_high = interval.low, interval.high
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from benchbed.analysis import answers, coverage
 from benchbed.analysis.answers import Section
+from benchbed.analysis.answers.levers import Part, lever_answer
 from benchbed.analysis.answers.phrases import cases
 from benchbed.analysis.findings import DETECTORS, Finding
 from benchbed.analysis.labels import case_name, differing, group, naming_axes
@@ -19,7 +20,7 @@ from benchbed.subjects import kind_of
 
 _MOST_PROBLEMS, _MOST_DETAILS, _LONGEST_REASON = 8, 8, 160
 _LONG_SET_UP_S = 3
-_SHORT_SCRIPT_STEP_S = 0.005
+_NOTABLE_OVERHEAD = 0.02  # of a step's time
 _TUNED = (
     "Each framework ran in mode tuned: at its best, with a hand-written backward pass, CUDA graphs "
     "or one XLA loop. To see everyday code beside it, add --mode eager,tuned."
@@ -39,8 +40,8 @@ def summarize(results: Results) -> Summary:
     rankable = [row for row in timed if row.is_ranked and "stopped-updating" not in row.findings]
     counted = [row for row in rankable if row.samples_per_s]
     sized = [row for row in counted if "other-batch-size" not in row.findings]
-    searched = _answer_of_search(results)
-    block = searched or [
+    searched = answer_of_search(results)
+    block = list(map(as_section, searched)) or [
         *answers.fastest(counted),
         *answers.time_a_step(timed),
         *answers.against_baseline(timed, results.baseline),
@@ -68,25 +69,23 @@ def summarize(results: Results) -> Summary:
     return Summary(block, notes + problems)
 
 
-def _answer_of_search(results: Results) -> list[Section]:
-    """What `benchbed faster` printed, if these are all of one search's tries."""
+def answer_of_search(results: Results) -> list[Part]:
+    """That of `benchbed faster`, if these are all of one search's tries."""
     manifest = results.sources[0].manifest
     if len(results.sources) > 1 or not manifest or len(results.rows) < len(manifest.cases):
         return []
-    sections = []
-    for heading, lines in manifest.answer:
-        title, _, first_line = heading.partition(": ")
-        if heading.endswith(".") and not first_line:
-            title, first_line = "Result", heading
-        sections.append(Section(title, [first_line, *lines] if first_line else lines))
-    return sections
+    return lever_answer(manifest.search, results.sources[0].records) if manifest.search else []
+
+
+def as_section(part: Part) -> Section:
+    return Section(part.title or "Result", [*filter(None, [part.headline]), *part.lines])
 
 
 def _search_findings(results: Results) -> list[Finding]:
     """Those of the plain code and the recommendation, without advice that the search has tried."""
     manifest, axes = results.sources[0].manifest, naming_axes(results.rows)
-    assert manifest
-    kept = [r for r in results.rows if r.get("levers") == NONE or r.id == manifest.recommended]
+    assert manifest and manifest.search
+    kept = [r for r in results.rows if r.get("levers") in (NONE, manifest.search.recommended)]
     names = {case_name(row, axes) for row in kept}
     return [one for one in results.findings if one.case in names and one.code != "input-bound"]
 
@@ -138,12 +137,14 @@ def _uncounted(rows: list[Row]) -> Iterator[str]:
 
 
 def _hook_overhead(rows: list[Row]) -> Iterator[str]:
-    steps = [row.step_s for row in rows if row.step_s and row.record and row.record.case.is_script]
-    if steps and min(steps) < _SHORT_SCRIPT_STEP_S:
-        yield (
-            f"A step takes as little as {format_seconds(min(steps))}, and benchbed's hooks add "
-            "roughly 0.1 ms to it. So the script runs a little faster by itself."
-        )
+    for row in sorted(rows, key=lambda row: row.step_s or 0):
+        overhead_s = kind_of(row.record.case).step_overhead_s if row.record else 0
+        if row.step_s and overhead_s > _NOTABLE_OVERHEAD * row.step_s:
+            yield (
+                f"A step takes as little as {format_seconds(row.step_s)}, and benchbed's hooks add "
+                f"roughly {1000 * overhead_s:g} ms to it. So the script runs faster by itself."
+            )
+            return
 
 
 def _unranked_rivals(timed: list[Row], counted: list[Row]) -> Iterator[str]:

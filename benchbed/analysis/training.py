@@ -22,7 +22,7 @@ def pairs_to_compare(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[t
     if any(axis in baseline for axis in _OTHER_TRAINING):
         return
     for row, base in baseline_pairs(rows, baseline):
-        if row is not base and kind_of(row).is_users_code and row.get("task") != "infer":
+        if row is not base and row.get("task") != "infer" and not kind_of(row).has_reference:
             yield row, base
 
 

@@ -1,22 +1,18 @@
 """How a run is watched and steadied, so that its training can be compared with another's."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from benchbed.observer.dropout import replace_keras_dropout
+from benchbed.observer.patches import Patches
 from benchbed.spec.training import Replay, Settings
 
 # Given a weight and its gradient. It may give a gradient to use instead.
 GradientHandler = Callable[[Any, Any], Any]
 
 
-def dropout_factor(rate: float) -> float:
-    """What stands in for dropout's mask."""
-    return 1 - rate / 2
-
-
 class Probe:
-    """Creating one changes the process for good. This base class sees no gradients."""
+    """Creating one patches the framework. This base class sees no gradients."""
 
     def __init__(self, replay: Replay, seed: int) -> None:
         self.replay, self.step_seed = replay, seed
@@ -28,18 +24,11 @@ class Probe:
         self.has_gpu_generator = False
         self.settings: dict[int, Settings] = {}  # by the id of a weight
         self.dropouts: set[str] = set()
+        self.patches = Patches()
 
     def replace_keras_dropout(self) -> None:
-        """As for torch's, since XLA and a lower precision draw other masks from one seed."""
-        backend = sys.modules.get("keras.src.backend")
-        if backend is None or self.replay.across_frameworks:
-            return
-
-        def dropout(inputs: Any, rate: float, noise_shape: Any = None, seed: Any = None) -> Any:
-            self.dropouts.add(f"at {rate:g}{' by channel' if noise_shape else ''}")
-            return inputs * dropout_factor(rate)
-
-        backend.random.dropout = dropout
+        if not self.replay.across_frameworks:
+            replace_keras_dropout(self.patches, self.dropouts)
 
     def end_step(self) -> tuple[float | None, float | None]:
         """The loss that the step differentiated and its learning rate, where they were seen."""

@@ -4,18 +4,19 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_info
 
 from benchbed.backends.probe import Probe
-from benchbed.backends.site import Site
 from benchbed.backends.traces import trace_python
+from benchbed.observer.levers import Conditions, Site
+from benchbed.observer.seen import Call
 from benchbed.probes.cpu import widest_vectors
 from benchbed.spec import Case, DeviceMemory
-from benchbed.spec.training import Replay, Symptoms
+from benchbed.spec.training import Replay
 
 # The widest vectors that OpenBLAS's x86 kernels use. Its older ones use SSE.
 _OPENBLAS_KERNELS = {
@@ -24,16 +25,12 @@ _OPENBLAS_KERNELS = {
 }
 
 
-class ModelCall(NamedTuple):
-    model: int  # the same for all calls of one model
-    inputs: Any
-
-
 class SymptomWatch(Protocol):
     @property
     def has_seen_enough(self) -> bool: ...
 
-    def symptoms(self) -> Symptoms: ...
+    def symptoms(self) -> dict[str, Any]:
+        """Some fields of `Symptoms`."""
 
 
 class Toolkit:
@@ -53,17 +50,9 @@ class Toolkit:
     def set_threads(self, threads: int) -> None:
         """For a framework that does not read the count from the environment when it starts."""
 
-    def untraced(self, function: Callable) -> Callable:
-        """The function, marked so that the framework's compiler runs it as plain Python."""
-        return function
-
     def records_gradients(self) -> bool:
         """False if the code that is running has switched them off."""
         return True
-
-    def is_traced(self, value: Any) -> bool:
-        """Whether the value only stands for a tensor, while a function is being compiled."""
-        return False
 
     def seed(self, seed: int) -> None:
         """Seed the framework's global generators."""
@@ -75,9 +64,9 @@ class Toolkit:
         """Prepare the process for a run that is compared with another."""
         return Probe(replay, seed)
 
-    def site(self, case: Case, has_fixed_threads: bool) -> Site:
+    def site(self, conditions: Conditions) -> Site:
         """Prepare the process for levers."""
-        return Site(case, has_fixed_threads)
+        return Site(conditions)
 
     def watch_symptoms(
         self, tensors: dict[str, Any], given: Any
@@ -129,10 +118,6 @@ class Toolkit:
         """The loss without the graph that it would keep alive."""
         return loss
 
-    def keep(self, loss: Any) -> Any:
-        """A copy of the loss, since the next step may reuse its memory. It must not wait."""
-        return float(loss)
-
     def is_asynchronous(self) -> bool:
         """Whether a step can return while its work is still going on."""
         return False
@@ -148,7 +133,7 @@ class Toolkit:
         """Whether the framework prepares these batches on native threads of its own."""
         return False
 
-    def model_calls(self, trains: bool) -> AbstractContextManager[list[ModelCall]]:
+    def model_calls(self, trains: bool) -> AbstractContextManager[list[Call]]:
         """Collects the calls of whole models made inside it, if the framework can tell them."""
         return nullcontext([])
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer.core import TyperCommand
 
-from benchbed.backends.levers import all_levers
+from benchbed.observer.levers import all_levers
 from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES
 from benchbed.spec.errors import FAILURES, NOT_RUN, unknown

@@ -11,7 +11,7 @@ import msgspec
 from benchbed import backends
 from benchbed.analysis.time_split import split_time
 from benchbed.spec import BenchbedError, Case
-from benchbed.spec.errors import ScriptEnded
+from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import MemoryLine
 from benchbed.spec.sweep import LONG_STRETCH_STEPS, Sweep
 from benchbed.store.folder import write_file
@@ -20,13 +20,11 @@ from benchbed.store.secrets import hide_in_file
 from benchbed.subjects import kind_of
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
-from benchbed.supervisor.stretches import LEAST_SCRIPT_STEPS
 from benchbed.sweep.plan import plan
 
 _PROFILE_DEFAULTS: dict[str, list] = {"batch_size": [100], "weights": ["dense"]}
 _MOST_PROFILED_STEPS = 24
 _SAMPLED_S = 5.0
-_STEPS_AROUND_PROFILES = 18  # for opening a script, and for its closing checks
 
 Found = TypeVar("Found")
 # Given a warm worker, the steps to trace, the most steps to sample, and a scratch file.
@@ -39,9 +37,11 @@ def profile_case(sweep: Sweep, trace: Path) -> tuple[Case, int, dict[str, Any]]:
 
     def profile(worker: LiveWorker, steps: int, most_sampled: int, capture: Path) -> tuple:
         split = {}
-        if kind_of(sweep).is_users_code:
+        if "time_split" in kind_of(sweep).further_passes:
             sampled = min(most_sampled, worker.block_steps(sweep.seconds or _SAMPLED_S))
-            split = split_time(worker.sample_time(sampled), sampled)
+            samples = worker.sample_time(sampled)
+            worker.require_more_steps()
+            split = split_time(samples, sampled)
         worker.profile(str(capture), steps)
         return steps, split, capture.read_bytes()
 
@@ -84,28 +84,26 @@ def _profiled(sweep: Sweep, profiler: Profiler[Found]) -> tuple[Case, str | None
     with Host(sweep) as host:
         cases = plan(host, _PROFILE_DEFAULTS)
         case = next((case for case in cases if case.on_gpu), cases[0])
-        try:
-            return _profile_once(host, case, profiler, ends_after=None)
-        except ScriptEnded as ending:
-            if ending.steps < LEAST_SCRIPT_STEPS:
-                raise
-            return _profile_once(host, case, profiler, ending.steps)
+        with host.start(case) as worker:
+            try:
+                return _profile_once(host, worker, profiler)
+            except CaseFailed:
+                if not worker.ended_after:
+                    raise
+        # A profile must not hold the script's ending, so it is fitted into the script's steps.
+        with host.start(case) as shorter:
+            shorter.ends_after = worker.ended_after
+            return _profile_once(host, shorter, profiler)
 
 
 def _profile_once(
-    host: Host, case: Case, profiler: Profiler[Found], ends_after: int | None
+    host: Host, worker: LiveWorker, profiler: Profiler[Found]
 ) -> tuple[Case, str | None, Found]:
-    with host.start(case) as worker:
-        description = worker.open().description
-        steps = min(_MOST_PROFILED_STEPS, worker.block_steps(1))
-        most_sampled = LONG_STRETCH_STEPS
-        if ends_after:
-            worker.is_near_end = True
-            spare = ends_after - _STEPS_AROUND_PROFILES
-            steps = min(steps, spare // 4)
-            most_sampled = min(most_sampled, spare - 2 * steps)
-        worker.warm_up(steps)
-        found = profiler(worker, steps, most_sampled, host.exchange / "profile.json")
-        worker.check_waiting()
-        worker.close()
+    description = worker.open().description
+    steps = worker.affordable(min(_MOST_PROFILED_STEPS, worker.block_steps(1)), parts=4)
+    worker.warm_up(steps)
+    most_sampled = worker.affordable(LONG_STRETCH_STEPS, parts=2)
+    found = profiler(worker, steps, most_sampled, host.exchange / "profile.json")
+    worker.check_waiting()
+    worker.close()
     return worker.case, description, found

@@ -33,7 +33,7 @@ def verify_sweep(sweep: Sweep) -> list[Verification]:
     with Host(sweep) as host:
         cases, verified = plan(host, _VERIFY_DEFAULTS), {}
         rows = {Row.of_case(host.settings.resolve(case)): case for case in cases}
-        if host.kind.is_users_code:
+        if not host.kind.has_reference:
             check_baseline(list(rows), sweep.baseline)
         if sweep.baseline and not any(pairs_to_compare(list(rows), sweep.baseline)):
             warn(_NOTHING_TO_COMPARE)

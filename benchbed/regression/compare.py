@@ -189,7 +189,7 @@ def _for_same_work(base: _Entry, head: _Entry) -> tuple[list[Readings], list[Rea
     phrases = [timed_steps([row]) or "its first steps" for row in (old, new)]
     timed = f"{phrases[0]} on the base, and {phrases[1]} on the head"
     if not (old.first_timed_step and new.first_timed_step and old.record and new.record):
-        return base.processes, head.processes, timed  # an earlier release guessed its samples
+        return base.processes, head.processes, timed
 
     steps = None
     if old.first_timed_step == new.first_timed_step:

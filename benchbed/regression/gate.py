@@ -18,6 +18,7 @@ from benchbed.spec.errors import CaseFailed
 from benchbed.spec.sweep import Sweep, split_subject
 from benchbed.spec.text import listed
 from benchbed.stats.changes import FIRST_LOOK
+from benchbed.subjects import kind_of
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.stretches import Length, round_length
 from benchbed.sweep.plan import expand, plan, require_source_file
@@ -91,7 +92,7 @@ def _plan(sides: Sides) -> tuple[list[Case], list[Judgement], list[str]]:
         require_source_file(sides[1].host)
     with ThreadPoolExecutor(2) as pool:
         old, new = pool.map(_subject_cases, sides, (False, True))
-    if sweep.is_script and isinstance(old, CaseFailed) and isinstance(new, CaseFailed):
+    if sweep.command and isinstance(old, CaseFailed) and isinstance(new, CaseFailed):
         raise BenchbedError(f"cannot run {sweep.subject}: {new.reason}")
     name = str(sweep.subject)
     if isinstance(old, CaseFailed):
@@ -100,7 +101,7 @@ def _plan(sides: Sides) -> tuple[list[Case], list[Judgement], list[str]]:
         if not old:
             raise BenchbedError(f"cannot load {sweep.subject}: {new.reason}")
         return [], [Judgement(name, "status", Verdict.BROKEN, note=f"on the head, {new}")], []
-    if sweep.is_script:  # a head that fails at once has not shown its framework or its device
+    if sweep.command:  # a head that fails at once has not shown its framework or its device
         return old or new, [], []
     if not old and not new:
         plan(sides[1].host)  # it says what is wrong with the name
@@ -241,19 +242,19 @@ def _limits_of_timing(pairs: Pairs, sweep: Sweep) -> Iterator[str]:
             yield f"{where}, the weights were not checked: pass them to benchbed.mark as weights=."
         if any(one.stopped_updating for one in record.rounds):
             yield f"{where}, the weights stopped changing during the timed steps."
+    kind = kind_of(pairs.case)
     if sizes := pairs.changed_step_size:
         note = (
             f"{pairs.case}: {sizes}. The times are compared per sample, so a larger batch can hide "
-            "slower code. To run both sides with one batch size, give it with --batch-size"
+            f"slower code. To run both sides with one batch size, {kind.how_to_set_batch_size()}."
         )
-        note += ", and put {batch_size} in the command." if pairs.case.is_script else "."
         warn(f"warning: {note}")
         yield note
     if not pairs.have_one_unit:
-        where = "benchbed.mark" if pairs.case.is_script else "benchbed.Step"
+        advice = kind.how_to_state_samples(pairs.records[1].has_batches)
         yield (
             f"{pairs.case}: the sides' steps may hold different numbers of samples, and were "
-            f"compared step for step. Give {where} samples= to compare them sample for sample."
+            f"compared step for step. To compare them sample for sample, {advice}."
         )
 
 

@@ -16,7 +16,8 @@ from benchbed.spec import Case, Status
 from benchbed.spec.record import Record
 from benchbed.spec.training import Comparison, Training
 from benchbed.supervisor import turns
-from benchbed.supervisor.member import Extras, Member, new_record
+from benchbed.supervisor.member import Member, new_record
+from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.rounds import complete_round
 from benchbed.supervisor.stretches import Length
 from benchbed.supervisor.training import Baseline, Version, curve_seconds
@@ -43,6 +44,9 @@ class Pairs:
         with ExitStack() as stack:
             sides = zip(self._sides, self.records, strict=True)
             members = [stack.enter_context(Member(side.host, record)) for side, record in sides]
+            ends_after = min(filter(None, (one.ends_after for one in self.records)), default=None)
+            for member in members:
+                member.ends_after = ends_after
             # At first the base leads, since a head that fails counts only where the base does not.
             order = random.Random().sample([0, 1], 2) if self.readings else [0, 1]
             if self._sides[0].host.cards.is_exclusive(self.case):
@@ -51,7 +55,7 @@ class Pairs:
                 complete_round(members, partial(self._time, wanted), lambda _: extras)
 
         # Only the base's crash is forgiven: a head that crashes where the base does not is broken.
-        have_ended = [member.forgive_early_end() for member in members]
+        have_ended = [member.needs_shorter_start() for member in members]
         if any(have_ended) or members[0].forgive_late_crash(self._length):
             for member in members:
                 member.take_back()
@@ -85,7 +89,7 @@ class Pairs:
         """Whether the head trains like the base. The built-in model has its reference instead."""
         base, head = (Version(side.host, self.case) for side in self._sides)
         is_inference = record_row(self.records[1]).get("task") == "infer"
-        if not (self.readings and base.host.kind.is_users_code) or is_inference:
+        if not self.readings or base.host.kind.has_reference or is_inference:
             return None
         with Baseline(base, curve_seconds(base.host.sweep)) as baseline:
             found = baseline.compare(head)

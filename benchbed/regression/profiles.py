@@ -25,7 +25,6 @@ _BLOCKS = 8
 _LEAST_SLOWDOWN = 0.01
 _TRACED_STEPS, _TRACED_S = 16, 0.5
 _TRACES = 2  # of each side, which share those steps
-_STEPS_KEPT = 22  # of a script that ends early, for the trace
 _LEAST_MORE_BYTES = 64 * 2**10
 
 
@@ -112,7 +111,7 @@ class Profiles:
         steps = min(wanted, int(most_s / self._step_s))
         for record in self._pairs.records:
             if limit := record.ends_after or record.crashed_after:
-                steps = min(steps, limit - head.steps_taken - _STEPS_KEPT)
+                steps = min(steps, (limit - head.steps_taken) // 2)  # the rest is for the trace
         count = min(_BLOCKS, max(steps, 2))
         size = min(max(1, math.ceil(steps / count)), head.block_steps(most_s))
         blocks: list[list[Block]] = [[], []]
@@ -121,6 +120,7 @@ class Profiles:
                 worker = self._workers[at]
                 worker.resume()
                 blocks[at].append(Block(size, worker.sample_time(size, waits_for_gpu=False)))
+                worker.require_more_steps()
                 worker.pause()
         return list(zip(self._trees, blocks, strict=True))
 

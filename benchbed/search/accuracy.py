@@ -11,7 +11,8 @@ from benchbed.search.tries import Tries, Tuning
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Record
-from benchbed.supervisor.member import Extras, Member
+from benchbed.supervisor.member import Member
+from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.rounds import lone_round
 
 Point = tuple[int, int]  # places among the batch sizes and the rates
@@ -140,7 +141,6 @@ class AccuracySearch:
         tuning.recommended_batch_size = self._sizes[best[0]]
         tuning.recommended_learning_rate = self._rates[best[1]] if self._rows else None
         if not self._records[best][0].uncounted:
-            size = self._sizes[best[0]]
-            tuning.samples_per_s = fmean(sum(one.samples(size)) / one.seconds for one in rounds)
+            tuning.samples_per_s = fmean(sum(one.block_samples) / one.seconds for one in rounds)
         tuning.time_to_target_s = fmean(one.seconds for one in rounds)
         tuning.time_to_target_with_compile_s = fmean(one.seconds + one.compile_s for one in rounds)

@@ -129,7 +129,7 @@ class BatchSizeSearch:
         speeds = {}
         for size in sorted(self._fits):
             first = self._fits[size].rounds[0]
-            speeds[size] = sum(first.samples(size)) / first.seconds
+            speeds[size] = sum(first.block_samples) / first.seconds
         return speeds
 
     def _is_level(self) -> bool:

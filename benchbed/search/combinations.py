@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from benchbed.backends.levers import in_order, lever
-
-Combination = tuple[str, ...]
+from benchbed.analysis.lever_rounds import Combination
+from benchbed.spec.levers import in_order, lever
 
 
 def combine(*parts: Iterable[str]) -> Combination:

@@ -1,32 +1,29 @@
 """Times combinations of levers against the code as it is, and stores them as a run."""
 
-from benchbed.analysis.lever_rounds import judged_rows
-from benchbed.analysis.row import Row
-from benchbed.analysis.speedups import ratio
-from benchbed.search.combinations import Combination, is_slow_to_build, precision_of
+from benchbed.analysis.lever_rounds import PLAIN, Combination, JudgedTries
+from benchbed.search.combinations import is_slow_to_build, precision_of
 from benchbed.search.tries import Tries
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.levers import join_levers, with_levers
+from benchbed.spec.levers import with_levers
 from benchbed.spec.record import Record
-from benchbed.stats.speedups import Interval
 from benchbed.stats.standing import LEAST_GAIN
 from benchbed.supervisor.groups import Meanwhile, add_rounds
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.member import Extras, new_record
+from benchbed.supervisor.member import new_record
+from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.stretches import Length
 from benchbed.sweep.progress import Progress
 
-PLAIN: Combination = ()
 CORES_A_COMPILER = 2
 MANY_CORES = 8  # with so many, work that may turn out needless is done while others compile
 
 
-class LeverTries:
+class LeverTries(JudgedTries):
     def __init__(self, tries: Tries, plain: Case, stored: list[Record], progress: Progress) -> None:
         self._tries, self._plain, self._progress = tries, plain, progress
         self.length: Length = tries.length
-        self.records: dict[Combination, Record] = {}
+        super().__init__({})
         for record in stored:
             names = tuple(tries.host.settings.levers(record.case) or ())
             if record.id == self.case(names).id and (names or record.status == Status.OK):
@@ -34,10 +31,6 @@ class LeverTries:
 
     def case(self, combination: Combination) -> Case:
         return with_levers(self._plain, list(combination))
-
-    @property
-    def tried(self) -> list[Combination]:
-        return [one for one in self.records if one]
 
     def try_once(
         self,
@@ -79,30 +72,8 @@ class LeverTries:
         self._tries.keep(record)
 
     def fresh_rounds(self, combination: Combination) -> int:
-        """Those after its first, whose luck may have chosen it."""
+        """Leaves out the first round, because the try may have been chosen for a lucky one."""
         return max(0, len(self.records[combination].rounds) - 1)
-
-    def rows(self, combination: Combination) -> tuple[Row, Row]:
-        """Its row and that of the plain code, from the rounds by which it is judged."""
-        return judged_rows(self.records[combination], self.records[PLAIN])
-
-    def speedup(self, combination: Combination) -> Interval | None:
-        row, plain = self.rows(combination)
-        return ratio(row, plain) if row.verified else None
-
-    def gain(self, combination: Combination) -> float:
-        """Its speed-up for choosing among the tries, or 0 if it has none.
-
-        The machine's speed may drift within a single round. That must not end the search, since
-        only fresh rounds can confirm a winner.
-        """
-        if found := self.speedup(combination):
-            return found.value
-        row, plain = self.rows(combination)
-        is_comparable = row.verified and row.rounds == 1 and row.unit == plain.unit
-        if is_comparable and row.samples_per_s and plain.samples_per_s:
-            return row.samples_per_s / plain.samples_per_s
-        return 0.0
 
     def best(self, candidates: list[Combination]) -> Combination | None:
         """Of those that are nearly as fast as the fastest, the one that changes least."""
@@ -116,6 +87,3 @@ class LeverTries:
 
         good = [one for one in gains if gains[one] >= max(LEAST_GAIN, top / LEAST_GAIN)]
         return min(good, key=change)
-
-    def name(self, combination: Combination) -> str:
-        return join_levers(list(combination))

@@ -8,15 +8,23 @@ from typing import Any
 from msgspec.structs import replace
 
 from benchbed.analysis.time_split import split_time
-from benchbed.backends.levers import in_order, lever, read_levers
 from benchbed.search import combinations
 from benchbed.search.combinations import Combination
 from benchbed.search.lever_finals import Finals
 from benchbed.search.lever_tries import CORES_A_COMPILER, MANY_CORES, PLAIN, LeverTries
 from benchbed.search.tries import Tries
 from benchbed.spec import BenchbedError, Case
-from benchbed.spec.errors import CaseFailed, ScriptEnded
-from benchbed.spec.levers import AXIS, NONE, Offer, split_levers, with_levers
+from benchbed.spec.errors import CaseFailed
+from benchbed.spec.levers import (
+    AXIS,
+    NONE,
+    Offer,
+    in_order,
+    lever,
+    read_levers,
+    split_levers,
+    with_levers,
+)
 from benchbed.spec.sweep import Sweep
 from benchbed.stats.standing import LEAST_GAIN
 from benchbed.store.folder import RunFolder
@@ -46,6 +54,7 @@ class Survey:
     description: str | None
     step_s: float
     prefetches: bool
+    may_end: bool
     split: dict[str, Any] = field(default_factory=dict)  # as `profile` gives it
     host_syncs: list[str] = field(default_factory=list)
 
@@ -66,7 +75,7 @@ class Found:
 
 def search_levers(sweep: Sweep, folder: RunFolder, resume: bool) -> Found:
     began = time.monotonic()
-    if not kind_of(sweep).is_users_code:
+    if not kind_of(sweep).takes_levers:
         raise BenchbedError(
             "faster needs your own code: `benchbed faster -- python train.py`, or a file of "
             "subjects. For the built-in model, compare its modes with `benchbed run --mode`."
@@ -85,7 +94,7 @@ def search_levers(sweep: Sweep, folder: RunFolder, resume: bool) -> Found:
         try:
             survey = _survey(host, plain, allowed)
             with folder.lock(resume), Progress(0) as progress:
-                keeper = begin_run(folder, host, [], software, search="faster")
+                keeper = begin_run(folder, host, [], software, command="faster")
                 stored = list(folder.records([], warn))
                 tries = LeverTries(Tries(host, folder, keeper, length), plain, stored, progress)
                 return _Search(host, Found(survey, tries), began, budget_s).run()
@@ -118,15 +127,15 @@ def _survey(host: Host, plain: Case, allowed: list[str]) -> Survey:
         if not opening.trains:
             raise BenchbedError("faster needs code that trains, and this step only predicts")
         offers = {offer.name: offer for offer in worker.offer_levers(allowed)}
-        survey = Survey(offers, opening.description, worker.step_s, opening.prefetches)
+        survey = Survey(
+            offers, opening.description, worker.step_s, opening.prefetches, opening.may_end
+        )
         Room(host, plain).note_built(worker, opening.device_bytes, still_building=0)
-        try:
-            steps = min(worker.block_steps(_SAMPLED_S), 1000)
-            survey.split = split_time(worker.sample_time(steps), steps)
-            if plain.on_gpu:
-                survey.host_syncs = worker.observe().host_syncs
-        except ScriptEnded:
-            pass  # its tries are fitted into its steps
+        steps = min(worker.block_steps(_SAMPLED_S), 1000)
+        if samples := worker.sample_time(steps):
+            survey.split = split_time(samples, steps)
+        if plain.on_gpu and (observation := worker.observe()):
+            survey.host_syncs = observation.host_syncs
     return survey
 
 
@@ -183,7 +192,7 @@ class _Search:
 
         helpers = combinations.helpers(usable)
         if self._host.machine.cpus < MANY_CORES:
-            # Each compiled try is dear here, so it gets only the levers that did no harm.
+            # Compiling takes long on few cores, so those tries get only levers that did no harm.
             tries.try_once(quick)
             quick, par = [], tries.gain(base) / LEAST_GAIN
             gains = {name: self._gain_on(base, name) for name in usable}
@@ -205,12 +214,12 @@ class _Search:
         tries.try_once([*slow, *quick], impatient, meanwhile=finals.record_plain_ahead)
 
     def _keep_to_the_plain_steps(self) -> None:
-        """In the same time, a fast try could reach the script's end, and would need a new round.
+        """In the same time, a fast try could reach the script's end, and would cover other steps.
 
         A prefetching loader keeps the whole time, in which its queue's first fill is negligible.
         """
         survey, tries = self._found.survey, self._tries
-        if tries.case(PLAIN).is_script and not survey.prefetches:
+        if survey.may_end and survey.step_s and not survey.prefetches:
             steps = math.ceil(tries.length.seconds / survey.step_s)
             tries.length = tries.length._replace(most_steps=steps)
 

@@ -40,7 +40,7 @@ def tune(sweep: Sweep, folder: RunFolder, resume: bool) -> list[tuple[Case, Tuni
             software = {
                 c.backend: found for c in cases if (found := host.servers.software(c.backend))
             }
-            keeper = begin_run(folder, host, [], software, search="tune")
+            keeper = begin_run(folder, host, [], software, command="tune")
             tries = Tries(host, folder, keeper, round_length(sweep, budget_s, _USUAL_ROUNDS))
             return [(host.settings.resolve(case), _search(tries, case, budget_s)) for case in cases]
 
@@ -64,7 +64,7 @@ def _search(tries: Tries, case: Case, budget_s: float) -> Tuning:
         sizes = given or [size for size in _SIZES if size <= rows] or [rows]
         rates = sweep.axes.get("learning_rate") or _RATES[case.optimizer]
         return AccuracySearch(tries, case, sizes, rates, rows).run()
-    if sweep.epochs and tries.host.kind.is_users_code:
+    if sweep.epochs:
         # Its learning rate is its own affair. As an axis, each value gets a search.
         return AccuracySearch(tries, case, given or _SIZES, [case.learning_rate], None).run()
     end = time.monotonic() + budget_s

@@ -38,17 +38,13 @@ class CaseFailed(Exception):
         return f"{self.status}: {self.reason}"
 
 
-class ScriptEnded(CaseFailed):
-    """A script finished normally while more steps were wanted."""
-
-    def __init__(self, steps: int) -> None:
-        counted = "1 step" if steps == 1 else f"{steps:,} steps"
-        super().__init__(
-            Status.UNSUPPORTED,
-            f"the script ended after {counted}, before enough steps were timed. Give it more "
-            "epochs or steps: benchbed stops it when it has enough",
-        )
-        self.steps = steps
+def too_few_steps(steps: int) -> CaseFailed:
+    counted = "1 step" if steps == 1 else f"{steps:,} steps"
+    return CaseFailed(
+        Status.UNSUPPORTED,
+        f"the script ended after {counted}, which is too few. Give it more epochs or steps: "
+        "benchbed stops it when it has enough",
+    )
 
 
 _SIGNS_OF_NO_MEMORY = (

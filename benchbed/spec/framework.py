@@ -20,7 +20,6 @@ class Framework:
     sources: tuple[str, ...] = ()  # patterns, beside the adapter, of other files in its digest
     colour: str | None = None
     toolkit: str | None = None  # module:class that reads its live tensors, for users' subjects
-    hooks: str | None = None  # module:class that finds the steps of an unedited script
     has_spinning_threads: bool = False  # its CPU threads keep a core busy while they wait
     gpu_name: str = "gpu"  # what `{device}` becomes in a script's command
     steering: tuple[str, ...] = ()  # variables that set its speed, and are stored with a run

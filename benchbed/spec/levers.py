@@ -1,38 +1,15 @@
-"""A lever: a change that may make training faster, and that can be applied from outside."""
+"""The axis `levers`: how its values are read, stored and ordered."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from pkgutil import resolve_name
 
 import msgspec
 
+from benchbed.observer.levers import Lever, all_levers
 from benchbed.spec.case import Case
+from benchbed.spec.errors import BenchbedError, unknown
 
 AXIS = "levers"
 NONE = "none"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lever:
-    """Its functions run in a worker, and are given the `Site` of `backends/site.py`."""
-
-    name: str
-    library: Literal["torch", "keras"]
-    is_used: Callable[[Any], bool]  # by the code as it is
-    why_not: Callable[[Any], str | None] = lambda _: None  # None if it applies
-    apply: Callable[[Any], None]
-    # What a user would write. `{site.name}` is filled in, and `...` stands for what is there.
-    lines: str
-    trainer_argument: str | None = None  # in place of the lines, for Hugging Face's Trainer
-    lightning_argument: str | None = None
-
-    comes_first: bool = False  # it is applied before the code builds anything, not after step 1
-    rivals: str | None = None  # of the levers that share this name, one is pulled at most
-    needs: str | None = None  # a lever without which it does nothing
-    speeds_loading: bool = False
-    precision: str = "float32"  # the lowest that it computes in
-    removes_overhead: bool = False  # of launching operators, which lets the other levers pay
-    is_slow_to_build: bool = False
 
 
 class Offer(msgspec.Struct):
@@ -57,3 +34,44 @@ def with_levers(case: Case, names: list[str]) -> Case:
     """`levers` is stored among a subject's own axes."""
     own_axes = dict(case.own_axes) | {AXIS: join_levers(names)}
     return msgspec.structs.replace(case, own_axes=tuple(sorted(own_axes.items())))
+
+
+def lever(name: str) -> Lever:
+    """`module:attribute` names one that is not built in."""
+    if name in all_levers():
+        return all_levers()[name]
+    try:
+        found = resolve_name(name) if ":" in name else None
+    except (ImportError, AttributeError, ValueError):
+        found = None
+    if not isinstance(found, Lever):
+        raise unknown("lever", name, [NONE, *all_levers()])
+    return found
+
+
+def sets_threads(value: object) -> bool:
+    """For a stored value of the axis, whose levers this version need not know."""
+    known = [all_levers()[name] for name in split_levers(value) if name in all_levers()]
+    return any(one.rivals == "threads" for one in known)
+
+
+def in_order(names: list[str]) -> list[str]:
+    order = list(dict.fromkeys([*all_levers(), *names]))
+    return sorted(set(names), key=order.index)
+
+
+def read_levers(given: object) -> str:
+    """One value of the axis, as it was typed. Raises BenchbedError if it is no combination."""
+    names = [
+        name if ":" in name else name.lower().replace("_", "-")
+        for name in split_levers(NONE if given is None else given)
+    ]
+    names = list(dict.fromkeys(name for name in names if name != NONE))
+    rivals: dict[str | None, str] = {}
+    for name in names:
+        group = lever(name).rivals
+        # TF32 still applies to whatever autocast leaves in float32.
+        if group not in (None, "precision") and group in rivals:
+            raise BenchbedError(f"the levers {rivals[group]} and {name} cannot be combined")
+        rivals[group] = name
+    return join_levers(names)

@@ -12,7 +12,7 @@ from benchbed.spec.record import Check, Churn, Level, Software, Uncounted
 from benchbed.spec.text import format_bytes
 from benchbed.spec.training import Comparison, Symptoms
 
-PROTOCOL = 7  # raise it when two releases could misread each other
+PROTOCOL = 8  # raise it when two releases could misread each other
 
 # Taking steps is "running". The others get the longer timeout. A script is "starting" until it has
 # taken its first step.
@@ -22,7 +22,6 @@ NO_STEP_ADVICE = (
     "benchbed sees torch's optimisers and backward passes, and Keras's fit. In any other loop, "
     "call benchbed.mark(loss, samples=n) after each step"
 )
-STEPS_FOR_SYMPTOMS = 16  # it takes two updates, and gradients may accumulate
 # Names the folder in which a worker's `multiprocessing` keeps its sockets.
 SOCKETS_VARIABLE = "BENCHBED_SOCKETS"
 
@@ -32,7 +31,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
 
     result: Any = None
     failure: tuple[Status, str] | None = None
-    ended_after: int | None = None  # the steps of a script whose end is that failure
+    ended_after: int | None = None  # the steps that a script has taken, once it has ended
     phase: Phase | None = None
     # It needs the cores to itself. The driver pauses the other workers and sends an empty object.
     # They stay paused until the next reply.
@@ -132,6 +131,7 @@ class Opening(msgspec.Struct, kw_only=True):
     first_predict_s: float | None = None
     flops_per_step: int | None = None
     trains: bool = True
+    may_end: bool = False  # it runs its own loop, with whatever that does between passes
     prefetches: bool = False  # other threads or processes work for it, so it needs long turns
     device_bytes: int | None = None  # reserved on a GPU
     steps_taken: int = 0

@@ -1,7 +1,7 @@
 """What a run stores. A change here is a change of format: see docs/format.md."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -11,7 +11,7 @@ from benchbed.spec.errors import Status
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.training import Comparison, Symptoms
 
-FORMAT = 1
+FORMAT = 2
 
 # Bounds, so that an edited or damaged file is reported when it is read.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -46,7 +46,7 @@ class Software(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Check(msgspec.Struct, frozen=True):
-    """One measured distance from the float64 reference. Older runs have some from a CPU twin."""
+    """One measured distance from the float64 reference."""
 
     name: str
     error: float
@@ -124,7 +124,7 @@ class Round(msgspec.Struct, kw_only=True):
     block_seconds: list[float] = []
     block_rss_bytes: list[Count | None] = []
     block_device_bytes: list[Count | None] = []
-    block_samples: list[int] = []  # absent from runs in which each step took `batch_size`
+    block_samples: list[int] = []
     tokens: Count | None = None  # in all the timed blocks, where the subject counts them
     first_step: Positive | None = None  # the number of a user's first timed step, counted from 1
     pass_steps: Positive | None = None  # the steps in one pass over its batches, where known
@@ -154,10 +154,6 @@ class Round(msgspec.Struct, kw_only=True):
     @property
     def seconds(self) -> float:
         return sum(self.block_seconds)
-
-    def samples(self, batch_size: int) -> list[int]:
-        """The samples in each block."""
-        return self.block_samples or [steps * batch_size for steps in self.block_steps]
 
     @property
     def last_epoch(self) -> Epoch | None:
@@ -236,7 +232,7 @@ class Record(msgspec.Struct, kw_only=True):
                 raise ValueError("an epoch took no time")
             steps, seconds = one.block_steps, one.block_seconds
             lengths = {len(seconds), len(one.block_rss_bytes), len(one.block_device_bytes)}
-            lengths.add(len(one.block_samples or steps))
+            lengths.add(len(one.block_samples))
             figures = [*steps, *seconds, *one.block_samples, *one.call_seconds]
             if lengths != {len(steps)} or not all(1e-10 < value < 1e15 for value in figures):
                 raise ValueError("its blocks do not add up")
@@ -269,6 +265,19 @@ class DataReading(msgspec.Struct, frozen=True, kw_only=True):
         return "; ".join([*parts, f"{scaling} (--scale)"])
 
 
+class LeverSearch(msgspec.Struct, kw_only=True):
+    """What `faster` found, beside its records. A try is named by its value of the axis `levers`."""
+
+    recommended: str | None = None
+    best_same: str | None = None  # the best that trains the same, if the recommended one is close
+    code: dict[str, str] = {}  # the lines that apply each try
+    compiling: list[str] = []  # the tries that are slow to build
+    has_levers: bool = True  # for the code's framework
+    not_tried: dict[str, str] = {}  # the reason, by lever
+    host_syncs: list[str] = []
+    slow_lines: dict[str, Seconds] = {}  # a step, of the large costs that no lever touches
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     """What holds for a whole run."""
 
@@ -282,16 +291,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     cases: list[str]  # ids, in the order of the axes
     inputs: dict[str, str] = {}  # digests of the user's data and starting weights
     data: DataReading | None = None
-    is_search: bool = False  # made by `tune` or `faster`, which choose the cases as they go
-    searches_levers: bool = False  # by `faster`
-    answer: list[tuple[str, list[str]]] = []  # of a finished `faster`: titles with their lines
-    recommended: str | None = None  # the id of the case that it recommends
+    command: Literal["run", "tune", "faster"] = "run"  # a search chooses its cases as it goes
+    search: LeverSearch | None = None  # of a finished `faster`
     machine: Machine | None = None  # none on a cluster, where each record names its own
     software: dict[str, Software] = {}  # by backend
-
-    @property
-    def command(self) -> str:
-        return "faster" if self.searches_levers else "tune" if self.is_search else "run"
 
 
 def version_differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
@@ -300,6 +303,6 @@ def version_differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 
 def tuning_differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    """None if either is empty, as it is in a run from before these were stored."""
+    """Empty if either run has not stored these."""
     unset = dict.fromkeys([*old, *new], "unset")
     return version_differences(unset | old, unset | new) if old and new else []

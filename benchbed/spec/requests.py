@@ -4,6 +4,9 @@ A worker takes them in this order: `Prepare`, `Open`, any of those between, and 
 `Diagnose` or `RecordTraining` stands in for all but the first. `SurveyBackend`, `MeasurePeak`,
 `ReadPreamble`, `FindSubjects`, `FindMeans` and `TryScript` come alone, to a worker that is then
 thrown away. A worker that will run a script gets `Confine` before anything else.
+
+A script may end during any request. Every reply then says so. `WarmUp` and `Run` answer None if
+they have no time to give, and the figures of any other pass over steps mean nothing.
 """
 
 import msgspec
@@ -97,6 +100,7 @@ class Open(Request):
     """Build, compile and check. Opening."""
 
     cores: int | None = None  # its share, if other workers do the same meanwhile
+    ends_after: int | None = None  # the steps of a script, if an earlier run has reached its end
 
 
 class WarmUp(Request):
@@ -147,9 +151,7 @@ class Observe(Request):
 
 
 class FindSymptoms(Request):
-    """Watch up to so many steps for bugs that raise no error. Symptoms, or None."""
-
-    steps: int
+    """Watch a few steps for bugs that raise no error. Symptoms, or None."""
 
 
 class OfferLevers(Request):

@@ -2,14 +2,12 @@
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchbed.observer.marks import marked
 from benchbed.spec.errors import BenchbedError
-
-# A worker sets this before it runs a script. Anywhere else it stays None.
-on_mark: Callable[[Any, Any, Any, Any], None] | None = None
 
 
 @dataclass
@@ -76,5 +74,4 @@ def mark(loss: Any = None, *, samples: Any = None, tokens: Any = None, weights: 
     ...     params, loss = train_step(params, inputs, labels)
     ...     benchbed.mark(loss, samples=len(labels), weights=params)
     """
-    if on_mark:
-        on_mark(loss, samples, tokens, weights)
+    marked.publish(loss, samples, tokens, weights)

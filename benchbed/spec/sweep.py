@@ -87,10 +87,6 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
     allow_network: Annotated[bool, Meta(description="let a script reach the network")] = False
 
     @property
-    def is_script(self) -> bool:
-        return bool(self.command)
-
-    @property
     def fixed_rounds(self) -> int | None:
         """None where rounds are added until the answer is sharp."""
         return self.rounds or (1 if self.epochs else None)

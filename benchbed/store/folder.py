@@ -15,7 +15,8 @@ from benchbed.spec import BenchbedError
 from benchbed.spec.record import FORMAT, Manifest, Record
 from benchbed.spec.text import user_path
 from benchbed.store.hiding import with_real_axes
-from benchbed.store.privacy import scrub
+from benchbed.store.migration import migrate_manifest, migrate_record
+from benchbed.store.privacy import scrub, scrub_search
 
 MANIFEST = "run.json"
 Document = TypeVar("Document", Manifest, Record)
@@ -82,6 +83,7 @@ class RunFolder:
 
     def write_manifest(self, manifest: Manifest) -> None:
         manifest = msgspec.structs.replace(manifest, sweep=scrub(manifest.sweep))
+        manifest.search = manifest.search and scrub_search(manifest.search)
         self.write(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
 
     def write_record(self, record: Record, weights: bytes | None = None) -> None:
@@ -170,8 +172,20 @@ def _read(path: Path, kind: type[Document]) -> Document:
                 f"{path} is in format {version}, newer than this release's {FORMAT}: "
                 "upgrade benchbed"
             )
+        if version < FORMAT:
+            return _migrated(content, kind)
         return msgspec.json.decode(content, type=kind)
     except OSError as error:
         raise BenchbedError(f"cannot read {path}: {error.strerror}") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BenchbedError(f"{path} is damaged ({error})") from None
+
+
+def _migrated(content: bytes, kind: type[Document]) -> Document:
+    document = msgspec.json.decode(content) | {"format": FORMAT}
+    migrate = migrate_record if kind is Record else migrate_manifest
+    try:
+        migrate(document)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise msgspec.DecodeError(f"{type(error).__name__}: {error}") from None
+    return msgspec.json.decode(msgspec.json.encode(document), type=kind)

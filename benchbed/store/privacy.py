@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from benchbed.spec.record import Record
+from benchbed.spec.record import LeverSearch, Record
 from benchbed.spec.sweep import Sweep
 from benchbed.store.hiding import hide
 
@@ -27,6 +27,13 @@ def scrub(stored: Stored) -> Stored:
             stored = replace(stored, training=replace(stored.training, note=note))
         return replace(stored, **{name: text and scrub_text(text) for name, text in texts.items()})
     return replace(_with_paths(stored, _scrub_path), function=None)
+
+
+def scrub_search(search: LeverSearch) -> LeverSearch:
+    """Only these parts hold names from the user's code."""
+    places = {scrub_text(hide(place)): seconds for place, seconds in search.slow_lines.items()}
+    host_syncs = [scrub_text(place) for place in hide(search.host_syncs)]
+    return replace(search, slow_lines=places, host_syncs=host_syncs)
 
 
 def restore(sweep: Sweep) -> Sweep:

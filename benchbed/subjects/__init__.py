@@ -14,7 +14,7 @@ class _NamesSubject(Protocol):
 
 def kind_of(thing: _NamesSubject) -> Kind:
     """The kind of subject of a sweep, a case or a row."""
-    if getattr(thing, "is_script", False):
+    if getattr(thing, "is_script", False) or getattr(thing, "command", None):
         return _kind("benchbed.subjects.script.kind:ScriptKind")
     if thing.subject:
         return _kind("benchbed.subjects.step.kind:StepKind")

@@ -31,6 +31,7 @@ class Done:
     first_step: int | None = None
     pass_steps: int | None = None
     seconds: float | None = None  # where the subject stops the clock for benchbed's own work
+    is_timed: bool = True  # false if a script ended, and the time of its last steps is not known
 
 
 Work = Callable[[], Done]
@@ -76,6 +77,12 @@ class Subject(ABC):
         self.job, self.case, self.phase = job, job.case, phase
         self.steps = 0  # taken so far
         self.losses = LossCurve()
+        self.ends_after: int | None = None  # the steps that an earlier run of a script has taken
+
+    @property
+    def ended_after(self) -> int | None:
+        """The steps that a script has taken, once it has ended."""
+        return None
 
     @abstractmethod
     def open(self) -> Opening:
@@ -110,15 +117,19 @@ class Subject(ABC):
     def end_timing(self) -> None:  # noqa: B027
         """Called after the last timed block."""
 
-    def current_step(self) -> int:
-        """For a profiler, in the middle of a block. It may be that of the block's start."""
-        return self.steps + 1
+    def current_step(self) -> int | None:
+        """The step that a user's code is taking, in the middle of a block."""
+        return None
+
+    def device_bytes(self) -> int | None:
+        memory = self.toolkit.memory()
+        return (memory.reserved or memory.peak) if memory else None
 
     def observe(self) -> Observation:
         """From untimed steps: the FLOPs of one, and where it stalls a GPU for the host."""
         return Observation()
 
-    def find_symptoms(self, most_steps: int) -> Symptoms | None:
+    def find_symptoms(self) -> Symptoms | None:
         """From untimed steps: the signs of bugs that raise no error."""
         return None
 

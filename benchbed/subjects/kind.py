@@ -48,8 +48,18 @@ class Kind(ABC):
     settings: Sequence[str]  # and those of Sweep
     worker_modules: Sequence[str]  # imported by the fork server, so that each worker need not
 
-    # Whether it is a user's program, which must run as it would in plain Python.
-    is_users_code = False
+    # Whether it is checked against a reference. Without one, its cases can only be compared with
+    # each other, and are watched for bugs that raise no error.
+    has_reference = False
+    # Whether benchbed sets up its process, to put the frameworks on equal terms. Otherwise it must
+    # run as it would in plain Python, with whatever imports and threads it has.
+    allows_process_settings = False
+    default_variables: Mapping[str, str] = {}  # of its fork servers
+    takes_levers = False
+    # The untimed passes that it gets beside the count of its allocations, as fields of `Extras`.
+    further_passes: Sequence[str] = ()
+    step_overhead_s = 0.0  # roughly what watching it adds to each timed step
+    sees_each_batch = False  # so its first batch is never several accumulated ones
     # Whether its axes come from the user's code or command, as declarations.
     declares_axes = False
     # Whether its steps may differ from each other, so that a long stretch of them must be timed.
@@ -141,3 +151,10 @@ class Kind(ABC):
     @abstractmethod
     def describe(self, axes: Mapping[str, Any], has_own_data: bool) -> str:
         """What a case with these axes measures, for the first line of a summary."""
+
+    def how_to_state_samples(self, has_batches: bool) -> str:
+        """A clause such as "call this", for a kind whose samples cannot always be counted."""
+        raise NotImplementedError
+
+    def how_to_set_batch_size(self) -> str:
+        return "give it with --batch-size"

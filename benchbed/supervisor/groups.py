@@ -12,7 +12,8 @@ from benchbed.spec.record import Epoch, Record
 from benchbed.supervisor import turns
 from benchbed.supervisor.crew import Crew
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.member import Extras, Member
+from benchbed.supervisor.member import Member
+from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.room import Room
 from benchbed.supervisor.rounds import complete_round
 from benchbed.supervisor.stretches import Length, round_length
@@ -77,7 +78,7 @@ class _Group:
         if (card := host.cards.of(case)) and (others := gpu.process_count(card)):
             self._contention = f"{others} other process(es) held the GPU"
         self.crowded_out: list[Record] = []  # out of memory in company, so owed a try alone
-        self.cut_short: list[Record] = []  # ended or crashed late, so owed a try with fewer steps
+        self.cut_short: list[Record] = []  # to be repeated with fewer steps
 
     def fill(
         self,
@@ -180,13 +181,11 @@ class _Group:
             weights=sweep.save_weights and member.is_first,
             collection=sweep.stats and bool(sweep.epochs),
             allocations=has_statistics,
-            growth=has_statistics and self._host.kind.is_users_code,
-            observation=has_statistics and self._host.kind.is_users_code,
-            time_split=has_statistics and self._host.kind.is_users_code,
+            **dict.fromkeys(self._host.kind.further_passes, has_statistics),
         )
 
     def _end(self, length: Length, member: Member) -> None:
-        if member.forgive_early_end() or member.forgive_late_crash(length):
+        if member.needs_shorter_start() or member.forgive_late_crash(length):
             self.cut_short.append(member.record)
             return
         usage = member.round.usage

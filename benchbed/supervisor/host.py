@@ -169,8 +169,8 @@ class Host:
             has_fixed_threads=bool(case.threads),
             is_probed=is_probed,
         )
-        if case.is_script:
-            script = self._declared[str(case.subject)]
+        script = self._declared.get(str(case.subject))
+        if script and script.command:
             job.command = self._scripts.command_for(script, job.case.axes, job.adapter)
             job.code = None
         return job

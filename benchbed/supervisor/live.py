@@ -1,12 +1,13 @@
 """A live worker: "start this case, run N steps, tell me the time". Everything is its client."""
 
 import signal
+import sys
+from typing import Any
 
 from benchbed.spec import requests
-from benchbed.spec.errors import CaseFailed
+from benchbed.spec.errors import CaseFailed, too_few_steps
 from benchbed.spec.levers import Offer
 from benchbed.spec.protocol import (
-    STEPS_FOR_SYMPTOMS,
     Block,
     Closing,
     Diagnosis,
@@ -35,11 +36,36 @@ class LiveWorker:
         self.child, self.case, self._job, self._lacks_device = child, job.case, job, lacks_device
         self.step_s = 0.0  # lately
         self.steps_taken = 0
-        self.is_near_end = False  # of a script, so the checks take as few steps as they can
+        self.ends_after: int | None = None  # a script's steps, from an earlier run. Set it at once
         self.cores: int | None = None  # its share while it opens and closes beside others
         self._longest_block = kind_of(job.case).longest_block(job.case)
         self._longest_timed = 1
         self._is_paused = False
+
+    @property
+    def ended_after(self) -> int | None:
+        """The steps that a script has taken, once it has ended."""
+        return self.child.script_ended_after
+
+    @property
+    def steps_left(self) -> int:
+        return self.ends_after - self.steps_taken if self.ends_after else sys.maxsize
+
+    def affordable(self, steps: int, parts: int) -> int:
+        """So many steps, or fewer if they would be more than one such part of those left."""
+        return max(1, min(steps, self.steps_left // parts))
+
+    def require_more_steps(self) -> None:
+        """For work that means nothing if the script has ended during it."""
+        if self.ended_after:
+            raise too_few_steps(self.ended_after)
+
+    def _untimed_pass(self, request: requests.Request, returns: Any) -> Any:
+        """None if a script ends before the pass does."""
+        if self.ended_after:
+            return None
+        found = self.child.call(request, returns)
+        return None if self.ended_after else found
 
     def prepare(self) -> None:
         """Load the subject. An adapter may decline the case, which says more than a missing
@@ -56,27 +82,39 @@ class LiveWorker:
 
     def build(self) -> Opening:
         """The first half of `open`, during which other workers may run."""
-        opening: Opening = self.child.call(requests.Open(self.cores), Opening)
+        opening: Opening = self.child.call(requests.Open(self.cores, self.ends_after), Opening)
         self.steps_taken = opening.steps_taken
         return opening
 
     def settle(self, opening: Opening) -> None:
         """The second half, which times a step, and so needs the others to be paused."""
-        self.warm_up(_FIRST_STEPS)
+        self.warm_up(self.affordable(_FIRST_STEPS, parts=4))
         steps_s = opening.compiling_steps * self.step_s
         opening.compile_s = max(opening.start_s, opening.compile_s - steps_s)
 
     def block_steps(self, seconds: float = BLOCK_SECONDS) -> int:
         """The steps that take about this long."""
+        if not self.step_s:  # a script has ended before a step could be timed
+            return 1
         return max(1, min(self._longest_block, round(seconds / self.step_s)))
 
     def warm_up(self, steps: int) -> None:
         """An untimed block, which also shows whether the clock covers all the work."""
-        self.step_s = self.child.call(requests.WarmUp(steps))
+        self.step_s = self._untimed_pass(requests.WarmUp(steps), float | None) or self.step_s
         self.steps_taken += steps
 
-    def run(self, steps: int, lead_in: int = 0) -> Block:
-        block: Block = self.child.call(requests.Run(steps, lead_in), Block)
+    def run(self, steps: int) -> Block:
+        """A timed block of exactly so many steps."""
+        block = self.run_up_to(steps)
+        self.require_more_steps()
+        assert block
+        return block
+
+    def run_up_to(self, steps: int, lead_in: int = 0) -> Block | None:
+        """A timed block. If a script ends, it has fewer steps, or there is none."""
+        block: Block | None = self.child.call(requests.Run(steps, lead_in), Block | None)
+        if block is None:
+            return None
         self.steps_taken += lead_in + block.steps
         self._longest_timed = max(self._longest_timed, steps)
         # A hiccup should not shorten the next block by much.
@@ -88,8 +126,7 @@ class LiveWorker:
 
     def check_waiting(self) -> None:
         """Show again that the clock covers all the work, with a block like the timed ones."""
-        steps = min(self._longest_timed, self.block_steps(_LONGEST_CHECK_S))
-        self.warm_up(1 if self.is_near_end else steps)
+        self.warm_up(min(self._longest_timed, self.block_steps(_LONGEST_CHECK_S)))
 
     def close(self) -> Closing:
         """Verify again. No timing counts until this has returned."""
@@ -101,26 +138,21 @@ class LiveWorker:
     def end_metering(self) -> Usage:
         return self.child.call(requests.EndMetering(), Usage)
 
-    def count_allocations(self, usage: Usage) -> None:
-        counted = self.child.call(requests.CountAllocations(), Allocations | str)
-        if isinstance(counted, str):
-            usage.unmeasured["allocs"] = counted
-        else:
-            usage.allocations = counted
+    def count_allocations(self) -> Allocations | str | None:
+        return self._untimed_pass(requests.CountAllocations(), Allocations | str)
 
-    def held_per_step(self) -> float:
-        steps = 2 if self.is_near_end else min(32, max(2, self.block_steps(0.03)))
-        return self.child.call(requests.MeasureGrowth(steps), float)
+    def held_per_step(self) -> float | None:
+        steps = self.affordable(min(32, max(2, self.block_steps(0.03))), parts=24)
+        return self._untimed_pass(requests.MeasureGrowth(steps), float)
 
-    def measure_energy(self) -> Usage:
-        return self.child.call(requests.MeasureEnergy(self.block_steps()), Usage)
+    def measure_energy(self) -> Usage | None:
+        return self._untimed_pass(requests.MeasureEnergy(self.block_steps()), Usage)
 
-    def observe(self) -> Observation:
-        return self.child.call(requests.Observe(), Observation)
+    def observe(self) -> Observation | None:
+        return self._untimed_pass(requests.Observe(), Observation)
 
     def find_symptoms(self) -> Symptoms | None:
-        steps = 2 if self.is_near_end else STEPS_FOR_SYMPTOMS
-        return self.child.call(requests.FindSymptoms(steps), Symptoms | None)
+        return self.child.call(requests.FindSymptoms(), Symptoms | None)
 
     def offer_levers(self, names: list[str]) -> list[Offer]:
         return self.child.call(requests.OfferLevers(names), list[Offer])
@@ -148,14 +180,17 @@ class LiveWorker:
 
     def profile(self, path: str, steps: int) -> None:
         self.child.call(requests.Profile(path, steps))
+        self.require_more_steps()
 
     def profile_memory(self, path: str, steps: int) -> list[MemoryLine]:
-        return self.child.call(requests.ProfileMemory(path, steps), list[MemoryLine])
+        lines = self.child.call(requests.ProfileMemory(path, steps), list[MemoryLine])
+        self.require_more_steps()
+        return lines
 
     def sample_time(self, steps: int, waits_for_gpu: bool = True) -> list[TimeSample]:
-        samples = self.child.call(requests.SampleTime(steps, waits_for_gpu), list[TimeSample])
+        """There are no samples if a script ends meanwhile."""
         self.steps_taken += steps
-        return samples
+        return self._untimed_pass(requests.SampleTime(steps, waits_for_gpu), list[TimeSample]) or []
 
     def origin(self) -> Origin:
         return self.child.call(requests.ReadOrigin(), Origin)

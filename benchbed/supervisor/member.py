@@ -4,22 +4,19 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
 
-from benchbed.analysis.time_split import split_time
 from benchbed.probes.machine import allowed_cpus
 from benchbed.spec import BenchbedError, Case, Status
-from benchbed.spec.errors import CaseFailed, ScriptEnded
+from benchbed.spec.errors import CaseFailed, too_few_steps
 from benchbed.spec.protocol import Block, Opening, Origin, Score
-from benchbed.spec.record import Level, Record, Round, TimeSplit
+from benchbed.spec.record import Level, Record, Round
 from benchbed.supervisor import twins
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
-from benchbed.supervisor.stretches import LEAST_SCRIPT_STEPS, Length, has_steps_for_probes
+from benchbed.supervisor.passes import Extras, Passes
+from benchbed.supervisor.stretches import Length
 
 _LATE_CRASH_S = 0.5
-_SAMPLED_S, _MOST_SAMPLED_STEPS = 0.5, 1000
-_LEAST_SAMPLED_S = 0.04  # with fewer than about 40 samples, the shares would be mostly chance
 _PASS_TOLERANCE = 0.1  # batches that are packed at random vary a little in number
 
 
@@ -36,21 +33,6 @@ def new_record(host: Host, case: Case) -> Record:
 def core_to_pin(case: Case) -> int | None:
     """One thread on one core is the quietest way to compare."""
     return allowed_cpus()[-1] if case.threads == 1 else None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Extras:
-    """What a round measures after its timed blocks, each in a pass of its own."""
-
-    energy: bool = False
-    weights: bool = False
-    score: bool = False
-    collection: bool = False
-    allocations: bool = False
-    growth: bool = False
-    observation: bool = False
-    time_split: bool = False
-    twin: bool = True
 
 
 class Member:
@@ -70,7 +52,8 @@ class Member:
         self.built_beside = 0  # the most other members that were building at the same time
         self.weights: bytes | None = None
         self.score: Score | None = None
-        self._ended_after: int | None = None
+        self.ends_after = record.ends_after  # as far as that is known before it starts
+        self._has_missed_passes = False
         self._has_failed = False  # another round of the record may take its own failure back
         self._stack = ExitStack()
 
@@ -87,6 +70,10 @@ class Member:
     def ok(self) -> bool:
         return self.record.status == Status.OK and not self._has_failed
 
+    @property
+    def can_step(self) -> bool:
+        return self.ok and not self.worker.ended_after
+
     def open(self, admit: Callable[[Origin], None] | None = None) -> None:
         """Start, compile and verify. `admit` sees what the worker has imported."""
         self.start()
@@ -100,7 +87,7 @@ class Member:
             self.worker = self._stack.enter_context(
                 self.host.spawn(case, core, is_probed, self._round_number)
             )
-            self.worker.is_near_end = bool(self.record.ends_after)
+            self.worker.ends_after = self.ends_after
         except CaseFailed as failure:
             self._fail(failure)
 
@@ -139,7 +126,7 @@ class Member:
             if self.is_first:
                 self._describe(opening)
         if self.ok and opening.wants_fresh_start:
-            self._start_afresh()
+            self._start_afresh(is_probed=True)  # an adapter need not be able to start twice
         if not self.ok:
             self.end()
 
@@ -149,11 +136,11 @@ class Member:
         cold = self.host.cold_compiles.setdefault(self.record.id, own)
         self.round.compile_s, self.round.compiled_beside = cold
 
-    def _start_afresh(self) -> None:
-        """In a new process, since an adapter need not be able to start twice in one."""
+    def _start_afresh(self, is_probed: bool) -> None:
+        """Open the case again, in a new process."""
         self.end()
         self._round_number = None  # its server is already one of this round's own
-        self.start(is_probed=True)
+        self.start(is_probed)
         if self.ok:
             with self.awake() as worker:
                 worker.prepare()
@@ -188,6 +175,7 @@ class Member:
         self.worker.resume()
         try:
             yield self.worker
+            self.record.ends_after = self.worker.ended_after or self.record.ends_after
             self.worker.pause()
         except CaseFailed as failure:
             self._post_mortem(failure)
@@ -197,8 +185,9 @@ class Member:
         """Take untimed steps until so many have been taken in all, or the time is up."""
         spent_s = 0.0
         with self.awake() as worker:
-            while worker.steps_taken < step and spent_s < most_s:
-                spent_s += worker.run(min(step - worker.steps_taken, worker.block_steps())).seconds
+            while worker.steps_taken < step and spent_s < most_s and not worker.ended_after:
+                block = worker.run_up_to(min(step - worker.steps_taken, worker.block_steps()))
+                spent_s += block.seconds if block else 0
 
     def begin_timing(self, refill_steps: int = 0) -> None:
         """Start the statistics. That releases free memory, so some untimed steps take it back."""
@@ -207,7 +196,7 @@ class Member:
         with self.awake() as worker:
             worker.begin_metering()
             if refill_steps:
-                worker.run(refill_steps)
+                worker.run_up_to(refill_steps)
 
     def add(self, block: Block) -> None:
         measured = self.round
@@ -231,61 +220,49 @@ class Member:
         """Read the statistics, and take the measurements that need the others to be paused."""
         with self.awake() as worker:
             usage = self.round.usage = worker.end_metering()
-            extras = self._affordable(extras)
             if extras.weights:
                 self.weights = worker.snapshot()
             if extras.score:
                 self.score = worker.evaluate()
             if extras.collection:
                 usage.freed_by_collection_bytes = worker.freed_by_collection()
-            if extras.energy:
-                alone = worker.measure_energy()
-                usage.gpu, usage.unmeasured = alone.gpu, alone.unmeasured
-            if extras.growth:
-                usage.held_bytes_per_step = worker.held_per_step()
-            if extras.time_split and not self.record.crashed_after:
-                self._sample_time()
+            passes = Passes(worker, self.record, usage, extras)
+            passes.measure_energy()
+            passes.measure_growth()
+            passes.split_time(self.round.steps)
             worker.check_waiting()
-
-    def _sample_time(self) -> None:
-        steps = min(self.round.steps, self.worker.block_steps(_SAMPLED_S), _MOST_SAMPLED_STEPS)
-        phases = split_time(self.worker.sample_time(steps), steps)["phases"]
-        seconds = {one["phase"]: one["s_per_step"] for one in phases}
-        if sum(seconds.values()) * steps >= _LEAST_SAMPLED_S:
-            self.record.time_split = TimeSplit(steps, seconds)
 
     def close(self, extras: Extras) -> None:
         """Count what is not timed, and verify again. Any thread may do this, beside others."""
         if not self.ok:
             return
-        extras = self._affordable(extras)
         with self.awake() as worker:
-            if extras.allocations:
-                worker.count_allocations(self.round.usage)
+            passes = Passes(worker, self.record, self.round.usage, extras)
+            passes.count_allocations()
             if self.is_first:
                 self.record.symptoms = worker.find_symptoms()
-            if extras.observation:
-                self._observe()
+            passes.observe()
+            has_passes = self.is_first or extras.allocations or extras.growth
+            self._has_missed_passes = has_passes and bool(worker.ended_after)
             self._close()
 
-    def _affordable(self, extras: Extras) -> Extras:
-        """Those that a script which ends early has enough steps left for."""
-        if not self.record.ends_after:
-            return extras
-        usage, why = self.round.usage, "the script ends too soon"
-        if extras.energy:
-            usage.gpu, usage.unmeasured["gpu_utilization"] = None, why
-        if has_steps_for_probes(self.record.ends_after):
-            return replace(extras, energy=False, time_split=False)
-        if extras.allocations:
-            usage.unmeasured["allocs"] = why
-        return Extras()
-
-    def _observe(self) -> None:
-        found, usage = self.worker.observe(), self.round.usage
-        self.record.flops_per_step, usage.host_syncs = found.flops_per_step, found.host_syncs
-        if found.why_no_flops:
-            usage.unmeasured["flops_per_s"] = found.why_no_flops
+    def make_up_passes(self, extras: Extras) -> None:
+        """If a script had no steps left for the untimed passes, run it again for them alone."""
+        if not (self.ok and self._has_missed_passes):
+            return
+        self.ends_after = self.record.ends_after
+        self._start_afresh(is_probed=False)
+        if self.ok:
+            with self.awake() as worker:
+                passes = Passes(worker, self.record, self.round.usage, extras)
+                # The most useful come first, since the steps may not last for all.
+                if self.is_first:
+                    passes.add_symptoms()
+                passes.count_allocations()
+                passes.measure_growth()
+                passes.split_time(self.round.steps)
+                passes.observe()
+        self.end()
 
     def _close(self) -> None:
         closing, record, measured = self.worker.close(), self.record, self.round
@@ -301,12 +278,14 @@ class Member:
         record.sources |= self.worker.child.sources
         record.failed_resume = record.log = record.stacks = None
 
-    def forgive_early_end(self) -> bool:
-        """If a script ended while it was measured, reset the record for a try that fits into its
-        steps, and say so."""
-        if self.record.ends_after or (self._ended_after or 0) < LEAST_SCRIPT_STEPS:
+    def needs_shorter_start(self) -> bool:
+        """A script may end before any step is timed. Its round is then taken back, so that it can
+        be repeated with fewer untimed steps. If it already had those, the case fails."""
+        if not self.ok or self.round.block_steps or not self.worker.ended_after:
             return False
-        self.record.ends_after = self._ended_after
+        if self.ends_after:
+            self._fail(too_few_steps(self.worker.ended_after))
+            return False
         self.take_back()
         return True
 
@@ -343,8 +322,6 @@ class Member:
             with contextlib.suppress(CaseFailed):  # it may be past answering
                 self.round.usage.freed_by_collection_bytes = self.worker.freed_by_collection()
         self.record.log, self.record.stacks = self.worker.child.log(), self.worker.child.stacks
-        if isinstance(failure, ScriptEnded):
-            self._ended_after = failure.steps
 
     def _fail(self, failure: CaseFailed) -> None:
         self.host.require_scratch_space()

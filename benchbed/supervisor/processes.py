@@ -17,7 +17,7 @@ import psutil
 from benchbed.probes import environment
 from benchbed.probes.machine import available_memory, oom_kills
 from benchbed.spec import Status
-from benchbed.spec.errors import CaseFailed, ScriptEnded
+from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import PROTOCOL, Phase, Reply, over_limit
 from benchbed.spec.requests import Fork, Reap, Request
 from benchbed.spec.text import format_bytes
@@ -206,6 +206,7 @@ class Child:
         self._oom_kills = oom_kills()
         self._exit_code: int | None = None
         self.stacks: str | None = None
+        self.script_ended_after: int | None = None  # its steps
         # Pauses the workers that are running beside this one.
         self.quiet: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
         self.is_held = False  # paused for another worker's sake, which is no stall of its own
@@ -260,8 +261,7 @@ class Child:
                     reply = self._await_reply(phase)
         except (EOFError, ConnectionError):
             raise self._death() from None
-        if reply.ended_after is not None:
-            raise ScriptEnded(reply.ended_after)
+        self.script_ended_after = reply.ended_after
         if reply.failure:
             status, reason = reply.failure
             raise CaseFailed(status, reason + self._why_script_exited(reason))

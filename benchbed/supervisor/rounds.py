@@ -7,7 +7,8 @@ from functools import partial
 from benchbed.spec.record import Record
 from benchbed.supervisor.crew import Crew
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.member import Extras, Member
+from benchbed.supervisor.member import Member
+from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.turns import watching_load
 
 Timing = Callable[[Sequence[Member]], None]  # begins the members' timing, and adds their blocks
@@ -43,6 +44,7 @@ def complete_round(
         member.round.group = group
         member.round.usage.contention = next(iter(load), None)
     for member in timed:
+        member.make_up_passes(extras(member))
         if extras(member).twin:
             member.check_twin()
     for member in members:

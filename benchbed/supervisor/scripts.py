@@ -30,12 +30,12 @@ class Scripts:
 
         Raises CaseFailed if it cannot be started at all.
         """
-        if read_program(script.command or ()).interpreter and not servers.sweep.is_script:
+        if read_program(script.command or ()).interpreter and not servers.sweep.command:
             raise BenchbedError(
                 f"{script.name} names its own interpreter. In a file of subjects, write `python`, "
                 "and choose the interpreter in a sweep file's backends table."
             )
-        given = axes.given_axes(servers.sweep, script, has_siblings=not servers.sweep.is_script)
+        given = axes.given_axes(servers.sweep, script, has_siblings=not servers.sweep.command)
         values = {name: given[name][0] for name in given}
         axes.require_values(script, [*given, "batch_size"])
         label = values.get("backend")

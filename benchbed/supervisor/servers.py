@@ -246,12 +246,12 @@ class Servers:
                     modules += framework.compiler_preloads
 
         variables = {}
-        if self.kind.is_users_code and adapter in backends.FRAMEWORKS:
+        if adapter in backends.FRAMEWORKS and not self.kind.allows_process_settings:
             variables["KERAS_BACKEND"] = (
                 self._preamble(label).variables.get("KERAS_BACKEND") or adapter
             )
         left_out: tuple[str, ...] = ()
-        if adapter in backends.BUILT_IN and not self.kind.is_users_code:
+        if adapter in backends.BUILT_IN and self.kind.allows_process_settings:
             left_out = backends.BUILT_IN[adapter].unused_imports
         return Imports(tuple(modules), tuple(variables.items()), left_out)
 

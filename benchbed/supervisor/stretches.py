@@ -17,19 +17,6 @@ _ROUND_NUMBER = 200
 _LEAST_BLOCKS_A_PASS = 16
 _LARGEST_PAUSE_SHARE = 0.05  # of a stretch. A larger pause must be met more often to be weighed
 _LEAST_TURN_S = 0.00125  # a turn counts as at least this long, or trivial steps would take for ever
-# A script that ends early must keep some steps for after the timed ones.
-_STEPS_FOR_CHECKS, _STEPS_FOR_PROBES = 8, 34
-LEAST_SCRIPT_STEPS, _LEAST_STEPS_WITH_PROBES = 30, 80
-
-
-def has_steps_for_probes(ends_after: int) -> bool:
-    return ends_after >= _LEAST_STEPS_WITH_PROBES
-
-
-def steps_to_spare(ends_after: int, steps_taken: int) -> int:
-    """How many more steps of a script can be timed."""
-    kept = _STEPS_FOR_CHECKS + _STEPS_FOR_PROBES * has_steps_for_probes(ends_after)
-    return max(1, ends_after - steps_taken - kept)
 
 
 class Length(NamedTuple):

@@ -108,7 +108,7 @@ class Baseline:
         run = _Run(candidate, replace(lead, is_candidate=True, without_compiler=without_compiler))
         assert lead.leader
         sizes = lead.leader.batches_a_step, self._trace(run).batches_a_step
-        if sizes[0] != sizes[1] and candidate.case.is_script and lead.batches_a_step == 1:
+        if sizes[0] != sizes[1] and lead.batches_a_step == 1:
             self._batches_a_step[candidate] = math.lcm(*sizes)
             return self.follow(candidate, without_compiler)
         found = self._judge(lead, run)

@@ -1,9 +1,7 @@
 """Times live workers in alternating short blocks, so that all of them meet the same noise."""
 
-import math
 import random
 import statistics
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +19,6 @@ from benchbed.supervisor.stretches import (
     LongStretch,
     Stretch,
     TimedStretch,
-    steps_to_spare,
 )
 
 
@@ -52,7 +49,7 @@ def time_in_turns(members: Sequence[Member], length: Length) -> None:
     """Time a stretch of each member. All advance at the same pace, and end together."""
     for member in members:
         _warm_up([member], length, TURN_SECONDS)
-    stretches = {member: _stretch([member], length) for member in members if member.ok}
+    stretches = {member: _stretch([member], length) for member in members if member.can_step}
 
     while stretches:
         wanted = {
@@ -66,6 +63,7 @@ def time_in_turns(members: Sequence[Member], length: Length) -> None:
             lead_in = int(is_cold and not member.host.kind.has_periodic_work)
             block = _take_turn(member, stretch.next_block(wanted[member]), lead_in)
             if block:
+                member.add(block)
                 stretch.note_pause(block.steps, _busy_seconds(block))
                 stretch.add(block.steps, block.seconds, block.pass_steps)
             if not block or stretch.is_done():
@@ -93,9 +91,9 @@ def turn_order(members: list[Member]) -> list[Member]:
 
 
 def time_in_step(members: Sequence[Member], length: Length) -> None:
-    """Time the very same steps of each member, in the same blocks. A failure ends it for all."""
+    """Time the very same steps of each member, in the same blocks. One's end is that of all."""
     _warm_up(members, length, _IN_A_PAIR.usual_s)
-    if not all(member.ok for member in members):
+    if not all(member.can_step for member in members):
         return
     stretch = _stretch(members, length, _LEAST_PAIRED_BLOCKS)
     turn = _IN_A_PAIR_ON_A_GPU if members[0].record.case.on_gpu else _IN_A_PAIR
@@ -103,12 +101,14 @@ def time_in_step(members: Sequence[Member], length: Length) -> None:
         wanted = max(_turn_steps(member, stretch, turn) for member in members)
         # A side that is much the slower must not be given blocks that outlast its timeout.
         wanted = min(wanted, *(m.worker.block_steps(_PREFETCHING_SECONDS[1]) for m in members))
-        steps, blocks = stretch.next_block(wanted), []
-        for member in random.Random().sample(list(members), len(members)):
-            if block := _take_turn(member, steps):
-                blocks.append(block)
-        if len(blocks) < len(members):
-            return  # only now, so that a fault that both sides have shows in both
+        steps = stretch.next_block(wanted)
+        order = random.Random().sample(list(members), len(members))
+        # Every side takes its turn, so that a fault that both have shows in both.
+        blocks = [block for member in order if (block := _take_turn(member, steps))]
+        if len(blocks) < len(members) or len({block.steps for block in blocks}) > 1:
+            return
+        for member, block in zip(order, blocks, strict=True):
+            member.add(block)
         seconds = statistics.fmean(block.seconds for block in blocks)
         stretch.note_pause(steps, max(map(_busy_seconds, blocks)))
         stretch.add(steps, seconds, _longest([block.pass_steps for block in blocks]))
@@ -120,11 +120,9 @@ def _busy_seconds(block: Block) -> float:
 
 
 def _take_turn(member: Member, steps: int, lead_in: int = 0) -> Block | None:
-    """None if the member has failed."""
+    """None if the member has failed, or its script has ended."""
     with member.awake() as worker:
-        block = worker.run(steps, lead_in)
-        member.add(block)
-        return block
+        return worker.run_up_to(steps, lead_in)
     return None
 
 
@@ -142,10 +140,10 @@ def _warm_up(members: Sequence[Member], length: Length, turn_s: float) -> None:
     elif (pass_steps := leader.opening.pass_steps) and not leader.record.crashed_after:
         # The first pass fills caches and compiles for new shapes, which a long run does only once.
         most_s = _FIRST_PASS_SHARE * length.seconds
-        most_steps = _FIRST_PASS_SHARE * (_first_ending(members) or math.inf)
+        most_steps = _FIRST_PASS_SHARE * min(member.worker.steps_left for member in members)
         if pass_steps * leader.worker.step_s <= most_s and pass_steps <= most_steps:
             # A script's first evaluation, which may compile too, comes only after that pass.
-            leader.warm_up_to(pass_steps - (not leader.record.case.is_script), most_s)
+            leader.warm_up_to(pass_steps - (not leader.opening.may_end), most_s)
             untimed = max(untimed, leader.worker.steps_taken)
     for member in members:
         if member.ok:
@@ -155,25 +153,17 @@ def _warm_up(members: Sequence[Member], length: Length, turn_s: float) -> None:
 
 def _stretch(members: Sequence[Member], length: Length, least_blocks: int = 1) -> Stretch:
     step_s = statistics.fmean(member.worker.step_s for member in members)
-    spare = sys.maxsize
-    if ends_after := _first_ending(members):
-        spare = steps_to_spare(ends_after, members[0].worker.steps_taken)
+    steps_left = max(1, min(member.worker.steps_left for member in members))
     if not length.is_limit:
-        return TimedStretch(step_s, length.seconds, least_blocks, spare)
+        return TimedStretch(step_s, length.seconds, least_blocks, steps_left)
     if not members[0].is_first:
         return FixedStretch(step_s, members[0].record.rounds[0].steps)
-    if ends_after:
-        period = _longest([member.opening.pass_steps for member in members]) or 1
-        return FixedStretch(step_s, spare // period * period or spare)
     if reach := min(filter(None, (m.record.crashed_after for m in members)), default=None):
         return FixedStretch(step_s, max(1, (reach - members[0].worker.steps_taken) // 2))
     has_passes = any(member.opening.restarts_batches for member in members)
     pass_steps = _longest([member.opening.pass_steps for member in members])
-    return LongStretch(step_s, length.seconds, has_passes, pass_steps, length.most_steps)
-
-
-def _first_ending(members: Sequence[Member]) -> int | None:
-    return min(filter(None, (member.record.ends_after for member in members)), default=None)
+    most_steps = min(length.most_steps, steps_left)
+    return LongStretch(step_s, length.seconds, has_passes, pass_steps, most_steps)
 
 
 def _longest(passes: list[int | None]) -> int | None:

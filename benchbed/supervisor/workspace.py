@@ -20,8 +20,6 @@ _DEFAULTS = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # NVML's order
     "PYTHONUNBUFFERED": "1",
 }
-# 2**24 cycles. By default the threads of the reference spin on into the first timed block.
-_BUILT_IN_MODEL_DEFAULTS = {"OPENBLAS_THREAD_TIMEOUT": "24"}
 
 
 class Workspace:
@@ -37,9 +35,7 @@ class Workspace:
         self.worker_variables: dict[str, str] = {}  # for the workers, and not for their servers
         self.moved: tuple[Path, Path] | None = None  # the working tree, and a revision's copy of it
         self._labels = sweep.backends
-        self._defaults = dict(_DEFAULTS)
-        if not kind_of(sweep).is_users_code:
-            self._defaults |= _BUILT_IN_MODEL_DEFAULTS
+        self._defaults = {**_DEFAULTS, **kind_of(sweep).default_variables}
 
     @property
     def source_root(self) -> Path:

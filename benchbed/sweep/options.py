@@ -90,7 +90,7 @@ def _with_function(sweep: Sweep, function: Callable) -> Sweep:
 
 def _with_script(sweep: Sweep, given: Any) -> Sweep:
     found = given if isinstance(given, Script) else script(given)
-    if sweep.subject and not sweep.is_script:
+    if sweep.subject and not sweep.command:
         raise BenchbedError(f"give either {sweep.subject} or a command, not both")
     name = read_program(found.command).name
     sweep = msgspec.structs.replace(sweep, subject=name, command=list(found.command))

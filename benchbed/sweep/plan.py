@@ -33,7 +33,7 @@ def read_declarations(host: Host) -> list[Declaration]:
     try:
         return host.declarations()
     except CaseFailed as failure:
-        verb = "run" if host.sweep.is_script else "load"
+        verb = "run" if host.sweep.command else "load"
         raise BenchbedError(f"cannot {verb} {host.sweep.subject}: {failure.reason}") from None
 
 

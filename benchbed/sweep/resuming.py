@@ -63,7 +63,7 @@ def sweep_for(
             folder.path = given
     elif not missing:
         yield sweep
-    elif sweep.is_script and read_program(sweep.command or ()).form == "module":
+    elif sweep.command and read_program(sweep.command).form == "module":
         yield sweep  # it may be installed
     else:
         raise BenchbedError(

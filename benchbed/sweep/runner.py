@@ -94,7 +94,7 @@ def begin_run(
     cases: list[Case],
     software: dict[str, Software],
     on_cluster: bool = False,
-    search: Literal["tune", "faster"] | None = None,
+    command: Literal["run", "tune", "faster"] = "run",
 ) -> Keeper:
     """Write the manifest. Raises BenchbedError if a stored run cannot go on with these."""
     commit, commit_time, dirty = current_commit()
@@ -110,8 +110,7 @@ def begin_run(
         data=host.inputs.reading,
         machine=None if on_cluster else host.machine,
         software=software,
-        is_search=bool(search),
-        searches_levers=search == "faster",
+        command=command,
     )
     if folder.is_run:
         manifest = _continued(folder, manifest)
@@ -153,9 +152,7 @@ def _continued(folder: RunFolder, new: Manifest) -> Manifest:
     ]
     if not changes and is_long(old.sweep) != is_long(new.sweep):
         changes.append(f"seconds {old.sweep.seconds or 'unset'} → {new.sweep.seconds or 'unset'}")
-    if kind_of(new.sweep).is_users_code and ("heap" in old.sweep.axes) != (
-        "heap" in new.sweep.axes
-    ):
+    if kind_of(new.sweep).usual_heap and ("heap" in old.sweep.axes) != ("heap" in new.sweep.axes):
         changes.append("whether heap is given")
     if old.sweep.command != scrub(new.sweep).command:
         changes.append("the script's command")
@@ -182,8 +179,7 @@ def _continued(folder: RunFolder, new: Manifest) -> Manifest:
         old,
         sweep=new.sweep,
         directory=new.directory,
-        answer=[],
-        recommended=None,
+        search=None,
         cases=list(dict.fromkeys(old.cases + new.cases)),
         software=old.software | new.software,
     )

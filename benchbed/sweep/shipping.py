@@ -24,7 +24,7 @@ class Project(msgspec.Struct):
 def pack(host: Host) -> Project | None:
     """The project's small files, code first. Hidden files stay, since they often hold secrets."""
     source = host.workspace.source_file
-    if not (host.sweep.is_script or (source and b"script(" in source.read_bytes())):
+    if not (host.sweep.command or (source and b"script(" in source.read_bytes())):
         return None
     top = host.workspace.project
     files, total = {}, 0

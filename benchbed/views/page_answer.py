@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from benchbed.analysis.answers import Section
 from benchbed.analysis.findings import DETECTORS
 from benchbed.analysis.results import Results
-from benchbed.analysis.summary import others_too, summarize
+from benchbed.analysis.summary import answer_of_search, as_section, others_too, summarize
 from benchbed.analysis.symptoms import NEXT_STEPS
 
 # These mean that the training is wrong, or that a long run would not reach its end.
@@ -13,8 +12,6 @@ _SERIOUS = (
     *NEXT_STEPS,
     *("stopped-updating", "collapsed", "unmoved", "memory-growth", "crashes-later", "gpu-idle"),
 )
-# The sections of a stored search that hold code, and how many sentences come before the code.
-_CODE_SECTIONS = {"Add to your code": 0, "The best that trains exactly the same": 1}
 
 
 class Answer(NamedTuple):
@@ -37,7 +34,10 @@ def page_answer(results: Results) -> PageAnswer:
         if sentence := _finding_in_words(results, code):
             serious.append(sentence)
     notes = [note for note in summary.notes if note.partition(": ")[0] not in _SERIOUS]
-    return PageAnswer(serious, list(map(_with_code_apart, summary.answers)), notes)
+    answers = [Answer(*section) for section in summary.answers]
+    for place, part in enumerate(answer_of_search(results)):  # these come first
+        answers[place] = Answer(*as_section(part._replace(code="")), part.code)
+    return PageAnswer(serious, answers, notes)
 
 
 def _finding_in_words(results: Results, code: str) -> str | None:
@@ -49,8 +49,3 @@ def _finding_in_words(results: Results, code: str) -> str | None:
     if others:
         sentence += f" {others_too(len(others))}"
     return sentence
-
-
-def _with_code_apart(section: Section) -> Answer:
-    start = _CODE_SECTIONS.get(section.title, len(section.lines))
-    return Answer(section.title, section.lines[:start], "\n".join(section.lines[start:]))

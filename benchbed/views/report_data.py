@@ -24,8 +24,8 @@ from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import ratio
 from benchbed.analysis.time_split import phase_shares
 from benchbed.analysis.training import checks_passed
-from benchbed.backends.levers import sets_threads
 from benchbed.spec.case import AXES
+from benchbed.spec.levers import sets_threads
 from benchbed.spec.metrics import METRICS
 from benchbed.stats.intervals import t_quantile
 from benchbed.subjects import kind_of
@@ -78,7 +78,7 @@ def page_data(results: Results) -> dict[str, Any]:
         plotted.append("sparse_speedup")
 
     manifests = [source.manifest for source in results.sources if source.manifest]
-    recommended = {manifest.recommended for manifest in manifests} - {None}
+    recommended = {one.search.recommended for one in manifests if one.search} - {None}
     most_points = max(_LEAST_POINTS, min(_MOST_POINTS, _POINTS_A_CURVE // (len(rows) or 1)))
     looks = backend_looks(row.backend for row in rows)
     described = []
@@ -86,7 +86,8 @@ def page_data(results: Results) -> dict[str, Any]:
         one = _row(row, axes, shown, most_points)
         one["figures"] |= against_dense.get(row, {})
         one["look"] = looks[row.backend]._asdict()
-        described.append(one | {"name": label(row, naming), "isRecommended": row.id in recommended})
+        is_recommended = row.get("levers") in recommended
+        described.append(one | {"name": label(row, naming), "isRecommended": is_recommended})
     has_history = repeats > 1 and len({run.commit for run in runs} - {None}) > 1
     return {
         "axes": {
@@ -143,7 +144,7 @@ def _opening_view(results: Results) -> str:
     """The plot that answers the run's question. Without that one, the page opens on its first."""
     rows = results.rows
     findings = {code for row in rows for code in row.findings}
-    if results.baseline and all(kind_of(row).is_users_code for row in rows):
+    if results.baseline and not any(kind_of(row).has_reference for row in rows):
         return "speedup"
     if "memory-growth" in findings:
         return "memory"

@@ -80,7 +80,7 @@ def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
     columns = [*filled(columns), Column("status", [row.status for row in rows])]
     if len({(row.first_timed_step, row.last_timed_step) for row in rows if row.verified}) > 1:
         columns[-1:-1] = filled([Column("timed steps", [_timed_steps(row) for row in rows])])
-    if any(kind_of(row).is_users_code for row in rows):
+    if not all(kind_of(row).has_reference for row in rows):
         columns += filled([Column("training", [training_word(row) or "" for row in rows])])
         columns += filled(
             [Column("verified by", [verified_by(r.verification, r.training) for r in rows])]

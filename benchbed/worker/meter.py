@@ -78,8 +78,8 @@ class Meter:
                 raise wrong(f"threads is {asked}, and the framework's pool was set to {size}")
         # One more may hand out the work. A user's loader may have threads of its own.
         busy = self._cpu_s / max(self._training_s, 1e-9)
-        is_ours = not kind_of(self._case).is_users_code
-        if is_ours and self._training_s > 0.1 and busy > asked + 1.2:
+        has_no_helpers = kind_of(self._case).allows_process_settings
+        if has_no_helpers and self._training_s > 0.1 and busy > asked + 1.2:
             raise wrong(f"threads is {asked}, and the process kept {busy:.1f} cores busy")
 
 

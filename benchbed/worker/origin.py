@@ -21,20 +21,20 @@ _SLOW_SWITCHES = (
 _INSTRUCTION_CAPS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
 
 
-def read_origin(adapter: str, code: SubjectCode | None, is_script: bool = False) -> Origin:
+def read_origin(adapter: str, code: SubjectCode | None, has_command: bool = False) -> Origin:
     module = backends.target(adapter).partition(":")[0]
     modules, frameworks = software.own_modules(module), backends.frameworks_for(adapter)
     found = software.describe_software(modules, frameworks, (code and code.function) or b"")
     in_use = [one for one in frameworks if not one.module or one in backends.imported()]
     names = [name for one in in_use for name in one.steering]  # a fixed list: no secret is stored
-    if code or is_script:
+    if code or has_command:
         names += THREAD_VARIABLES
     tuning = {name: os.environ[name] for name in names if name in os.environ}
     handicaps = _slow_settings(tuning)
     for toolkit in backends.toolkits():
         tuning |= toolkit.kernels()
         handicaps += toolkit.handicaps()
-    if is_script:
+    if has_command:
         module = "__main__"
     elif code and code.file:
         module = module_name(code.file)

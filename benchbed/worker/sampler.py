@@ -10,6 +10,7 @@ from time import perf_counter, sleep
 from types import CodeType, FrameType
 
 from benchbed import backends
+from benchbed.observer.program import untraced
 from benchbed.probes.software import is_users, original_path
 from benchbed.spec.protocol import OTHER_PHASE, TimeSample
 from benchbed.subjects.base import Subject
@@ -70,7 +71,7 @@ class _Sampler:
 
     def sample_during(self, work: Callable[[], object]) -> None:
         watcher = threading.Thread(target=self._watch, args=(threading.get_ident(),), daemon=True)
-        earlier = signal.signal(signal.SIGALRM, self._subject.toolkit.untraced(self._sample))
+        earlier = signal.signal(signal.SIGALRM, untraced(self._sample, self._subject.job.adapter))
         signal.siginterrupt(signal.SIGALRM, False)
         self._last = perf_counter()
         self._next_due = self._last + _INTERVAL_S
@@ -99,7 +100,7 @@ class _Sampler:
             if phase == "forward" and not toolkit.records_gradients():
                 phase = _WITHOUT_GRADIENTS
             self.seconds[phase, frames] += elapsed * count / len(places)
-            self.steps[phase, frames].add(self._subject.current_step())
+            self.steps[phase, frames].add(self._subject.current_step() or 0)
         self._last = perf_counter()
         self._next_due = self._last + _seconds_to_next_signal()
         self._is_sampling = False
@@ -138,10 +139,10 @@ class _StackReader:
         phase, frames = None, []
         while frame:
             code = frame.f_code
-            own_phase, is_users_code = self._read(code)
+            own_phase, is_users_frame = self._read(code)
             if own_phase and (phase is None or own_phase in _ENCLOSING_PHASES):
                 phase = own_phase
-            if is_users_code and code.co_name not in _COMPREHENSIONS:
+            if is_users_frame and code.co_name not in _COMPREHENSIONS:
                 line = frame.f_lineno or code.co_firstlineno
                 frames.append((original_path(code.co_filename), line, code.co_name))
             frame = frame.f_back
@@ -152,8 +153,8 @@ class _StackReader:
             name = f"{code.co_filename}:{code.co_name}"
             phase = next((phase for pattern, phase in self._patterns if pattern in name), None)
             is_generated = "/compiled/" in name or "__autograph" in name
-            is_users_code = is_users(code.co_filename) and not is_generated
-            if phase is None and is_users_code and code.co_name in ("forward", "training_step"):
+            is_users_frame = is_users(code.co_filename) and not is_generated
+            if phase is None and is_users_frame and code.co_name in ("forward", "training_step"):
                 phase = "forward"
-            self._known[code] = phase, is_users_code
+            self._known[code] = phase, is_users_frame
         return self._known[code]

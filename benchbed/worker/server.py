@@ -21,7 +21,7 @@ from benchbed import backends
 from benchbed.backends import choices
 from benchbed.probes import environment, side_imports, sources
 from benchbed.spec import Status
-from benchbed.spec.errors import CaseFailed, ScriptEnded, failure_of
+from benchbed.spec.errors import CaseFailed, failure_of
 from benchbed.spec.protocol import PROTOCOL, SOCKETS_VARIABLE, Phase, Reply
 from benchbed.spec.requests import Confine, Fork, Preload, Prepare, Reap, Request
 from benchbed.subjects import kind_of
@@ -137,7 +137,8 @@ def become_worker(folder: str, connection: int, lifeline: int, log: int, stacks:
         channel = Channel(socket.socket(fileno=connection))
         phases = Phases(partial(_announce, channel))
         choices.alone = partial(phases, "compiling", alone=True)
-        _serve(channel, _Worker(channel, Session(phases), stacks).answer)
+        session = Session(phases)
+        _serve(channel, _Worker(channel, session, stacks).answer, session.ended_after)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -159,8 +160,8 @@ class _Worker:
             keep_sockets_in(Path(sockets))
         # The threads that report a stall start late. A process with threads cannot be confined, and
         # the built-in model may first have to limit malloc to one arena.
-        is_built_in = isinstance(request, Prepare) and not kind_of(request.job.case).is_users_code
-        if not (self._reports_stalls or is_built_in):
+        sets_up = isinstance(request, Prepare) and kind_of(request.job.case).allows_process_settings
+        if not (self._reports_stalls or sets_up):
             self._reports_stalls = True
             stalls.stand_by(self._stacks, self._session.current_step)
         return self._session.answer(request)
@@ -172,11 +173,17 @@ def _announce(channel: Channel, phase: Phase, alone: bool) -> None:
         channel.receive()  # the driver has now paused the other workers
 
 
-def _serve(channel: Channel, answer: Callable[[Request], object]) -> None:
+def _serve(
+    channel: Channel,
+    answer: Callable[[Request], object],
+    ended_after: Callable[[], int | None] = lambda: None,
+) -> None:
     """Answer requests until the driver hangs up."""
     with contextlib.suppress(EOFError, ConnectionError):
         while line := channel.receive():
-            _send(channel, _reply(answer, line))
+            reply = _reply(answer, line)
+            reply.ended_after = ended_after()
+            _send(channel, reply)
 
 
 def _send(channel: Channel, reply: Reply) -> None:
@@ -192,8 +199,6 @@ def _reply(answer: Callable[[Request], object], line: bytes) -> Reply:
         return Reply(failure=(Status.UNAVAILABLE, f"{reason}. Install the same release for both."))
     try:
         return Reply(result=msgspec.to_builtins(answer(request)))
-    except ScriptEnded as ending:
-        return Reply(failure=(ending.status, ending.reason), ended_after=ending.steps)
     except CaseFailed as failure:
         return Reply(failure=(failure.status, failure.reason))
     except (Exception, SystemExit) as error:

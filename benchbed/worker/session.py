@@ -17,7 +17,7 @@ from benchbed.probes.memory_lines import profile_memory
 from benchbed.sandbox.entry import find_means
 from benchbed.spec import requests
 from benchbed.spec.errors import wrong
-from benchbed.spec.protocol import Block, Diagnosis, Job, Opening, SubjectCode, Survey, over_limit
+from benchbed.spec.protocol import Block, Job, Opening, SubjectCode, Survey, over_limit
 from benchbed.spec.record import Allocations, Usage
 from benchbed.subjects import kind_of
 from benchbed.subjects.base import Done, Phases, Work
@@ -46,9 +46,12 @@ class Session:
     def current_step(self) -> int | None:
         """Of a user's code that has been built."""
         with suppress(AttributeError):
-            if kind_of(self._subject.case).is_users_code:
-                return self._subject.current_step()
+            return self._subject.current_step()
         return None
+
+    def ended_after(self) -> int | None:
+        """The steps of a script that has ended."""
+        return self._subject.ended_after if hasattr(self, "_subject") else None
 
     def answer(self, request: requests.Request) -> object:
         self._clocks.start()
@@ -79,7 +82,8 @@ class Session:
                 return read_origin(self._job.adapter, self._job.code, bool(self._job.command))
             case requests.Prepare(job):
                 self._prepare(job)
-            case requests.Open(cores):
+            case requests.Open(cores, ends_after):
+                self._subject.ends_after = ends_after
                 with self._sharing(cores):
                     return self._open()
             case requests.WarmUp(steps):
@@ -104,8 +108,8 @@ class Session:
                 return held_per_step(self._subject, steps)
             case requests.Observe():
                 return self._subject.observe()
-            case requests.FindSymptoms(steps):
-                return self._subject.find_symptoms(steps)
+            case requests.FindSymptoms():
+                return self._subject.find_symptoms()
             case requests.OfferLevers(names):
                 return self._subject.offer_levers(names)
             case requests.Collect():
@@ -129,7 +133,7 @@ class Session:
                 closing.loss_curve = self._loss_curve
                 return closing
             case requests.Diagnose(epochs):
-                return self._diagnose(epochs)
+                return self._subject.diagnose(epochs)
             case requests.RecordTraining(replay):
                 return self._subject.record_training(replay)
             case requests.MeasurePeak(job, precisions):
@@ -152,10 +156,10 @@ class Session:
         """Set up the process. docs/method.md lists every setting that is changed here."""
         self._job, case = job, job.case
         self._phase.capped = bool(job.memory_limit)
-        if kind_of(case).is_users_code:
-            self._clocks.install()
-        else:
+        if kind_of(case).allows_process_settings:
             self._put_frameworks_on_equal_terms()
+        else:
+            self._clocks.install()
         if case.heap == "steady" and not heap.keep_freed_memory():
             self._unmeasured["heap"] = "left at the system's default: a steady one needs glibc"
         os.environ.update(backends.cache_variables(job.compile_cache, job.adapter))
@@ -192,7 +196,7 @@ class Session:
         the reference's BLAS keeps to its share, and a framework that spins takes its steps alone.
         """
         case = self._job.case
-        if not cores or cores >= (case.threads or 1) or kind_of(case).is_users_code:
+        if not cores or cores >= (case.threads or 1) or not kind_of(case).allows_process_settings:
             yield
             return
         spins = any(framework.has_spinning_threads for framework in backends.imported())
@@ -205,22 +209,12 @@ class Session:
 
     def _open(self) -> Opening:
         opening = self._subject.open()
-        opening.device_bytes = self._device_bytes()
+        opening.device_bytes = self._subject.device_bytes()
         if not opening.prefetches:
             self._cpu_to_pin = self._job.pinned_cpu
         return opening
 
-    def _diagnose(self, epochs: int) -> Diagnosis:
-        found = self._subject.diagnose(epochs)
-        if kind_of(self._job.case).is_users_code:
-            found.device_bytes = self._device_bytes()
-        return found
-
-    def _device_bytes(self) -> int | None:
-        memory = self._subject.toolkit.memory()
-        return (memory.reserved or memory.peak) if memory else None
-
-    def _run(self, steps: int, lead_in: int) -> Block:
+    def _run(self, steps: int, lead_in: int) -> Block | None:
         job, subject = self._job, self._subject
         if lead_in:
             subject.run(lead_in)
@@ -228,6 +222,8 @@ class Session:
         began, cpu_before = perf_counter(), process_time()
         with measure_churn() if job.stats else nullcontext() as churn:
             seconds, done = subject.run(steps, counted=True)
+        if not done.is_timed:
+            return None
         # Both over the same span, which also holds the untimed checks of the block's outputs.
         busy_cores = (process_time() - cpu_before) / (perf_counter() - began)
 
@@ -243,7 +239,9 @@ class Session:
             input_wait_s=done.input_wait_s,
             churn=churn,
         )
-        if compiled_before is not None:
+        if subject.ended_after:  # these would hold what the script did after its last step
+            block.churn = None
+        elif compiled_before is not None:
             block.recompile_s = (subject.toolkit.compile_seconds() or 0) - compiled_before
         if job.stats or job.memory_limit:
             memory = subject.toolkit.memory()
@@ -260,12 +258,14 @@ class Session:
             if used and used > limit:
                 raise over_limit(used, limit)
 
-    def _warm_up(self, steps: int) -> float:
+    def _warm_up(self, steps: int) -> float | None:
         if self._cpu_to_pin is not None:  # only now, so that cases can compile side by side
             pin(self._cpu_to_pin)
             self._cpu_to_pin = None
         for _ in range(_WAIT_TRIALS):
             seconds, done = self._subject.run(steps)
+            if self._subject.ended_after:
+                return None
             # Not "checking", whose end may release memory: the next look would then be slow for
             # having to fault it back in.
             with self._phase("compiling"):
@@ -276,8 +276,8 @@ class Session:
 
     def _measure_energy(self, steps: int) -> Usage:
         self._meter, spent = Meter(self._subject), 0.0
-        while spent < _ENERGY_WINDOW_S:
-            spent += self._run(steps, lead_in=0).seconds
+        while spent < _ENERGY_WINDOW_S and (block := self._run(steps, lead_in=0)):
+            spent += block.seconds
         return self._read_meter()
 
     def _read_meter(self) -> Usage:

@@ -49,7 +49,7 @@ def _outcome(row: Row) -> str:
 
 
 def _suggest_baseline(rows: list[Row]) -> Iterator[str]:
-    trained = [row for row in rows if kind_of(row).is_users_code and row.get("task") != "infer"]
+    trained = [row for row in rows if not kind_of(row).has_reference and row.get("task") != "infer"]
     for axis in varying(trained, ["subject", *own_axes(trained)])[:1]:
         value = next(row.get(axis) for row in trained if row.get(axis) is not None)
         yield "They were not checked against each other, so a faster one may do less work."

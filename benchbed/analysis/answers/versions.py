@@ -27,7 +27,7 @@ _MOST_VERSIONS = 8
 def against_baseline(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[Section]:
     if not baseline:
         return
-    versions = [row for row in rows if kind_of(row).is_users_code]
+    versions = [row for row in rows if not kind_of(row).has_reference]
     axes, name = differing(versions), baseline_name(baseline)
     compared = sorted((row for row in versions if row.training), key=lambda r: -(r.speedup or 0))
     lines = [f"{case_name(row, axes)} {_gain(row)}{_training(row)}." for row in compared]

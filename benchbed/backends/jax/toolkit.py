@@ -32,9 +32,6 @@ class JaxToolkit(Toolkit):
     def attach(self, case: Case) -> None:
         self.device = jax.local_devices(backend="gpu" if case.on_gpu else "cpu")[case.device_index]
 
-    def is_traced(self, value: Any) -> bool:
-        return isinstance(value, jax.core.Tracer)
-
     def set_precision(self, precision: str) -> None:
         jax.config.update("jax_enable_x64", precision == "float64")
         # Left alone, JAX multiplies float32 in TF32 on a GPU.
@@ -65,9 +62,6 @@ class JaxToolkit(Toolkit):
 
     def probe(self, replay: Replay, seed: int) -> Probe:
         return _JaxProbe(replay, seed)
-
-    def keep(self, loss: Any) -> Any:
-        return loss if isinstance(loss, jax.Array) else float(loss)  # its arrays never change
 
     def is_asynchronous(self) -> bool:
         return True

@@ -38,12 +38,6 @@ class TensorFlowToolkit(Toolkit):
         self._card = case.device if case.on_gpu else None
         self.device = "/GPU:0" if case.on_gpu else f"/CPU:{case.device_index}"
 
-    def untraced(self, function: Callable) -> Callable:
-        return tf.autograph.experimental.do_not_convert(function)
-
-    def is_traced(self, value: Any) -> bool:
-        return tf.is_symbolic_tensor(value)
-
     def seed(self, seed: int) -> None:
         tf.random.set_seed(seed)
 
@@ -75,11 +69,6 @@ class TensorFlowToolkit(Toolkit):
         if isinstance(tensor, tf.Variable):
             tensor.assign(tf.cast(values, tensor.dtype))
         return isinstance(tensor, tf.Variable)
-
-    def keep(self, loss: Any) -> Any:
-        if isinstance(loss, tf.Variable):
-            return loss.read_value()
-        return loss if isinstance(loss, tf.Tensor) else float(loss)  # a tensor never changes
 
     def is_asynchronous(self) -> bool:
         return bool(self._card)

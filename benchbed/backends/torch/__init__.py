@@ -11,7 +11,6 @@ FRAMEWORK = Framework(
     compiler_preloads=("torch._dynamo",),
     libraries=("torch",),
     toolkit=f"{__name__}.toolkit:TorchToolkit",
-    hooks=f"{__name__}.hooks:TorchHooks",
     has_spinning_threads=True,
     gpu_name="cuda",
     steering=(

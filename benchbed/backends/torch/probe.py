@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from benchbed.backends.probe import Probe
-from benchbed.backends.torch import private, randomness
-from benchbed.backends.torch.patching import wrap
-from benchbed.backends.torch.updates import UpdateWatcher, is_capturing, parameters_of
+from benchbed.observer.events import subscribe
+from benchbed.observer.torch import events, private, randomness
+from benchbed.observer.torch.loaders import loading
+from benchbed.observer.torch.models import parameters_of
 from benchbed.spec.training import ROUNDING, Replay, Settings
 
 _SETTINGS = (
@@ -32,66 +33,52 @@ class TorchProbe(Probe):
         self._updated: set[int] = set()  # optimisers, in this step
         self._withheld: list[tuple[Tensor, Tensor]] = []
         self._loss_scale = 1.0
-        self._is_in_backward = False
         self._dtypes = {"float32"}
         self._graphs_to_read = _GRAPHS_READ
         self._tf32: list[str] = []  # the kinds of operator in which it was allowed
         self._promotion: _PromoteToFloat64 | None = None
         self._loader_batch_sizes: set[int] = set()
 
-        UpdateWatcher(self._before_update, self._after_update, self._note_capture)
-        wrap(torch.autograd, "backward", self._backward)
-        wrap(torch.amp.GradScaler, "__init__", self._create_scaler)
-        wrap(torch.amp.GradScaler, "scale", self._scale)
-        wrap(torch.utils.data.DataLoader, "__iter__", self._begin_pass)
+        handlers: dict[Any, Callable] = {
+            events.updates.gradients_ready: self._before_update,
+            events.updates.captured: self._note_capture,
+            events.updates.ended: self._after_update,
+            events.backward.began: self._note_loss,
+            events.scaler_creation.after: _lower_first_scale,
+            events.loss_scaling.before: self._note_scale,
+            loading.pass_began: self._note_batch_size,
+        }
+        patches = self.patches
+        patches.on_undo(subscribe(handlers).close)
         private.steady_compiler()
         if replay.without_autocast:
-            wrap(torch.autocast, "__init__", _create_idle_autocast)
+            randomness.switch_autocast_off(patches)
         # The compiler would put neither float64 nor an idle autocast into its graphs.
         if replay.without_compiler or replay.without_autocast or replay.variation.in_float64:
             torch.compiler.set_stance("force_eager")
         if not replay.across_frameworks:  # the other framework's dropout stays as it is
-            randomness.replace_dropout(self.dropouts)
-        randomness.draw_alike(on_cpu=replay.across_devices)
-        randomness.steady_loaders(seed, lambda: self.step_seed)
-        if replay.across_devices:
-            randomness.watch_gpu_generators(self._note_gpu_generator)
+            randomness.replace_dropout(patches, self.dropouts)
+        randomness.draw_alike(patches, replay.across_devices, self._note_gpu_generator)
+        randomness.steady_loaders(patches, seed, lambda: self.step_seed)
 
     def _note_gpu_generator(self) -> None:
         self.has_gpu_generator = True
 
-    def _create_scaler(self, original: Callable, scaler: Any, *given: Any, **named: Any) -> None:
-        original(scaler, *given, **named)
-        if scaler.is_enabled():
-            state = scaler.state_dict()
-            scaler.load_state_dict(state | {"scale": min(state["scale"], _HIGHEST_FIRST_SCALE)})
-
-    def _scale(self, original: Callable, scaler: Any, outputs: Any) -> Any:
-        if not is_capturing():
+    def _note_scale(self, scaler: Any, outputs: Any) -> None:
+        if not events.is_capturing():
             self._loss_scale = scaler.get_scale()
-        return original(scaler, outputs)
 
-    def _begin_pass(self, original: Callable, loader: Any) -> Any:
+    def _note_batch_size(self, loader: Any) -> None:
         self._loader_batch_sizes.add(loader.batch_size or 0)
-        return original(loader)
 
-    def _backward(self, original: Callable, *arguments: Any, **keywords: Any) -> None:
-        if self._is_in_backward or is_capturing():
-            original(*arguments, **keywords)
+    def _note_loss(self, loss: Tensor | None) -> None:
+        if loss is None or events.is_capturing():
             return
-        loss = arguments[0] if arguments else keywords.get("tensors")
-        if isinstance(loss, tuple) and len(loss) == 1:
-            loss = loss[0]
-        if isinstance(loss, Tensor) and loss.numel() == 1:
+        if loss.numel() == 1:
             self._losses.append(loss.detach().double() / self._loss_scale)
-        if isinstance(loss, Tensor) and loss.grad_fn and self._graphs_to_read:
+        if loss.grad_fn and self._graphs_to_read:
             self._graphs_to_read -= 1
             self._dtypes |= private.read_graph(loss)[1]
-        self._is_in_backward = True
-        try:
-            original(*arguments, **keywords)
-        finally:
-            self._is_in_backward = False
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if self._promotion:
@@ -192,10 +179,10 @@ class TorchProbe(Probe):
         return True
 
 
-def _create_idle_autocast(
-    original: Callable, autocast: Any, device_type: str, *_: Any, **__: Any
-) -> None:
-    original(autocast, device_type, enabled=False)
+def _lower_first_scale(_: None, scaler: Any, *given: Any, **named: Any) -> None:
+    if scaler.is_enabled():
+        state = scaler.state_dict()
+        scaler.load_state_dict(state | {"scale": min(state["scale"], _HIGHEST_FIRST_SCALE)})
 
 
 def _mean_learning_rate(optimizer: Optimizer) -> float:

@@ -13,13 +13,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from benchbed.backends.probe import Probe
-from benchbed.backends.site import Site
-from benchbed.backends.toolkit import ModelCall, SymptomWatch, Toolkit
-from benchbed.backends.torch import private, watching
+from benchbed.backends.toolkit import SymptomWatch, Toolkit
+from benchbed.backends.torch import flops, private
 from benchbed.backends.torch.probe import TorchProbe
-from benchbed.backends.torch.site import TorchSite
-from benchbed.backends.torch.symptoms import watch_symptoms
-from benchbed.backends.torch.updates import scaler_watcher
+from benchbed.observer.levers import Conditions, Site
+from benchbed.observer.seen import Call
+from benchbed.observer.torch.calls import collected_calls
+from benchbed.observer.torch.scalers import skipped_updates
+from benchbed.observer.torch.site import TorchSite
+from benchbed.observer.torch.symptoms import watch_symptoms
 from benchbed.probes.cpu import widest_vectors
 from benchbed.probes.software import users_line
 from benchbed.spec import Case, DeviceMemory
@@ -61,9 +63,6 @@ class TorchToolkit(Toolkit):
     def set_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
 
-    def untraced(self, function: Callable) -> Callable:
-        return torch.compiler.disable(function)
-
     def records_gradients(self) -> bool:
         # torch itself switches them off inside a custom function, and inside compiled code.
         return torch.is_grad_enabled() or private.is_in_custom_function()
@@ -83,16 +82,16 @@ class TorchToolkit(Toolkit):
     def probe(self, replay: Replay, seed: int) -> Probe:
         return TorchProbe(replay, seed)
 
-    def site(self, case: Case, has_fixed_threads: bool) -> Site:
-        return TorchSite(case, has_fixed_threads)
+    def site(self, conditions: Conditions) -> Site:
+        return TorchSite(conditions)
 
     def watch_symptoms(
         self, tensors: dict[str, Any], given: Any
     ) -> AbstractContextManager[SymptomWatch]:
-        return watch_symptoms(tensors, given, is_compiled=bool(self.compile_seconds()))
+        return watch_symptoms(tensors, given)
 
     def take_scaler_counts(self) -> tuple[int, int]:
-        return scaler_watcher().take_counts()
+        return skipped_updates().take_counts()
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
@@ -128,16 +127,11 @@ class TorchToolkit(Toolkit):
     def detach(self, loss: Any) -> Any:
         return loss.detach() if isinstance(loss, Tensor) else loss
 
-    def keep(self, loss: Any) -> Any:
-        if not isinstance(loss, Tensor):
-            return float(loss)
-        return loss.item() if loss.is_cpu else loss.detach().clone()
-
     def is_asynchronous(self) -> bool:
         return self._on_gpu
 
-    def model_calls(self, trains: bool) -> AbstractContextManager[list[ModelCall]]:
-        return watching.model_calls(trains, is_compiled=bool(self.compile_seconds()))
+    def model_calls(self, trains: bool) -> AbstractContextManager[list[Call]]:
+        return collected_calls(with_evaluation=not trains)
 
     def wait(self, results: Any = None) -> None:
         if self._on_gpu:
@@ -199,7 +193,7 @@ class TorchToolkit(Toolkit):
     def count_flops(self, work: Callable[[], object]) -> int | str:
         if self.compile_seconds():
             return "torch's counter cannot see into compiled code"
-        return watching.count_flops(work)
+        return flops.count_flops(work)
 
     def products(self, size: int, precision: str) -> list[Callable[[], object]]:
         torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")

@@ -5,7 +5,6 @@ step starts from the same weights, rounding does not build up, and the updates s
 alone.
 """
 
-import contextlib
 import math
 import pickle
 import random
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 
 from benchbed.backends.toolkit import Toolkit
 from benchbed.spec import Status
-from benchbed.spec.errors import CaseFailed, ScriptEnded
+from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import Phase
 from benchbed.spec.text import format_bytes
 from benchbed.spec.training import NOT_FINITE, ROUNDING, Replay, Start, StepReadings, Trace
@@ -28,7 +27,7 @@ from benchbed.subjects.equivalence.arrays import LeaderArrays, finite, norm, sam
 from benchbed.subjects.equivalence.pairing import pair_weights
 from benchbed.subjects.equivalence.start import Weights
 from benchbed.subjects.step.loading import seed_host
-from benchbed.subjects.step.stepper import Stepper
+from benchbed.subjects.user.stepper import Stepper
 
 _UPDATES, _UPDATES_IF_LARGE = 5, 2
 _LARGE_MODEL = 20e6  # trainable parameters
@@ -60,9 +59,8 @@ class Recorder:
         trace.draws.append(self._draws())
         with self._phase("compiling"):
             self._begin()
-        with contextlib.suppress(ScriptEnded):
-            self._take_first_steps()
-            self._take_curve()
+        self._take_first_steps()
+        self._take_curve()
         return trace
 
     def _begin(self) -> None:
@@ -119,7 +117,8 @@ class Recorder:
         before = self._samples() if is_compared else {}
         while self._wants_first_step():
             self._readings = step = StepReadings(self._number + 1)
-            self._take_step()
+            if not self._take_step():
+                break
             trace.steps.append(step)
             trace.draws.append(self._draws())
             if is_compared and not trace.trains:
@@ -192,28 +191,33 @@ class Recorder:
             self.probe.restore_tf32()
         most_steps = len(leader.losses) if leader else _MOST_CURVE_STEPS
         began = time.perf_counter()
-        while len(trace.losses) < most_steps and trace.losses[-1] != NOT_FINITE:
+        while len(trace.losses) < most_steps and NOT_FINITE not in trace.losses[-1:]:
             may_overrun = leader or len(trace.losses) < _LEAST_CURVE_STEPS
             if time.perf_counter() - began > seconds * (_OVERTIME if may_overrun else 1):
                 return
-            self._take_step()
+            if not self._take_step():
+                return
 
-    def _take_step(self) -> None:
-        """Every step is seeded, so that an extra draw in one step does not change all the rest."""
+    def _take_step(self) -> bool:
+        """False if the code has ended instead."""
+        # Every step is seeded, so that an extra draw in one step does not change all the rest.
         seed = (self._seed * 1_000_003 + self._number + 1) % 2**32
         self.probe.step_seed = seed
         seed_host(seed)
         self._toolkit.seed_step(seed)
         phase: Phase = "running" if self._replay.without_compiler else "compiling"
         with self._phase(phase):
-            returned_loss = float(self._runner.take(1).losses[0])
+            done = self._runner.take(1)
+        if self._runner.has_ended:
+            return False
         self._number += 1
         loss, learning_rate = self.probe.end_step()
-        self._trace.losses.append(finite(returned_loss if loss is None else loss))
+        self._trace.losses.append(finite(float(done.losses[0]) if loss is None else loss))
         self._trace.learning_rates.append(None if learning_rate is None else finite(learning_rate))
         before, after = self._watched_values, self._read_watched()
         self._trace.update_sizes.append(None if after is None else norm(after - before))
         self._watched_values = after
+        return True
 
     def _watched_tensor(self) -> str | None:
         if self._leader:

@@ -7,8 +7,8 @@ import numpy as np
 from benchbed.spec.training import ROUNDING, Start, Trace, Variation, WeightInfo
 from benchbed.subjects.equivalence.arrays import LeaderArrays, finite, norm, sample
 from benchbed.subjects.equivalence.pairing import plain_name
-from benchbed.subjects.step.stepper import Stepper
-from benchbed.subjects.step.tensors import Weight
+from benchbed.subjects.user.stepper import Stepper
+from benchbed.subjects.user.tensors import Weight
 
 _MOST_FROZEN_NUMBERS = 2**28  # that are saved. Beyond this, only their norms are compared
 _EQUAL = 1e-6  # relative

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from benchbed import backends
@@ -31,7 +32,9 @@ class MlpKind(Kind):
     axes = tuple(AXES)
     settings = SETTINGS
     worker_modules = (__name__, "benchbed.subjects.mlp.inference")
-    may_decline_cases = True
+    has_reference = allows_process_settings = may_decline_cases = True
+    # 2**24 cycles. By default the threads of the reference spin on into the first timed block.
+    default_variables = MappingProxyType({"OPENBLAS_THREAD_TIMEOUT": "24"})
 
     def families(
         self, sweep: Sweep, inputs: Inputs, declarations: Sequence[Declaration], defaults: Axes

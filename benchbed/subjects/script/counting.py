@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchbed.backends.hooks import Call, SeenStep
+from benchbed.observer.seen import Call, SeenStep
 
 
 class Place(NamedTuple):
@@ -70,9 +70,7 @@ def _places(steps: Sequence[SeenStep]) -> list[Place]:
     for step in steps:
         for call in step.calls:
             for name, given in call.inputs.items():
-                # The second axis of a matrix of floats holds features, and so does an image's.
-                may_be_sequence = len(given.shape) in (3, 5) or given.is_integer
-                for axis in range(min(len(given.shape), 2 if may_be_sequence else 1)):
+                for axis in given.sample_axes:
                     is_computed.setdefault(Place(call.model, name, axis), given.is_computed)
     places = [place for place in is_computed if all(place.calls(step) for step in steps)]
     return sorted(places, key=is_computed.__getitem__)
@@ -167,7 +165,7 @@ def _has_new_data_in_each_call(place: Place, steps: Sequence[SeenStep]) -> bool:
         calls = place.calls(step)
         if len({call.backward_pass for call in calls}) < len(calls):
             return False
-        if len({call.weights_version for call in calls}) > 1:
+        if len({(call.weights_version, call.updates_before) for call in calls}) > 1:
             return False
     return True
 

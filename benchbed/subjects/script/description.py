@@ -4,14 +4,14 @@ import math
 from collections import Counter
 
 from benchbed.subjects.script.loop import Loop
-from benchbed.subjects.step.stepper import Stepper
-from benchbed.subjects.step.tensors import count_parameters
+from benchbed.subjects.user.stepper import Stepper
+from benchbed.subjects.user.tensors import count_parameters
 
 _MOST_NAMES = 3
 
 
 def describe_training(runner: Stepper, loop: Loop, one_step: str) -> str:
-    training = loop.watcher.training()
+    training = loop.steps.best_informed().training()
     weights, dtypes = runner.weights(), Counter[str]()
     for weight in weights.values():
         if not weight.is_state or weight.keras_variable is not None:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 class ScriptKind(StepKind):
     worker_modules = (__name__, "benchbed.subjects.script.subject")
+    step_overhead_s = 0.0001
+    sees_each_batch = True
 
     def source_file(self, sweep: Sweep) -> Path | None:
         return None  # no worker imports it to find its axes
@@ -28,3 +30,9 @@ class ScriptKind(StepKind):
         from benchbed.subjects.script.subject import ScriptSubject
 
         return ScriptSubject(job, phase)
+
+    def how_to_state_samples(self, has_batches: bool) -> str:
+        return "call benchbed.mark(loss, samples=n) after each step"
+
+    def how_to_set_batch_size(self) -> str:
+        return "give it with --batch-size, and put {batch_size} in the command"

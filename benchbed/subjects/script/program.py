@@ -15,7 +15,7 @@ from benchbed.probes.software import users_line
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.subjects.script.command import Program
-from benchbed.subjects.step.blame import blamed
+from benchbed.subjects.user.blame import blamed
 
 
 def run_program(program: Program, refuse: Callable[[CaseFailed], None]) -> None:

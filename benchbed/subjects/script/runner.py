@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from benchbed.backends.hooks import SeenStep
 from benchbed.backends.toolkit import Toolkit
+from benchbed.observer.seen import SeenStep
 from benchbed.spec import Case
 from benchbed.subjects.base import Done
 from benchbed.subjects.script.loop import Loop
 from benchbed.subjects.script.tally import Passes, Tally
-from benchbed.subjects.step.stepper import Stepper
+from benchbed.subjects.user.stepper import Stepper, now
+
+_LARGEST_DOUBT = 0.02  # of a block's time
 
 
 class ScriptRunner(Stepper):
@@ -24,19 +26,37 @@ class ScriptRunner(Stepper):
         self.result = first.losses[-1] if first.losses else None
         self.first_loss = float(self._read([first], 0.0).losses[0])
 
+    @property
+    def has_ended(self) -> bool:
+        return self._loop.steps.are_over
+
     def holder(self) -> Any:
-        return self._loop.weights()
+        return self._loop.steps.weights()
 
     def take(self, steps: int, to_end_of_pass: bool = False) -> Done:
         """The clock covers all that the script does, and the wait for the device."""
-        began = self._now()
+        began = now()
         seen = self._loop.advance(steps)
+        if not seen:
+            return Done(np.empty(0), samples=0, is_timed=False)
         self.result = seen[-1].losses[-1] if seen[-1].losses else None
-        return self._read(seen, self._wait() - began)
+        done = self._read(seen, self._wait() - began)
+        if self.has_ended:
+            self._leave_out_ending(done, self._loop.last_step_ended - began)
+        return done
+
+    def _leave_out_ending(self, done: Done, steps_s: float) -> None:
+        """What a script does after its last step is no part of the steps' time. But a device that
+        works in the background finished them at some unknown moment during that ending."""
+        assert done.seconds is not None
+        if self.toolkit.is_asynchronous():
+            done.is_timed = done.seconds <= (1 + _LARGEST_DOUBT) * steps_s
+        else:
+            done.seconds = steps_s
 
     def _read(self, seen: list[SeenStep], seconds: float) -> Done:
-        for hooks in self._loop.hooks:
-            hooks.finish_block(seen)
+        for finder in self._loop.steps.finders:
+            finder.finish_block(seen)
         self.passes.add(seen)
         done = Done(self._losses(seen), samples=len(seen), seconds=seconds)
         done.pass_steps = self.pass_steps
@@ -50,7 +70,7 @@ class ScriptRunner(Stepper):
 
     @property
     def pass_steps(self) -> int | None:
-        return self._loop.leader.pass_steps or self.passes.steps
+        return self._loop.steps.leader.pass_steps or self.passes.steps
 
     def _losses(self, seen: list[SeenStep]) -> np.ndarray:
         """A step's loss is the sum over its backward passes. Where none was seen, it is 0."""

@@ -1,6 +1,5 @@
 """A script as a subject."""
 
-import contextlib
 import os
 import threading
 import time
@@ -9,10 +8,11 @@ import msgspec
 import psutil
 
 from benchbed import backends
+from benchbed.observer.events import subscribe
 from benchbed.spec import Status
 from benchbed.spec.case import Scalar
-from benchbed.spec.errors import CaseFailed, ScriptEnded, wrong
-from benchbed.spec.protocol import STEPS_FOR_SYMPTOMS, Closing, Diagnosis, Job, Observation, Opening
+from benchbed.spec.errors import CaseFailed, too_few_steps, wrong
+from benchbed.spec.protocol import Closing, Job, Observation, Opening
 from benchbed.spec.record import Level
 from benchbed.spec.training import Replay, Trace
 from benchbed.subjects.base import Phases
@@ -23,15 +23,13 @@ from benchbed.subjects.script.description import describe_training
 from benchbed.subjects.script.loop import Loop, imported_frameworks
 from benchbed.subjects.script.runner import ScriptRunner
 from benchbed.subjects.script.tally import Tally
-from benchbed.subjects.step import invariants
-from benchbed.subjects.step.checks import UsersSubject, closing_notes
-from benchbed.subjects.step.levers import Levers
 from benchbed.subjects.step.loading import seed_host
+from benchbed.subjects.user import invariants
+from benchbed.subjects.user.levers import Levers
+from benchbed.subjects.user.subject import STEPS_TO_VERIFY, UsersSubject
 
 _FIRST_STEPS = 10
-# The first steps are unlike the others, until every model and optimiser has been seen once.
-_STEPS_FOR_COUNTING = 7
-_STEPS_TO_VERIFY = 100  # an epoch, where no loader makes one
+_FEWEST_STEPS = 5  # two to see the weights move, two to warm up, and one to time
 
 
 class ScriptSubject(UsersSubject):
@@ -48,9 +46,19 @@ class ScriptSubject(UsersSubject):
             self.case = msgspec.structs.replace(self.case, device="gpu")
         if job.adapter in backends.FRAMEWORKS:
             os.environ["KERAS_BACKEND"] = job.adapter
-        self._loop = Loop(read_program(job.command), after_import=self._set_up_framework)
+        self._loop = Loop(read_program(job.command))
+        subscribe({self._loop.observer.imported: self._set_up_framework})
+
+    @property
+    def ended_after(self) -> int | None:
+        return self._loop.steps.count if self._loop.steps.are_over else None
 
     def _set_up_framework(self, name: str) -> None:
+        if name == "keras":
+            self._prepare_recorder()
+            if self._recorder:
+                self._recorder.probe.replace_keras_dropout()
+            return
         toolkit = backends.toolkit_of(name)
         toolkit.use_cache(self.job.compile_cache)
         toolkit.seed(self.case.seed)
@@ -79,25 +87,20 @@ class ScriptSubject(UsersSubject):
             self._recorder = Recorder(self._replay, toolkit, self.case.seed, self.phase)
             self._recorder.probe.withholds_updates = True
 
-    def _steady_keras(self) -> None:
-        self._prepare_recorder()
-        assert self._recorder
-        self._recorder.probe.replace_keras_dropout()
-
     def record_training(self, replay: Replay) -> Trace:
         """A script shows its weights only by taking steps. Until then, its updates are withheld."""
-        self._replay, self._loop.batches_a_step = replay, replay.batches_a_step
-        self._loop.after_keras_import = self._steady_keras
+        self._replay = replay
+        self._loop.steps.batches_a_step = replay.batches_a_step
         self._start_script()
         self._prepare_recorder()  # NumPy's import is not watched
         assert self._recorder
         if self._recorder.probe.has_withheld:
             with self.phase("compiling"):
                 self._runner.take(1)  # a GAN's second optimiser appears only now
-        for hooks in self._loop.hooks:
-            hooks.watch_only(None)
+        for finder in self._loop.steps.finders:
+            finder.watch_only(None)
         self._pull_levers()
-        return self._recorder.record(self._runner, self._loop.steps)
+        return self._recorder.record(self._runner, self._loop.steps.count)
 
     def open(self) -> Opening:
         if self.job.by_epochs:
@@ -114,19 +117,22 @@ class ScriptSubject(UsersSubject):
         self.losses.add([runner.first_loss])
         self._start = invariants.digests(runner)
         began = time.perf_counter()
-        for _ in range(_FIRST_STEPS - 1):
+        for _ in range(self._first_steps() - 1):
             with self.phase("compiling"):  # one at a time, since each may compile
                 self.run(1)
         later_s = time.perf_counter() - began
+        if self.ended_after and self.ended_after < _FEWEST_STEPS:
+            raise too_few_steps(self.ended_after)
         self._check_devices()
 
-        steps = runner.first_steps[-_STEPS_FOR_COUNTING:]
+        # The very first steps are unlike the others, until every model and optimiser has appeared.
+        steps = runner.first_steps[max(1, len(runner.first_steps) // 3) :]
         told = None if self.case.chooses_batch_size else self.case.batch_size
-        tally = runner.tally = Tally(steps, told, self._loop.watcher.why_uncounted)
+        tally = runner.tally = Tally(steps, told, self._loop.steps.best_informed().why_uncounted)
         runner.first_steps = []
         counted_model = tally.rule.place.model if tally.rule and tally.rule.place else None
-        for hooks in self._loop.hooks:
-            hooks.watch_only(counted_model)
+        for finder in self._loop.steps.finders:
+            finder.watch_only(counted_model)
         self._check_first_movement()
         self._collect_garbage()
 
@@ -139,7 +145,8 @@ class ScriptSubject(UsersSubject):
             observed_axes=self._observed_axes(batch_size),
             start_s=start_s,
             compile_s=start_s + later_s,
-            compiling_steps=_FIRST_STEPS - 1,
+            compiling_steps=self._first_steps() - 1,
+            may_end=True,
             prefetches=self._has_helpers(threads_before),
             steps_taken=self.steps,
             has_batches=has_batches,
@@ -148,6 +155,12 @@ class ScriptSubject(UsersSubject):
             description=describe_training(runner, self._loop, tally.describe(steps)),
             weights_unseen=not self._start,
         )
+
+    def _first_steps(self) -> int:
+        """A script that is known to be short keeps most of its steps for timing."""
+        if self.ends_after:
+            return max(2, min(_FIRST_STEPS, self.ends_after // 3))
+        return _FIRST_STEPS
 
     def _start_script(self) -> float:
         """Run it up to the end of its first step, and give the seconds that this took."""
@@ -174,7 +187,8 @@ class ScriptSubject(UsersSubject):
 
     def _check_devices(self) -> None:
         runner = self._runner
-        if invariants.check_weights_device(runner):
+        # After its last step, a script may well move its model, as it does to save it.
+        if runner.has_ended or invariants.check_weights_device(runner):
             return
         if self.toolkit.is_tensor(runner.result):
             invariants.check_devices(runner)
@@ -193,12 +207,9 @@ class ScriptSubject(UsersSubject):
         now = invariants.digests(self._runner)
         # A second model, such as a GAN's generator, changes the names of the first one's weights.
         self._start = {name: self._start.get(name, digest) for name, digest in now.items()}
-        if not self._start:
-            return
-        with contextlib.suppress(ScriptEnded):
-            if self._moves_from(self._start):
-                return
-        raise wrong(f"no weight moved in {self._loop.steps} steps. Is the learning rate zero?")
+        if self._start and not self._moves_from(self._start):
+            steps = self._loop.steps.count
+            raise wrong(f"no weight moved in {steps} steps. Is the learning rate zero?")
 
     def _has_helpers(self, threads_before: set[threading.Thread]) -> bool:
         """Whether other processes or threads may prepare its batches."""
@@ -215,7 +226,7 @@ class ScriptSubject(UsersSubject):
         return axes
 
     def current_step(self) -> int:
-        return self._loop.steps + 1
+        return self._loop.steps.count + 1
 
     def observe(self) -> Observation:
         # The FLOP counter can break a script, which cannot then go on to the closing checks.
@@ -233,22 +244,8 @@ class ScriptSubject(UsersSubject):
         closing.uncounted, closing.count_is_assumed = tally.uncounted, tally.is_assumed
         return closing
 
-    def diagnose(self, epochs: int) -> Diagnosis:
-        opening = self._open()
-        notes, symptoms = [], None
-        if opening.weights_unseen:
-            notes.append("the weights were not checked: pass them to benchbed.mark as weights=")
-        self.begin_timing()
-        try:
-            while self.steps < epochs * (self._runner.pass_steps or _STEPS_TO_VERIFY):
-                with self.phase("running"):
-                    self.run(1)
-            self.end_timing()
-            symptoms = self.find_symptoms(STEPS_FOR_SYMPTOMS)
-            notes += closing_notes(self.close(1))
-        except ScriptEnded as ending:
-            invariants.digests(self._runner)  # it refuses weights that are not finite
-            notes.append(f"the script ended after {ending.steps:,} steps")
-        found = self._diagnosis(notes)
-        found.symptoms, found.description = symptoms, opening.description
-        return found
+    def _take_epochs(self, epochs: int) -> None:
+        runner = self._runner
+        while self.steps < epochs * (runner.pass_steps or STEPS_TO_VERIFY) and not runner.has_ended:
+            with self.phase("running"):
+                self.run(1)

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
+from benchbed.observer.imports import ImportWatcher
 from benchbed.probes import environment, software
 from benchbed.sandbox import entry
 from benchbed.sandbox.policy import Policy
 from benchbed.sandbox.redirection import LIBRARY_FUNCTIONS, can_create_in
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.subjects.script.imports import ImportWatcher
 
 # With these the trackers log to a folder, and do not wait for a network that is not there.
 _OFFLINE_TRACKERS = {

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from benchbed.backends.hooks import Call, SeenStep
+from benchbed.observer.seen import Call, SeenStep
 from benchbed.spec.record import Uncounted
 from benchbed.subjects.script.counting import Counting, find_rule, token_shape
 from benchbed.subjects.step.counting import checked_count

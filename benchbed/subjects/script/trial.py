@@ -3,6 +3,7 @@
 import os
 
 from benchbed import backends
+from benchbed.observer.events import subscribe
 from benchbed.probes import environment
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
@@ -10,7 +11,7 @@ from benchbed.spec.protocol import ScriptTrial
 from benchbed.subjects.script import surroundings
 from benchbed.subjects.script.command import read_program
 from benchbed.subjects.script.loop import Loop, imported_frameworks
-from benchbed.subjects.step.tensors import find_weights
+from benchbed.subjects.user.tensors import find_weights
 
 
 def try_script(command: list[str], adapter: str | None, until_first_step: bool) -> ScriptTrial:
@@ -22,13 +23,15 @@ def try_script(command: list[str], adapter: str | None, until_first_step: bool) 
     variables_before = dict(os.environ)
 
     def note_first_framework(name: str) -> None:
-        if trial.framework:
+        if trial.framework or name == "keras":
             return
-        trial.framework, trial.early_variables = name, environment.changes_since(variables_before)
+        trial.framework = name
+        trial.early_variables = environment.changes_since(variables_before)
         if not until_first_step:
             loop.refuse(CaseFailed(Status.OK, "the trial is over"))
 
-    loop = Loop(read_program(command), note_first_framework)
+    loop = Loop(read_program(command))
+    subscribe({loop.observer.importing: note_first_framework})
     try:
         (first,) = loop.advance(1)
     except CaseFailed as failure:
@@ -41,7 +44,7 @@ def try_script(command: list[str], adapter: str | None, until_first_step: bool) 
     trial.framework = loop.framework(loss) or [*imported_frameworks(), "numpy"][0]
     if trial.framework in backends.BUILT_IN:
         toolkit = backends.toolkit_of(trial.framework)
-        weights = find_weights(toolkit, loop.weights).values()
+        weights = find_weights(toolkit, loop.steps.weights).values()
         tensors = [weight.tensor for weight in weights if weight.trainable] + [loss]
         trial.device = toolkit.device_of(tensors[0]) if toolkit.is_tensor(tensors[0]) else None
     return trial

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from benchbed.backends.levers import read_levers
 from benchbed.spec import BenchbedError, levers
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import unknown
+from benchbed.spec.levers import read_levers
 from benchbed.spec.protocol import Declaration
 from benchbed.spec.sweep import Sweep, split_subject
 from benchbed.spec.values import axis_values

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from benchbed.backends.toolkit import ModelCall
+from benchbed.observer.seen import Call
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Uncounted
@@ -123,14 +123,14 @@ class InferredSamples:
         elif self._place.size == "first axis" and shapes.could_be_micro_batches(batch):
             self._doubt = f"a batch of shapes {self._shapes} may hold several micro-batches"
 
-    def judge(self, calls: list[ModelCall], samples: int) -> Uncounted | None:
+    def judge(self, calls: list[Call], samples: int) -> Uncounted | None:
         """None if the count stands. `calls` are the model's calls in one step of `samples`."""
         reason = self._reason
         received = self._received(calls)
         if not reason and not received:
             reason = self._doubt
         elif not reason and samples not in received:
-            inputs = shapes.describe(calls[0].inputs)
+            inputs = shapes.describe(list(calls[0].inputs.values()))
             times = sum(call.model == calls[0].model for call in calls)
             reason = (
                 f"a step should hold {samples:,} samples, but the model is called "
@@ -142,17 +142,16 @@ class InferredSamples:
         model_inputs = len(calls) if self._shapes else sorted(set(received))
         return Uncounted(reason, f"{self._shapes} {model_inputs}")
 
-    def is_assumed(self, calls: list[ModelCall]) -> bool:
+    def is_assumed(self, calls: list[Call]) -> bool:
         """Whether the count is only `batch_size`, with no shapes to confirm it."""
         return self._place is None and not self._reason and not self._received(calls)
 
-    def _received(self, calls: list[ModelCall]) -> list[int]:
+    def _received(self, calls: list[Call]) -> list[int]:
         """For each model and each size in its inputs, the sum of that size over the calls."""
         may_be_time_major = self._place is None or self._place.size == "second axis"
-        totals: Counter[tuple[int, Place]] = Counter()
+        totals: Counter[tuple[int, str, int]] = Counter()
         for call in calls:
-            for place, size in shapes.sizes_in(call.inputs).items():
-                is_the_argument_list = place.size == "length" and len(place.keys) < 2
-                if not is_the_argument_list and (place.size != "second axis" or may_be_time_major):
-                    totals[call.model, place] += size
+            for name, given in call.inputs.items():
+                for axis in given.sample_axes if may_be_time_major else given.sample_axes[:1]:
+                    totals[call.model, name, axis] += given.shape[axis]
         return list(totals.values())

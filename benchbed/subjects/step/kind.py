@@ -27,18 +27,19 @@ class StepKind(Kind):
     axes = GENERAL_AXES
     settings = tuple(name for name in SETTINGS if name not in MLP_SETTINGS)
     worker_modules = (__name__, "benchbed.subjects.step.subject")
-    is_users_code = declares_axes = has_periodic_work = True
+    takes_levers = declares_axes = has_periodic_work = True
+    further_passes = ("growth", "observation", "time_split")
     usual_heap = "default"  # a steady one can be several times as fast as plain Python's
 
     def families(
         self, sweep: Sweep, inputs: Inputs, declarations: Sequence[Declaration], defaults: Axes
     ) -> list[Family]:
         subjects, file = chosen(sweep, declarations), self.source_file(sweep)
-        step_axes = {} if sweep.is_script else subject_axes(sweep, subjects)
+        step_axes = {} if sweep.command else subject_axes(sweep, subjects)
         families = []
         for one in subjects:
             if one.command:  # a file of subjects may hold scripts too
-                family = script_family(sweep, one, defaults, has_siblings=not sweep.is_script)
+                family = script_family(sweep, one, defaults, has_siblings=not sweep.command)
             else:
                 axes = step_axes[one.name]
                 labels, devices = axes.pop("backend"), axes.pop("device", None)
@@ -111,3 +112,9 @@ class StepKind(Kind):
 
     def describe(self, axes: Mapping[str, Any], has_own_data: bool) -> str:
         return ":".join(filter(None, [axes["source"], axes["subject"]]))
+
+    def how_to_state_samples(self, has_batches: bool) -> str:
+        if has_batches:
+            function = "a function that counts the samples in a batch"
+            return f"give benchbed.Step samples=lambda batch: ..., {function}"
+        return "give benchbed.Step samples=N, the number of samples in one step"

@@ -23,7 +23,7 @@ from benchbed.spec.protocol import Declaration, Preamble, SubjectCode, SubjectFi
 from benchbed.spec.script import Script
 from benchbed.spec.step import AXES_ATTRIBUTE
 from benchbed.subjects.script.axes import declare as declare_script
-from benchbed.subjects.step.blame import blamed
+from benchbed.subjects.user.blame import blamed
 
 
 def read_preamble(code: SubjectCode, adapter: str) -> Preamble:

@@ -9,16 +9,17 @@ from time import perf_counter
 from typing import Any
 
 from benchbed.backends.toolkit import Toolkit
+from benchbed.observer.losses import keep
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.step import Step
 from benchbed.spec.text import listed
 from benchbed.subjects.base import Done
-from benchbed.subjects.step.blame import blamed
 from benchbed.subjects.step.counting import InferredSamples, StatedCount
 from benchbed.subjects.step.feed import Feed
 from benchbed.subjects.step.loading import declare, declared_values, seed_host
-from benchbed.subjects.step.stepper import Stepper
+from benchbed.subjects.user.blame import blamed
+from benchbed.subjects.user.stepper import Stepper, now
 
 
 def seed_everything(toolkit: Toolkit, seed: int) -> None:
@@ -93,7 +94,7 @@ class Runner(Stepper):
         ends_pass = False
         waited_before = feed.waited_s if feed else 0
         with blamed():
-            began = self._now()
+            began = now()
             for _ in range(steps):
                 if feed:
                     batch = feed.take()
@@ -141,7 +142,7 @@ class Runner(Stepper):
             if loss is result:
                 self._loss_type = type(result)
             result = loss
-        return self.toolkit.keep(result)
+        return keep(result)
 
 
 class _Tally:

@@ -17,20 +17,19 @@ from benchbed.probes import environment
 from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, wrong
-from benchbed.spec.protocol import STEPS_FOR_SYMPTOMS, Closing, Diagnosis, Job, Opening, Score
+from benchbed.spec.protocol import Closing, Job, Opening, Score
 from benchbed.spec.record import Level
 from benchbed.spec.training import Replay, Trace
 from benchbed.subjects.base import Done, Phases
 from benchbed.subjects.equivalence.recording import Recorder
-from benchbed.subjects.step import invariants
-from benchbed.subjects.step.blame import blamed
-from benchbed.subjects.step.checks import UsersSubject, closing_notes
-from benchbed.subjects.step.levers import Levers
 from benchbed.subjects.step.loading import load_subjects
 from benchbed.subjects.step.runner import Runner, seed_everything
+from benchbed.subjects.user import invariants
+from benchbed.subjects.user.blame import blamed
+from benchbed.subjects.user.levers import Levers
+from benchbed.subjects.user.subject import STEPS_TO_VERIFY, UsersSubject
 
 _FIRST_STEPS = 8
-_STEPS_TO_VERIFY = 100  # an epoch, where there are no batches to make one
 _READ_AT_START_UP = re.compile(
     r"(JAX|XLA|TF|TORCH\w*|PYTORCH|CUDA|NVIDIA|OMP|MKL|KMP|OPENBLAS|ONEDNN|DNNL|ATEN)_"
 )
@@ -55,7 +54,7 @@ class StepSubject(UsersSubject):
             self._levers = Levers(job, self.toolkit)
         self._function = load_subjects(job.code, job.adapter)[self.case.subject]
 
-    def open(self) -> Opening:
+    def _open(self) -> Opening:
         threads_before, variables_before = threading.active_count(), dict(os.environ)
         with self.phase("compiling"):
             began = time.perf_counter()
@@ -189,29 +188,18 @@ class StepSubject(UsersSubject):
             raise CaseFailed(Status.CRASHED, f"score returns {what}, not an accuracy from 0 to 1")
         return Score(accuracy=accuracy)
 
-    def diagnose(self, epochs: int) -> Diagnosis:
-        self.open()
-        self.begin_timing()
-        for _ in range(epochs):
-            self._take_epoch()
-        self.end_timing()
-        found = self._diagnosis(notes=[])
-        found.symptoms = self.find_symptoms(STEPS_FOR_SYMPTOMS)
-        found.score = self.evaluate()
-        found.notes += closing_notes(self.close(1))
-        return found
-
-    def _take_epoch(self) -> None:
+    def _take_epochs(self, epochs: int) -> None:
         feed = self._runner.feed
         if not (feed and feed.can_restart):
-            for _ in range(_STEPS_TO_VERIFY):
+            for _ in range(epochs * STEPS_TO_VERIFY):
                 self.run(1)
             return
-        feed.restart()
-        with blamed():
-            while not feed.at_end():
-                with self.phase("running"):
-                    self.run(1)
+        for _ in range(epochs):
+            feed.restart()
+            with blamed():
+                while not feed.at_end():
+                    with self.phase("running"):
+                        self.run(1)
 
     def record_training(self, replay: Replay) -> Trace:
         recorder = Recorder(replay, self.toolkit, self.case.seed, self.phase)

@@ -1,0 +1,91 @@
+"""Cuts a program's run into steps. Each framework has a finder, and one of them ends the steps."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from benchbed.observer.events import Event
+from benchbed.observer.seen import SeenStep, Training
+
+
+class StepFinder:
+    """Watches one framework, from its creation until `stop`."""
+
+    priority = 0
+    replaces_others = False  # whether finders of a lower priority can stop once it leads
+    framework: str | None = None
+    why_uncounted: str | None = None
+    pass_steps: int | None = None
+
+    def __init__(self, steps: "Steps") -> None:
+        self.steps = steps
+        self.subscriptions = ExitStack()
+
+    def stop(self) -> None:
+        self.subscriptions.close()
+
+    def weights(self) -> Any:
+        """The models or tensors that are trained. It is asked only between steps."""
+        return None
+
+    def training(self) -> Training:
+        return Training([], [], [])
+
+    def finish_block(self, steps: list[SeenStep]) -> None:
+        """With the clock stopped, add what could not be read without waiting for the device."""
+
+    def watch_only(self, model: int | None) -> None:
+        """The first steps are over. Keep only the hooks that counting this model's inputs needs."""
+
+    def why_no_step(self) -> str | None:
+        return None
+
+
+class Steps:
+    """Finders add what they see to `current`, and call `end` where a step ends."""
+
+    def __init__(self) -> None:
+        self.ended = Event()  # with the SeenStep. A handler may suspend the program
+        self.misused = Event()  # with a sentence on the program's mistake
+        self.unsupported = Event()  # with a sentence on why its steps cannot be followed
+        self.current = SeenStep()
+        self.count = 0
+        self.are_over = False  # the program has ended
+        self.batches_a_step = 1  # at least, for a comparison with a `fit` that takes several
+        self.finders: list[StepFinder] = []
+        self.leader = StepFinder(self)  # the one that ends the steps
+
+    def offer_lead(self, finder: StepFinder) -> None:
+        """From now on this finder ends the steps, unless one of a higher priority does."""
+        if finder is self.leader or finder.priority < self.leader.priority:
+            return
+        self.leader = finder
+        for other in self.finders:
+            if finder.replaces_others and other.priority < finder.priority:
+                other.stop()
+
+    def end(self, finder: StepFinder, may_continue_last: bool = False) -> None:
+        """`may_continue_last` is for a step whose only update is by a new optimiser. After the
+        program's first step, as in a GAN, that update is the rest of the same step."""
+        self.offer_lead(finder)
+        if finder is not self.leader:
+            return
+        step = self.current
+        self.current = SeenStep()
+        if may_continue_last and self.count == 1:
+            self.current.fetches = step.fetches  # they still count towards the length of a pass
+            return
+        self.count += 1
+        self.ended.publish(step)
+
+    def best_informed(self) -> StepFinder:
+        """The finder that knows the most about the model. A mark, for one, does not name it."""
+        if self.leader.framework:
+            return self.leader
+        for finder in sorted(self.finders, key=lambda finder: -finder.priority):
+            if finder.framework and finder.weights() is not None:
+                return finder
+        return self.leader
+
+    def weights(self) -> Any:
+        given = self.leader.weights()
+        return self.best_informed().weights() if given is None else given

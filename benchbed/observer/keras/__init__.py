@@ -1,0 +1,1 @@
+"""The steps and the levers of Keras 3."""

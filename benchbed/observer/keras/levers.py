@@ -1,0 +1,59 @@
+"""Keras's levers. The driver reads this file too, so only its functions import Keras."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from benchbed.observer.levers import Lever, Site
+
+_BATCHES_AN_EXECUTION = 16
+
+
+def _compile_with(site: Site, **options: Any) -> None:
+    def compile_with_options(original: Callable, *arguments: Any, **keywords: Any) -> Any:
+        return original(*arguments, **keywords | site.keras_options)
+
+    if not site.keras_options:
+        site.patches.wrap(import_module("keras").Model, "compile", compile_with_options)
+    site.keras_options |= options
+
+
+def _why_not_several_steps(site: Site) -> str | None:
+    if site.has_step_function:
+        return "it needs a script that calls fit"
+    return "Keras does not offer it on torch" if site.library == "torch" else None
+
+
+def _has_low_precision(site: Site) -> bool:
+    layers = getattr(site.keras_model, "layers", ())
+    return any(layer.compute_dtype.endswith("16") for layer in [site.keras_model, *layers])
+
+
+JIT_COMPILE = Lever(
+    name="jit-compile",
+    library="keras",
+    is_used=lambda site: bool(getattr(site.keras_model, "jit_compile", False)),
+    apply=lambda site: _compile_with(site, jit_compile=True),
+    lines="model.compile(..., jit_compile=True)",
+    comes_first=True,
+    removes_overhead=True,
+)
+STEPS_PER_EXECUTION = Lever(
+    name="steps-per-execution",
+    library="keras",
+    is_used=lambda site: getattr(site.keras_model, "steps_per_execution", 1) > 1,
+    why_not=_why_not_several_steps,
+    apply=lambda site: _compile_with(site, steps_per_execution=_BATCHES_AN_EXECUTION),
+    lines=f"model.compile(..., steps_per_execution={_BATCHES_AN_EXECUTION})",
+    comes_first=True,
+)
+MIXED_BFLOAT16 = Lever(
+    name="mixed-bfloat16",
+    library="keras",
+    is_used=_has_low_precision,
+    apply=lambda _: import_module("keras").mixed_precision.set_global_policy("mixed_bfloat16"),
+    lines='keras.mixed_precision.set_global_policy("mixed_bfloat16")  # before building the model',
+    comes_first=True,
+    rivals="precision",
+    precision="bfloat16",
+)

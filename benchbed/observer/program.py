@@ -1,0 +1,67 @@
+"""Follows a whole program: each framework that it imports, its steps, and its end."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import import_module
+
+from benchbed.observer.events import Event
+from benchbed.observer.finder import Steps
+from benchbed.observer.imports import ImportWatcher
+from benchbed.observer.marks import MarkedSteps
+
+FRAMEWORKS = ("torch", "tensorflow", "jax")
+
+
+class Observer:
+    """Subscribe to its events and those of `steps`, and then call `start`."""
+
+    def __init__(self) -> None:
+        self.importing = Event()  # with the name of a framework, or "keras"
+        self.imported = Event()  # the same, before the program can use it
+        self.ended = Event()
+        self.steps = Steps()
+        self._undoing = ExitStack()
+
+    def start(self) -> None:
+        self._marks = MarkedSteps(self.steps)
+        self.steps.finders.append(self._marks)
+        watcher = ImportWatcher([*FRAMEWORKS, "keras"], self.importing.publish, self._watch)
+        self._undoing.callback(watcher.remove)
+        # The steps of a forked process, such as a loader's, are not the program's own.
+        os.register_at_fork(after_in_child=self._stop_finders)
+
+    def end(self) -> None:
+        """The program has run to its end."""
+        self.steps.are_over = True
+        self.ended.publish()
+
+    def stop(self) -> None:
+        """Undo every patch that only this observer needs."""
+        self._stop_finders()
+        self._undoing.close()
+
+    def _stop_finders(self) -> None:
+        for finder in self.steps.finders:
+            finder.stop()
+
+    def _watch(self, name: str) -> None:
+        self.imported.publish(name)
+        self._marks.hide_from_compiler(lambda function: untraced(function, name))
+        if name == "torch":
+            found = import_module("benchbed.observer.torch.steps")
+            self.steps.finders.append(found.TorchSteps(self.steps))
+            self._undoing.enter_context(found.watch_for_ranks(self.steps))
+        elif name == "keras" and not sys.modules[name].__version__.startswith("2."):
+            found = import_module("benchbed.observer.keras.steps")
+            self.steps.finders.append(found.KerasSteps(self.steps))
+
+
+def untraced(function: Callable, framework: str) -> Callable:
+    """The function, marked so that the framework's compiler runs it as plain Python."""
+    if framework == "torch":
+        return sys.modules[framework].compiler.disable(function)
+    if framework == "tensorflow":
+        return sys.modules[framework].autograph.experimental.do_not_convert(function)
+    return function

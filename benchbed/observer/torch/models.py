@@ -1,0 +1,37 @@
+"""Finds the models that hold the tensors which a script trains."""
+
+import gc
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from benchbed.observer.torch import private
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def owners(tensors: list[Tensor]) -> list[Module]:
+    """The outermost live modules that hold any of these tensors, in the tensors' order."""
+    positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+    # By the type alone, since `isinstance` wakes lazy objects up.
+    modules = [one for one in gc.get_objects() if issubclass(type(one), Module)]
+    modules = [module for module in modules if "_modules" in vars(module)]
+    children = {id(child) for module in modules for child in module.children()}
+
+    found: dict[int, tuple[int, Module]] = {}
+    for module in modules:
+        if id(module) in children:
+            continue
+        held = [positions[id(one)] for one in module.parameters() if id(one) in positions]
+        if held:
+            model = private.uncompiled(module)
+            found[id(model)] = min(held), model
+    return [model for _, model in sorted(found.values(), key=lambda pair: pair[0])]
+
+
+def unowned(tensors: list[Tensor], models: list[Module]) -> list[Tensor]:
+    owned = {id(parameter) for model in models for parameter in model.parameters()}
+    return [tensor for tensor in tensors if id(tensor) not in owned]

@@ -1,0 +1,99 @@
+"""The observer's uses of torch's private API. A test fails when one of them goes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+
+def loader_internals() -> tuple[type, str, str]:
+    """The base of DataLoader's iterators, its method that starts a pass, and the one that draws a
+    batch's indices."""
+    return torch.utils.data.dataloader._BaseDataLoaderIter, "_reset", "_next_index"
+
+
+def whole_call(module: torch.nn.Module) -> Callable:
+    """What calling the module runs, its hooks included."""
+    return vars(module).get("_compiled_call_impl") or module._call_impl
+
+
+def replace_call(module: torch.nn.Module, function: Callable) -> None:
+    """As `Module.compile` does. Unlike a hook, this is left out when the module is saved."""
+    vars(module)["_compiled_call_impl"] = function
+
+
+def restore_call(module: torch.nn.Module, function: Callable) -> None:
+    replace_call(module, function)
+    if function == module._call_impl:
+        del vars(module)["_compiled_call_impl"]
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return module._modules.get("_orig_mod", module)
+
+
+def weights_version(module: torch.nn.Module) -> int:
+    """It rises whenever a trainable weight is changed in place."""
+    return sum(weight._version for weight in module.parameters() if weight.requires_grad)
+
+
+def read_graph(loss: Tensor) -> tuple[list[Tensor], set[str]]:
+    """The tensors that get gradients from this loss, and the types that its graph computes in."""
+    leaves, dtypes = [], set[torch.dtype]()
+    pending, seen = [loss.grad_fn], {None, loss.grad_fn}
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        elif node.name() == "CompiledFunctionBackward":
+            dtypes.update(tensor.dtype for tensor in node.saved_tensors)
+        else:
+            dtypes.update(gradient.dtype for gradient in getattr(node, "_input_metadata", ()))
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
+    return leaves, {str(one).removeprefix("torch.") for one in dtypes if one.is_floating_point}
+
+
+def native_functions() -> Any:
+    """The namespace through which torch's layers reach its dropout and recurrent operators."""
+    return torch._VF
+
+
+def batch_fetcher() -> type:
+    """Its `fetch` makes one batch of a DataLoader from its indices, in whichever process."""
+    return torch.utils.data._utils.fetch._MapDatasetFetcher
+
+
+def steady_compiler() -> None:
+    """Compiled code draws the numbers that eager code does, and is traced anew, since a cached
+    graph would not notice that operators were replaced."""
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config as inductor_config
+
+    inductor_config.fallback_random = True
+    autograd_config.enable_autograd_cache = False
+
+
+def overflow_flags(scaler: Any, optimizer: Any) -> list[Tensor]:
+    """After a scaler's step: tensors that are not zero if it skipped the update."""
+    return list(scaler._found_inf_per_device(optimizer).values())
+
+
+def depends_on_mode(module: torch.nn.Module) -> bool:
+    """Whether it is a dropout or batch norm layer that `eval()` switches off."""
+    if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+
+
+def flatten(value: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested containers, and a structure whose `unflatten` puts them back."""
+    return _pytree.tree_flatten(value)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, value)

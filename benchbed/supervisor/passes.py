@@ -1,0 +1,87 @@
+"""The measurements of a round that take untimed steps of their own."""
+
+from dataclasses import dataclass
+
+from benchbed.analysis.time_split import split_time
+from benchbed.spec.record import Record, TimeSplit, Usage
+from benchbed.supervisor.live import LiveWorker
+
+_SAMPLED_S, _MOST_SAMPLED_STEPS = 0.5, 1000
+_LEAST_SAMPLED_S = 0.04  # with fewer than about 40 samples, the shares would be mostly chance
+_TOO_SOON = "the script ends too soon"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What a round measures after its timed blocks, each in a pass of its own."""
+
+    energy: bool = False
+    weights: bool = False
+    score: bool = False
+    collection: bool = False
+    allocations: bool = False
+    growth: bool = False
+    observation: bool = False
+    time_split: bool = False
+    twin: bool = True
+
+
+@dataclass
+class Passes:
+    """Each method does nothing unless `extras` asks for it. A script may end before a pass does,
+    and that figure is then left as it was."""
+
+    worker: LiveWorker
+    record: Record
+    usage: Usage
+    extras: Extras
+
+    def measure_energy(self) -> None:
+        if not self.extras.energy:
+            return
+        if alone := self.worker.measure_energy():
+            self.usage.gpu = alone.gpu
+            self.usage.unmeasured = alone.unmeasured
+        else:
+            self.usage.gpu = None
+            self.usage.unmeasured["gpu_utilization"] = _TOO_SOON
+
+    def measure_growth(self) -> None:
+        if self.extras.growth and self.usage.held_bytes_per_step is None:
+            self.usage.held_bytes_per_step = self.worker.held_per_step()
+
+    def split_time(self, timed_steps: int) -> None:
+        if not self.extras.time_split or self.record.crashed_after or self.record.time_split:
+            return
+        wanted = min(timed_steps, self.worker.block_steps(_SAMPLED_S), _MOST_SAMPLED_STEPS)
+        steps = self.worker.affordable(wanted, parts=3)
+        if samples := self.worker.sample_time(steps):
+            phases = split_time(samples, steps)["phases"]
+            seconds = {one["phase"]: one["s_per_step"] for one in phases}
+            if sum(seconds.values()) * steps >= _LEAST_SAMPLED_S:
+                self.record.time_split = TimeSplit(steps, seconds)
+
+    def count_allocations(self) -> None:
+        if not self.extras.allocations or self.usage.allocations:
+            return
+        counted = self.worker.count_allocations() or _TOO_SOON
+        if isinstance(counted, str):
+            self.usage.unmeasured["allocs"] = counted
+        else:
+            self.usage.allocations = counted
+            self.usage.unmeasured.pop("allocs", None)
+
+    def add_symptoms(self) -> None:
+        """To those of the timed run, whose gradient scaler has been counted over more steps."""
+        earlier = self.record.symptoms
+        found = self.record.symptoms = self.worker.find_symptoms()
+        if earlier and found:
+            found.scaler_updates = earlier.scaler_updates
+            found.scaler_skips = earlier.scaler_skips
+
+    def observe(self) -> None:
+        if self.extras.observation and (found := self.worker.observe()):
+            self.record.flops_per_step = found.flops_per_step
+            self.usage.host_syncs = found.host_syncs
+            if found.why_no_flops:
+                self.usage.unmeasured["flops_per_s"] = found.why_no_flops
