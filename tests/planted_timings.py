@@ -70,6 +70,11 @@ def checkpoints(batch_size):
     return clocked(lambda n, _: batch_size * 1e-5 + 0.5 * (n % 200 == 0))
 
 
+@benchbed.subject(backend="numpy", batch_size=16, knee=128)
+def levels_off(batch_size, knee):
+    return clocked(lambda *_: 1e-5 * max(batch_size, knee))
+
+
 @benchbed.subject(backend="numpy", batch_size=32, last_update=10**9, every=1)
 def stops_updating(batch_size, last_update, every):
     step, numbers = clocked(lambda *_: 0.01), itertools.count(1)

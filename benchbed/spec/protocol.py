@@ -78,6 +78,7 @@ class ScriptTrial(msgspec.Struct, kw_only=True):
 
     early_variables: Variables = {}  # set before its first import of a framework
     framework: str | None = None
+    has_stepped: bool = False
     device: str | None = None
 
 

@@ -84,6 +84,7 @@ class TryScript(Request):
     command: list[str]
     adapter: str | None
     until_first_step: bool
+    keras_backend: str | None = None  # the user's own, in place of any that the server has set
 
 
 class ReadOrigin(Request):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from benchbed import backends
 from benchbed.sandbox.policy import Means
 from benchbed.spec import BenchbedError, Status
 from benchbed.spec.errors import CaseFailed
@@ -66,14 +67,29 @@ class Scripts:
     ) -> ScriptTrial:
         def find_means(own_folder: str, tries_namespaces: bool) -> Means:
             request = FindMeans(own_folder, tries_namespaces)
-            return servers.ask_afresh(label, request, Means)
+            return servers.ask_once(servers.bare_server(label), label, request, Means)
 
         if self.protection.means is None:
             self.protection.choose(find_means)
             self._place.tell(self.protection.notice())
-        request = TryScript(command, adapter, until_first_step)
+        start = TryScript(command, adapter, until_first_step=False)
+        trial = self._ask(servers, label, start)
+        if not until_first_step or trial.has_stepped or not trial.framework:
+            return trial
+        keras_backend = servers.variables(label).get("KERAS_BACKEND")
+        whole = TryScript(command, adapter, until_first_step=True, keras_backend=keras_backend)
+        if not _may_preload(trial, adapter):
+            return self._ask(servers, label, whole)
+        # The cases need a server with this framework anyway, so the trial need not import it too.
+        stepped = self._ask(servers, label if adapter else trial.framework, whole, preloaded=True)
+        return ScriptTrial(framework=stepped.framework or trial.framework, device=stepped.device)
+
+    def _ask(
+        self, servers: Servers, label: str, request: TryScript, preloaded: bool = False
+    ) -> ScriptTrial:
+        server = servers.server(label) if preloaded else servers.bare_server(label)
         try:
-            return servers.ask_afresh(label, request, ScriptTrial, self.protection.confining)
+            return servers.ask_once(server, label, request, ScriptTrial, self.protection.confining)
         except CaseFailed as failure:
             if failure.status in (Status.UNAVAILABLE, Status.STALLED):
                 raise
@@ -88,3 +104,11 @@ class Scripts:
         if os.sep in target and Path(target).is_relative_to(workspace.project):
             command[command.index(target)] = os.path.relpath(target, workspace.first_folder)
         return [command[0], *map(workspace.relocated, command[1:])]
+
+
+def _may_preload(start: ScriptTrial, adapter: str | None) -> bool:
+    """Whether the first framework that a script imports is the same if it is imported earlier."""
+    if start.early_variables or adapter not in (None, start.framework):
+        return False
+    # A framework that imports Keras would settle its backend, which the script may choose later.
+    return "keras" not in backends.BUILT_IN[str(start.framework)].unused_imports

@@ -115,9 +115,9 @@ class Servers:
         if framework == self.workspace.adapter(label):
             server = self.server(label)
         else:
-            server = self._server(self._launch(label), NO_IMPORTS)
+            server = self.bare_server(label)
         request = FindSubjects(self.workspace.adapter(label), code)
-        found: SubjectFile = self._ask_once(server, label, request, SubjectFile)
+        found: SubjectFile = self.ask_once(server, label, request, SubjectFile)
         self._file_variables.update(found.variables)
         return found.declarations
 
@@ -129,7 +129,7 @@ class Servers:
             if launch not in self._preambles:
                 server = self._server(launch, NO_IMPORTS)
                 request = ReadPreamble(self.workspace.adapter(label), self.code)
-                self._preambles[launch] = self._ask_once(server, label, request, Preamble)
+                self._preambles[launch] = self.ask_once(server, label, request, Preamble)
                 if self._preambles[launch].variables:
                     self._pool.stop(launch, NO_IMPORTS)  # it imported NumPy without them
         return self._preambles[launch]
@@ -160,18 +160,15 @@ class Servers:
     def _survey(self, label: str) -> Survey | CaseFailed:
         request = SurveyBackend(self.workspace.adapter(label), self.code)
         try:
-            return self._ask_once(self.server(label), label, request, Survey)
+            return self.ask_once(self.server(label), label, request, Survey)
         except CaseFailed as failure:
             return failure
 
-    def ask_afresh(
-        self, label: str, request: Request, returns: Any, confining: Confining | None = None
-    ) -> Any:
-        """Ask a throwaway worker that has imported no framework."""
-        server = self._server(self._launch(label), NO_IMPORTS)
-        return self._ask_once(server, label, request, returns, confining)
+    def bare_server(self, label: str) -> Server:
+        """A running server that has imported no framework."""
+        return self._server(self._launch(label), NO_IMPORTS)
 
-    def _ask_once(
+    def ask_once(
         self,
         server: Server,
         label: str,

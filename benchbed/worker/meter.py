@@ -100,7 +100,20 @@ def freed_by_collection(subject: Subject) -> int:
 
 def held_per_step(subject: Subject, steps: int) -> float:
     """Bytes a step that stay allocated, on the host and the device together."""
-    pool, levels = backends.host_pool(), []
+    if not gc.isenabled():
+        return _rise_per_step(subject, steps)
+    # Each collection would otherwise walk all the modules of a framework again.
+    gc.collect()
+    gc.freeze()
+    try:
+        return _rise_per_step(subject, steps)
+    finally:
+        gc.unfreeze()
+
+
+def _rise_per_step(subject: Subject, steps: int) -> float:
+    pool = backends.host_pool()
+    levels = []
     for _ in range(_GROWTH_BLOCKS):
         with subject.phase("running"):
             subject.run(steps)

@@ -73,11 +73,11 @@ class Session:
             case requests.FindMeans(own_folder, tries_namespaces):
                 with self._phase("compiling"):
                     return find_means(Path(own_folder), tries_namespaces)
-            case requests.TryScript(command, adapter, until_first_step):
+            case requests.TryScript():
                 from benchbed.subjects.script.trial import try_script
 
                 with self._phase("starting"):
-                    return try_script(command, adapter, until_first_step)
+                    return try_script(request)
             case requests.ReadOrigin():
                 return read_origin(self._job.adapter, self._job.code, bool(self._job.command))
             case requests.Prepare(job):

@@ -35,10 +35,13 @@ def sparse_weights(rows: list[Row]) -> Iterator[Section]:
     if not pairs:
         return
     conditions = [_conditions(pairs), *_least_density(pairs), *_untried_precisions(rows, pairs)]
-    lines = [*_findings(pairs), " ".join(conditions)]
+    lines = _findings(pairs)
     if against_fastest := pairs_with_faster_dense(rows):
+        lines = [*shortened(lines, _MOST_CROSSOVERS // 2), " ".join(conditions)]
         lines.append(f"Against the fastest dense step, in {joined(_precisions(against_fastest))}:")
-        lines += [f"- {line}" for line in _findings(against_fastest)]
+        lines += [f"- {line}" for line in shortened(_findings(against_fastest), 3)]
+    else:
+        lines = [*shortened(lines, _MOST_CROSSOVERS), " ".join(conditions)]
     yield Section("Sparse weights", lines)
 
 
@@ -72,8 +75,7 @@ def _findings(pairs: list[Pair]) -> list[str]:
         return verdicts(pairs, "dense", *also_named)
     series = series_along(pairs, "density")
     axes = dict.fromkeys([*differing([one[0][0] for one in series], "density"), *also_named])
-    lines = [named(case_name(one[0][0], axes), _paying_densities(one)) for one in series]
-    return shortened(lines, _MOST_CROSSOVERS)
+    return [named(case_name(one[0][0], axes), _paying_densities(one)) for one in series]
 
 
 def _conditions(pairs: list[Pair]) -> str:

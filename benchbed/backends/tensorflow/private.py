@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private API. tests/test_private_apis.py fails when one goes.
+"""Every use of TensorFlow's private API. A test fails when one goes.
 
 Each import is made where it is used, since training must not depend on any.
 """

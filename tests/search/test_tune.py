@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import planted_subjects
+import pytest
 from helpers import ROOT, cli
 
 import benchbed
@@ -29,12 +30,11 @@ def test_it_comes_near_the_largest_batch_from_below_and_resumes():
     assert "made by `benchbed tune`" in cli("run", "--resume", out="run").stderr
 
 
-def test_it_recommends_the_knee_of_a_planted_curve():
-    done = cli(
-        "tune", f"{ROOT}/tests/planted_subjects.py:sized", "--set=knee=64", out="run", **QUICK
-    )
-    assert "levelled off" in done.stdout
-    assert benchbed.tune(out="run", resume=True).recommended_batch_size[0] in (64, 128, 256)
+@pytest.mark.parametrize("knee", [128, 512])
+def test_it_recommends_the_knee_of_a_planted_curve(knee):
+    subject = f"{ROOT}/tests/planted_timings.py:levels_off"
+    assert "levelled off" in cli("tune", subject, f"--set=knee={knee}", out="run", **QUICK).stdout
+    assert benchbed.tune(out="run", resume=True).recommended_batch_size[0] == knee
     assert Path("run/throughput.png").exists()
 
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, cli
+from helpers import ROOT, cli, git
 from hypothesis import given
 from hypothesis import strategies as st
-from test_gate import git
 
 import benchbed
 from benchbed.stats.drift import drift_of_rounds, late_over_early

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from benchbed.search.lever_answer import lever_answer
 from helpers import ROOT, made_up, results_of, store
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,7 +22,6 @@ from benchbed.analysis.speedups import (
 )
 from benchbed.analysis.summary import summarize
 from benchbed.search import batch_size, size_answer
-from benchbed.search.lever_answer import lever_answer
 from benchbed.search.lever_finals import Finals
 from benchbed.search.lever_tries import LeverTries
 from benchbed.search.levers import Found, Survey

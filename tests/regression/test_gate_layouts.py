@@ -8,8 +8,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from helpers import cli
-from test_gate import git, verdicts
+from helpers import cli, git
+from test_gate import verdicts
 
 BENCH = """
 import numpy as np, benchbed

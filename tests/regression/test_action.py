@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from helpers import ROOT
-from test_gate import git
+from helpers import ROOT, git
 from test_gate_subjects import write
 
 from benchbed.regression import action, action_install

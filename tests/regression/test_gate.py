@@ -2,12 +2,11 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import BENCHBED, ROOT, cli, flags
+from helpers import BENCHBED, ROOT, cli, flags, git
 
 ADAPTER = """
 import time
@@ -21,13 +20,6 @@ class Ours(Honest):
         self.inner.train(batches)
 """
 EXTRA_MIB = "np.ones(2**20, np.uint8)"
-
-
-def git(*arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    return subprocess.run(
-        ["git", *identity, *arguments], check=True, capture_output=True, text=True
-    ).stdout
 
 
 def write(each_step, path="ours.py"):

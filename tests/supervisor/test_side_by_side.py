@@ -6,8 +6,7 @@ from pathlib import Path
 
 import planted_subjects
 import pytest
-from helpers import cli, needs
-from test_gate import git
+from helpers import cli, git, needs
 
 import benchbed
 from benchbed.supervisor.cards import Cards

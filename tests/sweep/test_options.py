@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from helpers import ROOT
@@ -13,7 +14,7 @@ from benchbed import BenchbedError
 from benchbed.data.prepared import prepare_mnist
 from benchbed.spec import Case
 from benchbed.spec.case import AXES
-from benchbed.spec.sweep import SETTINGS
+from benchbed.spec.sweep import SETTINGS, Sweep
 from benchbed.spec.text import parse_bytes
 from benchbed.subjects.kind import Inputs
 from benchbed.supervisor import servers
@@ -119,9 +120,14 @@ def test_any_value_is_taken_or_refused_clearly(key, value):
     try:
         sweep = read_sweep(None, {key: value})
     except BenchbedError as error:
-        assert str(error)
-    else:
-        assert key in sweep.axes or getattr(sweep, key) is not None
+        assert key in str(error).replace("-", "_")
+        return
+    # What was taken must lie within the bounds and types that a stored run is read with.
+    assert msgspec.json.decode(msgspec.json.encode(sweep), type=Sweep) == sweep
+    if key in AXES:
+        assert sweep.axes[key]
+        for taken in sweep.axes[key]:
+            assert getattr(msgspec.convert({"backend": "", key: taken}, Case), key) == taken
 
 
 def test_sizes():

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import cli, flags
-from test_gate import git, verdicts
+from helpers import cli, flags, git
+from test_gate import verdicts
 
 import benchbed
 

@@ -1,7 +1,6 @@
 """The levers, and the search among them."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -24,8 +23,6 @@ pytestmark = needs("torch")
 SLEEPY = f"{ROOT}/tests/planted_trainings.py:sleepy"
 LEVERED = ROOT / "tests/scripts/levered.py"
 QUICK = {"device": "cpu", "threads": 1, "seconds": 0.1}
-FOR_A_GPU = ("tf32", "cudnn-benchmark", "pinned-memory", "compile-graphs")
-ON_THE_CPU = ("workers", "persistent-workers", "fused", "channels-last", "compile", "bf16")
 
 
 def open_script(command, levers, **options):
@@ -42,22 +39,22 @@ def run_levered(report, levers="none", lines=""):
     return offers, json.loads(report.read_text())
 
 
-def assert_lines_do_what_the_lever_does(names, folder, can_pull=True):
+def assert_lines_do_what_the_lever_does(names, folder):
     offers, plain = run_levered(folder / "plain")
     for name in names:
         assert not offers[name].is_used, name
         with_lines, by_hand = run_levered(folder / name, lines=offers[name].lines)
         assert by_hand != plain and with_lines[name].is_used, name
-        if can_pull:
+        if offers[name].why_not != "for a GPU only":
             assert run_levered(folder / name, levers=name)[1] == by_hand, name
 
 
-def test_a_levers_lines_do_what_it_does(tmp_path_factory):
-    assert_lines_do_what_the_lever_does(ON_THE_CPU, tmp_path_factory.mktemp("reports"))
-
-
-def test_the_lines_of_a_lever_for_the_gpu_run_too(tmp_path_factory):
-    assert_lines_do_what_the_lever_does(FOR_A_GPU, tmp_path_factory.mktemp("reports"), False)
+def test_each_torch_levers_lines_do_what_it_does(tmp_path_factory):
+    """A new lever fails here until levered.py reports what it changes."""
+    levers = [one for one in all_levers().values() if one.library == "torch"]
+    # Those for threads are tested below, and a graph's lines on a GPU.
+    names = [one.name for one in levers if one.rivals != "threads" and one.name != "cuda-graph"]
+    assert_lines_do_what_the_lever_does(names, tmp_path_factory.mktemp("reports"))
 
 
 @pytest.mark.parametrize(("name", "threads"), [("one-thread", 2), ("all-threads", 1)])
@@ -66,12 +63,6 @@ def test_a_lever_for_threads(name, threads, tmp_path_factory, monkeypatch):
         pytest.skip("needs two cores")
     monkeypatch.setenv("PLANTED_THREADS", f"{threads} {ALL_CORES[0]} {ALL_CORES[1]}")
     assert_lines_do_what_the_lever_does([name], tmp_path_factory.mktemp("reports"))
-
-
-def test_every_torch_lever_has_its_test():
-    tested = {*ON_THE_CPU, *FOR_A_GPU, "one-thread", "all-threads", "half-threads", "cuda-graph"}
-    assert {name for name, one in all_levers().items() if one.library == "torch"} == tested
-    assert "torch" not in sys.modules
 
 
 KERAS = """

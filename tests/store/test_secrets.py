@@ -11,10 +11,9 @@ from urllib.parse import quote, quote_plus
 import msgspec
 import pytest
 import typer
-from helpers import cli, made_up, needs, store
+from helpers import cli, git, made_up, needs, store
 from hypothesis import given
 from hypothesis import strategies as st
-from test_gate import git
 
 import benchbed
 from benchbed.cli.measure import resumable
