@@ -30,6 +30,7 @@ class Finding(NamedTuple):
 class Detector(NamedTuple):
     search: Callable[[list[Row]], Found]
     next_step: str
+    is_serious: bool = False  # the training is wrong, or a long run would not reach its end
 
 
 def find(rows: list[Row]) -> list[Finding]:
@@ -299,27 +300,38 @@ def _noisy(row: Row) -> str | None:
 
 
 DETECTORS = {
-    **{code: Detector(_each(partial(_symptom, code)), step) for code, step in NEXT_STEPS.items()},
+    **{
+        code: Detector(_each(partial(_symptom, code)), step, is_serious=True)
+        for code, step in NEXT_STEPS.items()
+    },
     "failed-resume": Detector(_each(_failed_resume), "Fix that, and resume again."),
     "crashes-later": Detector(
-        _each(_crashes_later), "If that is only the end of a schedule or of the data, extend it."
+        _each(_crashes_later),
+        "If that is only the end of a schedule or of the data, extend it.",
+        is_serious=True,
     ),
     "weights-unseen": Detector(_each(_weights_unseen), "Pass them to benchbed.mark as weights=."),
     "ends-early": Detector(_each(_ends_early), "Give it more epochs or steps."),
     "stopped-updating": Detector(
         _each(_stopped_updating),
         "Look for a gradient scaler that skips updates, or a learning rate that reaches zero.",
+        is_serious=True,
     ),
     "missed-updates": Detector(_each(_missed_updates), "Time more steps."),
     "collapsed": Detector(
-        _each(_collapsed), "Run `benchbed verify` on this case to see where it goes wrong."
+        _each(_collapsed),
+        "Run `benchbed verify` on this case to see where it goes wrong.",
+        is_serious=True,
     ),
     "memory-growth": Detector(
         _each(_memory_growth),
         "Something is kept from step to step: `benchbed profile --memory` names the line.",
+        is_serious=True,
     ),
     "unmoved": Detector(
-        _each(_unmoved), "Check that the optimiser has them, and the loss uses them."
+        _each(_unmoved),
+        "Check that the optimiser has them, and the loss uses them.",
+        is_serious=True,
     ),
     "other-batch-size": Detector(
         _each(_other_batch_size),
@@ -348,7 +360,9 @@ DETECTORS = {
         _each(_host_sync),
         "Keep the loss as a tensor, and read values such as .item() less often.",
     ),
-    "gpu-idle": Detector(_gpu_idle, "Check that both the model and the data are moved to the GPU."),
+    "gpu-idle": Detector(
+        _gpu_idle, "Check that both the model and the data are moved to the GPU.", is_serious=True
+    ),
     "gc-heavy": Detector(
         _each(_gc_heavy),
         "Make fewer short-lived objects: `benchbed profile --memory` names the lines.",

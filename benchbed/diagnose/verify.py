@@ -10,6 +10,7 @@ from benchbed.spec.protocol import Diagnosis, Verification
 from benchbed.spec.record import Level
 from benchbed.spec.sweep import Sweep
 from benchbed.store.hiding import hide
+from benchbed.subjects.base import Subject
 from benchbed.supervisor import twins
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
@@ -57,7 +58,7 @@ def verify_sweep(sweep: Sweep) -> list[Verification]:
 def verify_case(host: Host, case: Case) -> Verification:
     try:
         with host.start(case) as worker:
-            found = worker.diagnose(host.sweep.epochs or 1)
+            found = worker.call(Subject.diagnose, host.sweep.epochs or 1)
         if twins.needs_twin(case):
             if why_not := twins.check_twin(host, case, found.device_bytes):
                 found.notes.append(f"no CPU twin: {why_not}")

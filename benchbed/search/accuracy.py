@@ -11,6 +11,7 @@ from benchbed.search.tries import Tries, Tuning
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Record
+from benchbed.subjects.base import Subject
 from benchbed.supervisor.member import Member
 from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.rounds import lone_round
@@ -97,7 +98,7 @@ class AccuracySearch:
             with member.awake() as worker:
                 while measured.steps < goal:
                     member.add(worker.run(min(goal - measured.steps, worker.block_steps(0.25))))
-                score = worker.evaluate()
+                score = worker.call(Subject.evaluate)
                 if score is None and not self._rows:
                     raise CaseFailed(
                         Status.UNSUPPORTED, "a target accuracy needs a Step with score="

@@ -29,6 +29,7 @@ from benchbed.spec.sweep import Sweep
 from benchbed.stats.standing import LEAST_GAIN
 from benchbed.store.folder import RunFolder
 from benchbed.subjects import kind_of
+from benchbed.subjects.base import Subject
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.room import Room
@@ -126,7 +127,7 @@ def _survey(host: Host, plain: Case, allowed: list[str]) -> Survey:
         opening = worker.open()
         if not opening.trains:
             raise BenchbedError("faster needs code that trains, and this step only predicts")
-        offers = {offer.name: offer for offer in worker.offer_levers(allowed)}
+        offers = {offer.name: offer for offer in worker.call(Subject.offer_levers, allowed)}
         survey = Survey(
             offers, opening.description, worker.step_s, opening.prefetches, opening.may_end
         )
@@ -134,7 +135,7 @@ def _survey(host: Host, plain: Case, allowed: list[str]) -> Survey:
         steps = min(worker.block_steps(_SAMPLED_S), 1000)
         if samples := worker.sample_time(steps):
             survey.split = split_time(samples, steps)
-        if plain.on_gpu and (observation := worker.observe()):
+        if plain.on_gpu and (observation := worker.untimed_pass(Subject.observe)):
             survey.host_syncs = observation.host_syncs
     return survey
 

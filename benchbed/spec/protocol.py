@@ -59,6 +59,15 @@ class Declaration(msgspec.Struct):
 Variables = dict[str, str | None]  # changes to the environment, in which None unsets a variable
 
 
+class Fork(msgspec.Struct):
+    """How a fork server is to start a worker."""
+
+    folder: str  # the worker's working directory
+    environment: dict[str, str]
+    file_variables: Variables  # those that the user's file will set
+    threads: int | None  # for libraries that read their count once, as they load
+
+
 class Preamble(msgspec.Struct):
     """What a user's file does before it first imports a framework."""
 

@@ -9,6 +9,7 @@ from benchbed.probes import gpu
 from benchbed.spec import Case, Status
 from benchbed.spec.protocol import Block
 from benchbed.spec.record import Epoch, Record
+from benchbed.subjects.base import Subject
 from benchbed.supervisor import turns
 from benchbed.supervisor.crew import Crew
 from benchbed.supervisor.host import Host
@@ -213,7 +214,7 @@ def _train_epochs(member: Member, epochs: int) -> None:
             while not (blocks and blocks[-1].ends_epoch):
                 blocks.append(worker.run(worker.block_steps(_EPOCH_BLOCK_S)))
                 member.add(blocks[-1])
-            score = worker.evaluate()
+            score = worker.call(Subject.evaluate)
             member.round.classes_predicted = score.classes_predicted if score else None
             steps = sum(block.steps for block in blocks)
             epoch = Epoch(

@@ -2,27 +2,16 @@
 
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from benchbed.spec import requests
 from benchbed.spec.errors import CaseFailed, too_few_steps
-from benchbed.spec.levers import Offer
-from benchbed.spec.protocol import (
-    Block,
-    Closing,
-    Diagnosis,
-    Job,
-    MemoryLine,
-    Observation,
-    Opening,
-    Origin,
-    Score,
-    TimeSample,
-)
-from benchbed.spec.record import Allocations, Usage
-from benchbed.spec.training import Replay, Symptoms, Trace
+from benchbed.spec.protocol import Block, Closing, Job, MemoryLine, Opening, TimeSample
 from benchbed.subjects import kind_of
-from benchbed.supervisor.processes import Child
+from benchbed.supervisor.processes import Child, Result
+from benchbed.worker.scout import Scout
+from benchbed.worker.server import Worker
+from benchbed.worker.session import Session
 
 BLOCK_SECONDS = 0.05
 _FIRST_STEPS = 2
@@ -30,10 +19,11 @@ _LONGEST_CHECK_S = 0.5
 
 
 class LiveWorker:
-    """The driver's interface to a worker. `spec/requests.py` gives the order of the calls."""
+    """The driver's interface to a worker. `call` is for requests that need no bookkeeping."""
 
     def __init__(self, child: Child, job: Job, lacks_device: CaseFailed | None = None) -> None:
         self.child, self.case, self._job, self._lacks_device = child, job.case, job, lacks_device
+        self.call = child.call
         self.step_s = 0.0  # lately
         self.steps_taken = 0
         self.ends_after: int | None = None  # a script's steps, from an earlier run. Set it at once
@@ -60,17 +50,17 @@ class LiveWorker:
         if self.ended_after:
             raise too_few_steps(self.ended_after)
 
-    def _untimed_pass(self, request: requests.Request, returns: Any) -> Any:
+    def untimed_pass(self, method: Callable[..., Result], *arguments: Any) -> Result | None:
         """None if a script ends before the pass does."""
         if self.ended_after:
             return None
-        found = self.child.call(request, returns)
+        found = self.call(method, *arguments)
         return None if self.ended_after else found
 
     def prepare(self) -> None:
         """Load the subject. An adapter may decline the case, which says more than a missing
         device would."""
-        self.child.call(requests.Prepare(self._job))
+        self.call(Worker.prepare, self._job)
         if self._lacks_device:
             raise self._lacks_device
 
@@ -82,7 +72,7 @@ class LiveWorker:
 
     def build(self) -> Opening:
         """The first half of `open`, during which other workers may run."""
-        opening: Opening = self.child.call(requests.Open(self.cores, self.ends_after), Opening)
+        opening = self.call(Session.open, self.cores, self.ends_after)
         self.steps_taken = opening.steps_taken
         return opening
 
@@ -100,7 +90,8 @@ class LiveWorker:
 
     def warm_up(self, steps: int) -> None:
         """An untimed block, which also shows whether the clock covers all the work."""
-        self.step_s = self._untimed_pass(requests.WarmUp(steps), float | None) or self.step_s
+        step_s = self.untimed_pass(Session.warm_up, steps)
+        self.step_s = step_s or self.step_s
         self.steps_taken += steps
 
     def run(self, steps: int) -> Block:
@@ -112,7 +103,7 @@ class LiveWorker:
 
     def run_up_to(self, steps: int, lead_in: int = 0) -> Block | None:
         """A timed block. If a script ends, it has fewer steps, or there is none."""
-        block: Block | None = self.child.call(requests.Run(steps, lead_in), Block | None)
+        block = self.call(Session.run, steps, lead_in)
         if block is None:
             return None
         self.steps_taken += lead_in + block.steps
@@ -121,79 +112,33 @@ class LiveWorker:
         self.step_s = min(block.seconds / block.steps, 1.5 * self.step_s)
         return block
 
-    def time_calls(self, count: int) -> list[float]:
-        return self.child.call(requests.TimeCalls(count), list[float])
-
     def check_waiting(self) -> None:
         """Show again that the clock covers all the work, with a block like the timed ones."""
         self.warm_up(min(self._longest_timed, self.block_steps(_LONGEST_CHECK_S)))
 
     def close(self) -> Closing:
         """Verify again. No timing counts until this has returned."""
-        return self.child.call(requests.Close(self._longest_timed, self.cores), Closing)
-
-    def begin_metering(self) -> None:
-        self.child.call(requests.BeginMetering())
-
-    def end_metering(self) -> Usage:
-        return self.child.call(requests.EndMetering(), Usage)
-
-    def count_allocations(self) -> Allocations | str | None:
-        return self._untimed_pass(requests.CountAllocations(), Allocations | str)
-
-    def held_per_step(self) -> float | None:
-        steps = self.affordable(min(32, max(2, self.block_steps(0.03))), parts=24)
-        return self._untimed_pass(requests.MeasureGrowth(steps), float)
-
-    def measure_energy(self) -> Usage | None:
-        return self._untimed_pass(requests.MeasureEnergy(self.block_steps()), Usage)
-
-    def observe(self) -> Observation | None:
-        return self._untimed_pass(requests.Observe(), Observation)
-
-    def find_symptoms(self) -> Symptoms | None:
-        return self.child.call(requests.FindSymptoms(), Symptoms | None)
-
-    def offer_levers(self, names: list[str]) -> list[Offer]:
-        return self.child.call(requests.OfferLevers(names), list[Offer])
-
-    def freed_by_collection(self) -> int:
-        return self.child.call(requests.Collect(), int)
-
-    def evaluate(self) -> Score | None:
-        return self.child.call(requests.Evaluate(), Score | None)
-
-    def snapshot(self) -> bytes | None:
-        return self.child.call(requests.Snapshot(), bytes | None)
-
-    def diagnose(self, epochs: int) -> Diagnosis:
-        return self.child.call(requests.Diagnose(epochs), Diagnosis)
-
-    def record_training(self, replay: Replay) -> Trace:
-        return self.child.call(requests.RecordTraining(replay), Trace)
+        return self.call(Session.close, self._longest_timed, self.cores)
 
     def measure_peak(self, precisions: list[str]) -> float | None:
         """In place of `prepare`."""
         if self._lacks_device:
             raise self._lacks_device
-        return self.child.call(requests.MeasurePeak(self._job, precisions), float | None)
+        return self.call(Scout.measure_peak, self._job, precisions)
 
     def profile(self, path: str, steps: int) -> None:
-        self.child.call(requests.Profile(path, steps))
+        self.call(Session.profile, path, steps)
         self.require_more_steps()
 
     def profile_memory(self, path: str, steps: int) -> list[MemoryLine]:
-        lines = self.child.call(requests.ProfileMemory(path, steps), list[MemoryLine])
+        lines = self.call(Session.profile_memory, path, steps)
         self.require_more_steps()
         return lines
 
     def sample_time(self, steps: int, waits_for_gpu: bool = True) -> list[TimeSample]:
         """There are no samples if a script ends meanwhile."""
         self.steps_taken += steps
-        return self._untimed_pass(requests.SampleTime(steps, waits_for_gpu), list[TimeSample]) or []
-
-    def origin(self) -> Origin:
-        return self.child.call(requests.ReadOrigin(), Origin)
+        return self.untimed_pass(Session.sample_time, steps, waits_for_gpu) or []
 
     def pause(self) -> None:
         """Idle thread pools spin for a while, which would slow a worker that is timed next."""

@@ -10,11 +10,13 @@ from benchbed.spec import BenchbedError, Case, Status
 from benchbed.spec.errors import CaseFailed, too_few_steps
 from benchbed.spec.protocol import Block, Opening, Origin, Score
 from benchbed.spec.record import Level, Record, Round
+from benchbed.subjects.base import Subject
 from benchbed.supervisor import twins
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.passes import Extras, Passes
 from benchbed.supervisor.stretches import Length
+from benchbed.worker.session import Session
 
 _LATE_CRASH_S = 0.5
 _PASS_TOLERANCE = 0.1  # batches that are packed at random vary a little in number
@@ -101,7 +103,7 @@ class Member:
                 self.opening = worker.build()
             finally:
                 if admit and not worker.child.ended:
-                    admit(worker.origin())
+                    admit(worker.call(Session.origin))
 
     def settle(self) -> None:
         """Finish opening, while the other members are paused."""
@@ -194,7 +196,7 @@ class Member:
         if not self.ok:
             return
         with self.awake() as worker:
-            worker.begin_metering()
+            worker.call(Session.begin_metering)
             if refill_steps:
                 worker.run_up_to(refill_steps)
 
@@ -219,13 +221,13 @@ class Member:
     def read(self, extras: Extras) -> None:
         """Read the statistics, and take the measurements that need the others to be paused."""
         with self.awake() as worker:
-            usage = self.round.usage = worker.end_metering()
+            usage = self.round.usage = worker.call(Session.end_metering)
             if extras.weights:
-                self.weights = worker.snapshot()
+                self.weights = worker.call(Subject.snapshot)
             if extras.score:
-                self.score = worker.evaluate()
+                self.score = worker.call(Subject.evaluate)
             if extras.collection:
-                usage.freed_by_collection_bytes = worker.freed_by_collection()
+                usage.freed_by_collection_bytes = worker.call(Session.freed_by_collection)
             passes = Passes(worker, self.record, usage, extras)
             passes.measure_energy()
             passes.measure_growth()
@@ -240,7 +242,7 @@ class Member:
             passes = Passes(worker, self.record, self.round.usage, extras)
             passes.count_allocations()
             if self.is_first:
-                self.record.symptoms = worker.find_symptoms()
+                self.record.symptoms = worker.call(Subject.find_symptoms)
             passes.observe()
             has_passes = self.is_first or extras.allocations or extras.growth
             self._has_missed_passes = has_passes and bool(worker.ended_after)
@@ -320,7 +322,9 @@ class Member:
             failure.reason += f" (after epoch {len(self.round.epochs)})"
         if self.round.block_steps and failure.status == Status.OUT_OF_MEMORY:
             with contextlib.suppress(CaseFailed):  # it may be past answering
-                self.round.usage.freed_by_collection_bytes = self.worker.freed_by_collection()
+                self.round.usage.freed_by_collection_bytes = self.worker.call(
+                    Session.freed_by_collection
+                )
         self.record.log, self.record.stacks = self.worker.child.log(), self.worker.child.stacks
 
     def _fail(self, failure: CaseFailed) -> None:

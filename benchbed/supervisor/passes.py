@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from benchbed.analysis.time_split import split_time
 from benchbed.spec.record import Record, TimeSplit, Usage
+from benchbed.subjects.base import Subject
 from benchbed.supervisor.live import LiveWorker
+from benchbed.worker.session import Session
 
 _SAMPLED_S, _MOST_SAMPLED_STEPS = 0.5, 1000
 _LEAST_SAMPLED_S = 0.04  # with fewer than about 40 samples, the shares would be mostly chance
@@ -39,7 +41,7 @@ class Passes:
     def measure_energy(self) -> None:
         if not self.extras.energy:
             return
-        if alone := self.worker.measure_energy():
+        if alone := self.worker.untimed_pass(Session.measure_energy, self.worker.block_steps()):
             self.usage.gpu = alone.gpu
             self.usage.unmeasured = alone.unmeasured
         else:
@@ -48,7 +50,8 @@ class Passes:
 
     def measure_growth(self) -> None:
         if self.extras.growth and self.usage.held_bytes_per_step is None:
-            self.usage.held_bytes_per_step = self.worker.held_per_step()
+            steps = self.worker.affordable(min(32, max(2, self.worker.block_steps(0.03))), parts=24)
+            self.usage.held_bytes_per_step = self.worker.untimed_pass(Session.held_per_step, steps)
 
     def split_time(self, timed_steps: int) -> None:
         if not self.extras.time_split or self.record.crashed_after or self.record.time_split:
@@ -64,7 +67,7 @@ class Passes:
     def count_allocations(self) -> None:
         if not self.extras.allocations or self.usage.allocations:
             return
-        counted = self.worker.count_allocations() or _TOO_SOON
+        counted = self.worker.untimed_pass(Session.count_allocations) or _TOO_SOON
         if isinstance(counted, str):
             self.usage.unmeasured["allocs"] = counted
         else:
@@ -74,13 +77,13 @@ class Passes:
     def add_symptoms(self) -> None:
         """To those of the timed run, whose gradient scaler has been counted over more steps."""
         earlier = self.record.symptoms
-        found = self.record.symptoms = self.worker.find_symptoms()
+        found = self.record.symptoms = self.worker.call(Subject.find_symptoms)
         if earlier and found:
             found.scaler_updates = earlier.scaler_updates
             found.scaler_skips = earlier.scaler_skips
 
     def observe(self) -> None:
-        if self.extras.observation and (found := self.worker.observe()):
+        if self.extras.observation and (found := self.worker.untimed_pass(Subject.observe)):
             self.record.flops_per_step = found.flops_per_step
             self.usage.host_syncs = found.host_syncs
             if found.why_no_flops:

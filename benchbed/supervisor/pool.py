@@ -3,8 +3,9 @@
 import threading
 from typing import NamedTuple
 
-from benchbed.spec.requests import Preload
 from benchbed.supervisor.processes import Launch, Server
+from benchbed.worker.requests import Request
+from benchbed.worker.server import ForkServer
 
 
 class Imports(NamedTuple):
@@ -37,7 +38,8 @@ class ServerPool:
             if server is None:
                 server = self._servers.pop((launch, so_far), None) or Server(launch, timeout)
                 self._servers[launch, imports] = server
-        server.ask(Preload(list(imports.modules), dict(imports.variables), list(imports.left_out)))
+        variables = dict(imports.variables)
+        server.ask(Request.of(ForkServer.preload, imports.modules, variables, imports.left_out))
         return server
 
     def retire_if_used(self, launch: Launch, imports: Imports, case_id: str) -> None:

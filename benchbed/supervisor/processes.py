@@ -9,7 +9,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import msgspec
 import psutil
@@ -18,11 +18,15 @@ from benchbed.probes import environment
 from benchbed.probes.machine import available_memory, oom_kills
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.protocol import PROTOCOL, Phase, Reply, over_limit
-from benchbed.spec.requests import Fork, Reap, Request
+from benchbed.spec.protocol import PROTOCOL, Fork, Phase, Reply, over_limit
 from benchbed.spec.text import format_bytes
 from benchbed.supervisor.stalls import describe_stall, read_stacks
 from benchbed.worker.channel import Channel
+from benchbed.worker.requests import Request, result_of
+from benchbed.worker.server import ForkServer
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _LOG_TAIL_BYTES = 4000
 _WATCH_LIMIT_EVERY_S, _WATCH_MACHINE_EVERY_S = 0.02, 0.15
@@ -131,13 +135,13 @@ class Server:
             ) from None
 
     def fork(self, request: Fork, descriptors: Sequence[int]) -> int:
-        pid = self.ask(request, descriptors)
+        pid = self.ask(Request.of(ForkServer.start_worker, request), descriptors)
         self._workers.add(pid)
         return pid
 
     def reap(self, pid: int) -> int:
         """Wait for a worker's end, and give its exit code."""
-        code = self.ask(Reap(pid))
+        code = self.ask(Request.of(ForkServer.reap, pid))
         self._workers.discard(pid)
         if self._is_retired:
             self.retire()
@@ -234,9 +238,15 @@ class Child:
     def ended(self) -> bool:
         return self._stack_socket.fileno() == -1
 
-    def call(self, request: Request, returns: Any = Any) -> Any:
+    def call(
+        self,
+        method: Callable[Concatenate[Any, Arguments], Result],
+        *arguments: Arguments.args,
+        **_: Arguments.kwargs,
+    ) -> Result:
+        """Call a method of the worker's Worker, Scout, Session or Subject, with every argument."""
         try:
-            return self._call(request, returns)
+            return result_of(method, self._call(Request.of(method, *arguments)))
         except CaseFailed as failure:
             if self.explain and failure.status in (Status.CRASHED, Status.STALLED):
                 failure.reason = self.explain(failure.reason, self._log.tail(patience=0.05))
@@ -246,7 +256,7 @@ class Child:
         """Those that the worker has sent along with its replies."""
         return self._channel.take_descriptors()
 
-    def _call(self, request: Request, returns: Any) -> Any:
+    def _call(self, request: Request) -> Any:
         if self.ended:
             raise CaseFailed(Status.CRASHED, "the worker has ended")
         try:
@@ -265,7 +275,7 @@ class Child:
         if reply.failure:
             status, reason = reply.failure
             raise CaseFailed(status, reason + self._why_script_exited(reason))
-        return msgspec.convert(reply.result, returns)
+        return reply.result
 
     def _why_script_exited(self, reason: str) -> str:
         if not (reason.startswith("the script exited") and (log := self._log.tail())):

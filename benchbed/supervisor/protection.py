@@ -11,12 +11,12 @@ from benchbed.sandbox import shared_memory
 from benchbed.sandbox.approvals import Approver
 from benchbed.sandbox.policy import Means, Policy, is_inside
 from benchbed.spec import BenchbedError
-from benchbed.spec.requests import Confine
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.text import listed, user_path
 from benchbed.store.privacy import scrub_text
 from benchbed.supervisor.processes import Child
 from benchbed.supervisor.scratch import Scratch, remove_tree
+from benchbed.worker.server import Worker
 
 NAMESPACE_SWITCH = "BENCHBED_OVERLAY"
 _NO_PROTECTION = (
@@ -92,7 +92,7 @@ class Protection:
             policy = Policy(self.means, folder, (str(self._scratch.exchange), *self._allowed))
             earlier_segments, approver = shared_memory.entries(), None
             try:
-                child.call(Confine(policy))
+                child.call(Worker.confine, policy)
                 if listeners := child.take_descriptors():
                     approver = Approver(listeners[0], policy, int(child.pid or 0))
                 child.explain = lambda reason, output: explained(reason, output, policy)

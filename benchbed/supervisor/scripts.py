@@ -10,13 +10,14 @@ from benchbed.sandbox.policy import Means
 from benchbed.spec import BenchbedError, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import Declaration, ScriptTrial
-from benchbed.spec.requests import FindMeans, TryScript
 from benchbed.spec.sweep import Sweep
 from benchbed.subjects.script import axes
 from benchbed.subjects.script.command import read_program
 from benchbed.supervisor.place import Place
+from benchbed.supervisor.processes import Server
 from benchbed.supervisor.protection import Protection
 from benchbed.supervisor.servers import Servers
+from benchbed.worker.scout import Scout
 
 
 class Scripts:
@@ -66,34 +67,34 @@ class Scripts:
         until_first_step: bool,
     ) -> ScriptTrial:
         def find_means(own_folder: str, tries_namespaces: bool) -> Means:
-            request = FindMeans(own_folder, tries_namespaces)
-            return servers.ask_once(servers.bare_server(label), label, request, Means)
+            with servers.scout(servers.bare_server(label), label) as child:
+                return child.call(Scout.find_means, own_folder, tries_namespaces)
+
+        def run(server: Server, is_to_step: bool) -> ScriptTrial:
+            try:
+                with servers.scout(server, label) as child, self.protection.confining(child):
+                    return child.call(Scout.try_script, command, keras_backend, is_to_step)
+            except CaseFailed as failure:
+                if failure.status in (Status.UNAVAILABLE, Status.STALLED):
+                    raise
+            return ScriptTrial()  # the worker died, which the cases will report
 
         if self.protection.means is None:
             self.protection.choose(find_means)
             self._place.tell(self.protection.notice())
-        start = TryScript(command, adapter, until_first_step=False)
-        trial = self._ask(servers, label, start)
+        keras_backend = servers.variables(label).get("KERAS_BACKEND")
+        if adapter in backends.FRAMEWORKS:
+            keras_backend = adapter
+        trial = run(servers.bare_server(label), is_to_step=False)
         if not until_first_step or trial.has_stepped or not trial.framework:
             return trial
-        keras_backend = servers.variables(label).get("KERAS_BACKEND")
-        whole = TryScript(command, adapter, until_first_step=True, keras_backend=keras_backend)
-        if not _may_preload(trial, adapter):
-            return self._ask(servers, label, whole)
-        # The cases need a server with this framework anyway, so the trial need not import it too.
-        stepped = self._ask(servers, label if adapter else trial.framework, whole, preloaded=True)
-        return ScriptTrial(framework=stepped.framework or trial.framework, device=stepped.device)
-
-    def _ask(
-        self, servers: Servers, label: str, request: TryScript, preloaded: bool = False
-    ) -> ScriptTrial:
-        server = servers.server(label) if preloaded else servers.bare_server(label)
-        try:
-            return servers.ask_once(server, label, request, ScriptTrial, self.protection.confining)
-        except CaseFailed as failure:
-            if failure.status in (Status.UNAVAILABLE, Status.STALLED):
-                raise
-        return ScriptTrial()  # the worker died, which the cases will report
+        server = servers.bare_server(label)
+        if _may_preload(trial, adapter):  # the cases need that server anyway
+            server = servers.server(label if adapter else trial.framework)
+        stepped = run(server, is_to_step=True)
+        trial.framework = stepped.framework or trial.framework
+        trial.device = stepped.device
+        return trial
 
     def command_for(
         self, script: Declaration, values: Mapping[str, Any], adapter: str | None

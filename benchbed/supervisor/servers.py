@@ -2,11 +2,10 @@
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 from benchbed import backends
 from benchbed.backends.choices import CHOICES_VARIABLE
@@ -15,22 +14,20 @@ from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import (
     SOCKETS_VARIABLE,
     Declaration,
+    Fork,
     Preamble,
     SubjectCode,
-    SubjectFile,
     Survey,
     Variables,
 )
 from benchbed.spec.record import Software
-from benchbed.spec.requests import FindSubjects, Fork, ReadPreamble, Request, SurveyBackend
 from benchbed.spec.sweep import Sweep
 from benchbed.subjects import kind_of
 from benchbed.supervisor.place import Place
 from benchbed.supervisor.pool import NO_IMPORTS, Imports, ServerPool
 from benchbed.supervisor.processes import Child, Launch, Limits, Server
 from benchbed.supervisor.sources import SourceLedger
-
-Confining = Callable[[Child], AbstractContextManager]
+from benchbed.worker.scout import Scout
 
 
 class Servers:
@@ -116,8 +113,8 @@ class Servers:
             server = self.server(label)
         else:
             server = self.bare_server(label)
-        request = FindSubjects(self.workspace.adapter(label), code)
-        found: SubjectFile = self.ask_once(server, label, request, SubjectFile)
+        with self.scout(server, label) as child:
+            found = child.call(Scout.find_subjects, self.workspace.adapter(label), code)
         self._file_variables.update(found.variables)
         return found.declarations
 
@@ -127,9 +124,9 @@ class Servers:
         launch = self.workspace.launch(label)
         with self._reading_preamble:
             if launch not in self._preambles:
-                server = self._server(launch, NO_IMPORTS)
-                request = ReadPreamble(self.workspace.adapter(label), self.code)
-                self._preambles[launch] = self.ask_once(server, label, request, Preamble)
+                adapter = self.workspace.adapter(label)
+                with self.scout(self._server(launch, NO_IMPORTS), label) as child:
+                    self._preambles[launch] = child.call(Scout.read_preamble, adapter, self.code)
                 if self._preambles[launch].variables:
                     self._pool.stop(launch, NO_IMPORTS)  # it imported NumPy without them
         return self._preambles[launch]
@@ -158,9 +155,9 @@ class Servers:
         return survey.origin.software if isinstance(survey, Survey) else None
 
     def _survey(self, label: str) -> Survey | CaseFailed:
-        request = SurveyBackend(self.workspace.adapter(label), self.code)
         try:
-            return self.ask_once(self.server(label), label, request, Survey)
+            with self.scout(self.server(label), label) as child:
+                return child.call(Scout.survey, self.workspace.adapter(label), self.code)
         except CaseFailed as failure:
             return failure
 
@@ -168,21 +165,14 @@ class Servers:
         """A running server that has imported no framework."""
         return self._server(self._launch(label), NO_IMPORTS)
 
-    def ask_once(
-        self,
-        server: Server,
-        label: str,
-        request: Request,
-        returns: Any,
-        confining: Confining | None = None,
-    ) -> Any:
-        """Ask a throwaway worker, since finding a GPU makes a process unfit to fork."""
+    @contextmanager
+    def scout(self, server: Server, label: str) -> Iterator[Child]:
+        """A throwaway worker, since finding a GPU makes a process unfit to fork."""
         child = self._fork(server, label)
-        with ExitStack() as stack:
-            stack.callback(child.end)
-            if confining:
-                stack.enter_context(confining(child))
-            return child.call(request, returns)
+        try:
+            yield child
+        finally:
+            child.end()
 
     def _fork(
         self, server: Server, label: str, threads: int | None = None, rss_limit: int | None = None

@@ -13,6 +13,7 @@ from benchbed.spec import Case
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.training import Comparison, Replay, Trace, Training, Variation
+from benchbed.subjects.base import Subject
 from benchbed.subjects.equivalence.inquiry import likely_variations
 from benchbed.subjects.equivalence.judge import judge, may_compensate
 from benchbed.supervisor.host import Host
@@ -28,7 +29,7 @@ class Version(NamedTuple):
 
     def record(self, replay: Replay) -> Trace:
         with self.host.start(self.case) as worker:
-            return worker.record_training(replay)
+            return worker.call(Subject.record_training, replay)
 
     @property
     def framework(self) -> str:
@@ -154,7 +155,7 @@ class Baseline:
         def record(worker: LiveWorker, run: _Run) -> None:
             with contextlib.suppress(CaseFailed):
                 worker.prepare()
-                self._traces[run.key] = worker.record_training(run.replay)
+                self._traces[run.key] = worker.call(Subject.record_training, run.replay)
 
         # The workers end first, so that an interrupt does not wait for the threads.
         with ThreadPoolExecutor(len(runs)) as threads, contextlib.ExitStack() as stack:

@@ -20,6 +20,7 @@ from benchbed.supervisor.stretches import (
     Stretch,
     TimedStretch,
 )
+from benchbed.worker.session import Session
 
 
 class _TurnLength(NamedTuple):
@@ -197,7 +198,7 @@ def time_calls(members: Sequence[Member], seconds: float) -> None:
                 continue
             with member.awake() as worker:
                 count = min(_CALLS_A_TURN, max(4, 2 * worker.block_steps(TURN_SECONDS)))
-                calls += [round(call, 8) for call in worker.time_calls(count)]
+                calls += [round(call, 8) for call in worker.call(Session.time_calls, count)]
             if not member.ok or len(calls) >= _ENOUGH_CALLS or sum(calls) >= 3 * seconds:
                 due.remove(member)
 

@@ -5,13 +5,8 @@ from typing import NamedTuple
 from benchbed.analysis.findings import DETECTORS
 from benchbed.analysis.results import Results
 from benchbed.analysis.summary import answer_of_search, as_section, others_too, summarize
-from benchbed.analysis.symptoms import NEXT_STEPS
 
-# These mean that the training is wrong, or that a long run would not reach its end.
-_SERIOUS = (
-    *NEXT_STEPS,
-    *("stopped-updating", "collapsed", "unmoved", "memory-growth", "crashes-later", "gpu-idle"),
-)
+_SERIOUS = [code for code, detector in DETECTORS.items() if detector.is_serious]
 
 
 class Answer(NamedTuple):

@@ -6,7 +6,8 @@ own time, and would save more often for each step than it does in a plain run.
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _CLOCKS = ("time", "monotonic", "perf_counter")
 _real_ns = time.monotonic_ns
@@ -24,8 +25,13 @@ class StoppableClocks:
             setattr(time, name, _Clock(self, real, in_seconds=True))
         os.register_at_fork(after_in_child=self.start)
 
-    def stop(self) -> None:
-        self._stopped_at_ns = _real_ns()
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.start()
+        try:
+            yield
+        finally:
+            self._stopped_at_ns = _real_ns()
 
     def start(self) -> None:
         self._hidden_ns, self._stopped_at_ns = self.hidden_ns(), None

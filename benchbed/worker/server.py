@@ -13,35 +13,35 @@ import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, Union
+from typing import NoReturn
 
 import msgspec
 
 from benchbed import backends
 from benchbed.backends import choices
 from benchbed.probes import environment, side_imports, sources
-from benchbed.spec import Status
+from benchbed.sandbox.policy import Policy
 from benchbed.spec.errors import CaseFailed, failure_of
-from benchbed.spec.protocol import PROTOCOL, SOCKETS_VARIABLE, Phase, Reply
-from benchbed.spec.requests import Confine, Fork, Preload, Prepare, Reap, Request
+from benchbed.spec.protocol import PROTOCOL, SOCKETS_VARIABLE, Fork, Job, Phase, Reply
 from benchbed.subjects import kind_of
 from benchbed.subjects.base import Phases
 from benchbed.subjects.script.surroundings import confine
 from benchbed.worker import stalls
 from benchbed.worker.channel import Channel
 from benchbed.worker.process import end_with_driver, keep_sockets_in, thread_variables
+from benchbed.worker.requests import Request
+from benchbed.worker.scout import Scout
 from benchbed.worker.session import Session
-
-_ANY_REQUEST: Any = Union[*Request.__subclasses__()]
 
 
 def serve_forks(connection: socket.socket, folder: str) -> None:
     channel = Channel(connection)
     channel.send(Reply(result=PROTOCOL))
-    _serve(channel, _Server(channel, folder).answer)
+    owners = {"ForkServer": ForkServer(channel, folder)}
+    _serve(channel, lambda request: request.answer(owners))
 
 
-class _Server:
+class ForkServer:
     def __init__(self, channel: Channel, folder: str) -> None:
         self._channel, self._folder = channel, folder
         channel.connection.set_inheritable(False)
@@ -49,19 +49,16 @@ class _Server:
         usual = "fork" if sys.platform == "linux" else "spawn"
         self._forks = os.environ.get("BENCHBED_START", usual) == "fork"
 
-    def answer(self, request: Request) -> int | None:
-        match request:
-            case Preload(modules, variables, left_out):
-                os.environ.update(variables)
-                if self._forks:
-                    with _importing_quickly(left_out):
-                        self._preload(modules)
-                return None
-            case Fork():
-                return self._start_worker(request)
-            case Reap(pid):
-                return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        raise ValueError(f"{request} is not for a fork server")
+    def preload(self, modules: list[str], variables: dict[str, str], left_out: list[str]) -> None:
+        """Set the variables, and import the modules while those `left_out` seem to be missing."""
+        os.environ.update(variables)
+        if self._forks:
+            with _importing_quickly(left_out):
+                self._preload(modules)
+
+    def reap(self, pid: int) -> int:
+        """Wait for a worker's end, and give its exit code."""
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
     def _preload(self, modules: list[str]) -> None:
         if self._folder not in sys.path:
@@ -74,7 +71,8 @@ class _Server:
                 with contextlib.suppress(ImportError):  # the worker that needs it says so
                     importlib.import_module(module)
 
-    def _start_worker(self, request: Fork) -> int:
+    def start_worker(self, request: Fork) -> int:
+        """On the descriptors that were sent along. Gives its process id."""
         descriptors = self._channel.take_descriptors()
         start = self._fork if self._forks else _spawn
         pid = start(request, descriptors)
@@ -137,34 +135,51 @@ def become_worker(folder: str, connection: int, lifeline: int, log: int, stacks:
         channel = Channel(socket.socket(fileno=connection))
         phases = Phases(partial(_announce, channel))
         choices.alone = partial(phases, "compiling", alone=True)
-        session = Session(phases)
-        _serve(channel, _Worker(channel, session, stacks).answer, session.ended_after)
+        worker = Worker(channel, phases, stacks)
+        _serve(channel, worker.answer, worker.session.ended_after)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-class _Worker:
-    def __init__(self, channel: Channel, session: Session, stacks: int) -> None:
-        self._channel, self._session, self._stacks = channel, session, stacks
+class Worker:
+    def __init__(self, channel: Channel, phases: Phases, stacks: int) -> None:
+        self._channel = channel
+        self._stacks = stacks
+        self._scout = Scout(phases)
+        self.session = Session(phases)
         self._reports_stalls = False
 
+    def confine(self, policy: Policy) -> None:
+        """Keep the process from the user's files and the network. It comes before anything else."""
+        if (listener := confine(policy)) is not None:  # the driver must approve its system calls
+            self._channel.send(Reply(phase="running"), [listener])
+            os.close(listener)
+
+    def prepare(self, job: Job) -> None:
+        """Set up the process and load the subject, which may decline the case."""
+        # The built-in model may have to limit malloc to one arena, before there are threads.
+        self._begin_work(reports_stalls=not kind_of(job.case).allows_process_settings)
+        with self.session.clocks.running():
+            self.session.prepare(job)
+
     def answer(self, request: Request) -> object:
-        if isinstance(request, Confine):
-            if (listener := confine(request.policy)) is not None:
-                self._channel.send(Reply(phase="running"), [listener])
-                os.close(listener)
-            return None
+        if request.owner == "Worker":
+            return request.answer({"Worker": self})
+        self._begin_work(reports_stalls=True)
+        subject = getattr(self.session, "subject", None)
+        owners = {"Scout": self._scout, "Session": self.session, "Subject": subject}
+        with self.session.clocks.running():
+            return request.answer(owners)
+
+    def _begin_work(self, reports_stalls: bool) -> None:
+        """Only now, since a process with threads cannot be confined."""
         if sockets := os.environ.pop(SOCKETS_VARIABLE, None):
             keep_sockets_in(Path(sockets))
-        # The threads that report a stall start late. A process with threads cannot be confined, and
-        # the built-in model may first have to limit malloc to one arena.
-        sets_up = isinstance(request, Prepare) and kind_of(request.job.case).allows_process_settings
-        if not (self._reports_stalls or sets_up):
+        if reports_stalls and not self._reports_stalls:
             self._reports_stalls = True
-            stalls.stand_by(self._stacks, self._session.current_step)
-        return self._session.answer(request)
+            stalls.stand_by(self._stacks, self.session.current_step)
 
 
 def _announce(channel: Channel, phase: Phase, alone: bool) -> None:
@@ -193,12 +208,7 @@ def _send(channel: Channel, reply: Reply) -> None:
 
 def _reply(answer: Callable[[Request], object], line: bytes) -> Reply:
     try:
-        request = msgspec.json.decode(line, type=_ANY_REQUEST)
-    except msgspec.ValidationError as error:
-        reason = f"the worker's benchbed does not know this request ({error})"
-        return Reply(failure=(Status.UNAVAILABLE, f"{reason}. Install the same release for both."))
-    try:
-        return Reply(result=msgspec.to_builtins(answer(request)))
+        return Reply(result=msgspec.to_builtins(answer(msgspec.json.decode(line, type=Request))))
     except CaseFailed as failure:
         return Reply(failure=(failure.status, failure.reason))
     except (Exception, SystemExit) as error:

@@ -1,4 +1,8 @@
-"""One case in one process: the answers to a driver's requests."""
+"""One case in one process. The driver calls the public methods, and some of the subject's.
+
+It calls `prepare` and `open` first, and `close` last. The subject's `diagnose` or `record_training`
+stands in for all but the first. A script may end during any call, and every reply then says so.
+"""
 
 import gc
 import os
@@ -14,19 +18,24 @@ from benchbed.probes import heap
 from benchbed.probes.allocations import count_allocations
 from benchbed.probes.churn import measure_churn
 from benchbed.probes.memory_lines import profile_memory
-from benchbed.sandbox.entry import find_means
-from benchbed.spec import requests
 from benchbed.spec.errors import wrong
-from benchbed.spec.protocol import Block, Job, Opening, SubjectCode, Survey, over_limit
+from benchbed.spec.protocol import (
+    Block,
+    Closing,
+    Job,
+    MemoryLine,
+    Opening,
+    Origin,
+    TimeSample,
+    over_limit,
+)
 from benchbed.spec.record import Allocations, Usage
 from benchbed.subjects import kind_of
 from benchbed.subjects.base import Done, Phases, Work
-from benchbed.subjects.step.loading import load_subjects, read_preamble, read_subject_file
 from benchbed.worker import process
 from benchbed.worker.clocks import StoppableClocks
 from benchbed.worker.meter import Meter, freed_by_collection, held_per_step
 from benchbed.worker.origin import read_origin
-from benchbed.worker.peak import measure_peak
 from benchbed.worker.pinning import pin
 from benchbed.worker.sampler import sample_time
 
@@ -39,140 +48,85 @@ class Session:
         self._phase = phases
         self._meter: Meter | None = None
         self._cpu_to_pin: int | None = None
-        self._clocks = StoppableClocks()
+        self.clocks = StoppableClocks()
         self._unmeasured: dict[str, str] = {}
         self._loss_curve: list[tuple[int, float]] = []  # up to the last timed step
 
     def current_step(self) -> int | None:
         """Of a user's code that has been built."""
         with suppress(AttributeError):
-            return self._subject.current_step()
+            return self.subject.current_step()
         return None
 
     def ended_after(self) -> int | None:
         """The steps of a script that has ended."""
-        return self._subject.ended_after if hasattr(self, "_subject") else None
+        return self.subject.ended_after if hasattr(self, "subject") else None
 
-    def answer(self, request: requests.Request) -> object:
-        self._clocks.start()
-        try:
-            return self._answer(request)
-        finally:
-            self._clocks.stop()
+    def origin(self) -> Origin:
+        """What the process has imported so far."""
+        return read_origin(self._job.adapter, self._job.code, bool(self._job.command))
 
-    def _answer(self, request: requests.Request) -> object:
-        match request:
-            case requests.SurveyBackend(adapter, code):
-                return self._survey(adapter, code)
-            case requests.ReadPreamble(adapter, code):
-                with self._phase("compiling"):
-                    return read_preamble(code, adapter)
-            case requests.FindSubjects(adapter, code):
-                with self._phase("compiling"):
-                    return read_subject_file(code, adapter)
-            case requests.FindMeans(own_folder, tries_namespaces):
-                with self._phase("compiling"):
-                    return find_means(Path(own_folder), tries_namespaces)
-            case requests.TryScript():
-                from benchbed.subjects.script.trial import try_script
+    def begin_metering(self) -> None:
+        """Start the statistics, so that compiling and checking stay out of them."""
+        self.subject.begin_timing()
+        self._meter = Meter(self.subject)
 
-                with self._phase("starting"):
-                    return try_script(request)
-            case requests.ReadOrigin():
-                return read_origin(self._job.adapter, self._job.code, bool(self._job.command))
-            case requests.Prepare(job):
-                self._prepare(job)
-            case requests.Open(cores, ends_after):
-                self._subject.ends_after = ends_after
-                with self._sharing(cores):
-                    return self._open()
-            case requests.WarmUp(steps):
-                return self._warm_up(steps)
-            case requests.BeginMetering():
-                self._subject.begin_timing()
-                self._meter = Meter(self._subject)
-            case requests.Run(steps, lead_in):
-                return self._run(steps, lead_in)
-            case requests.TimeCalls(count):
-                return [self._subject.run(1)[0] for _ in range(count + 1)][1:]  # the first is cold
-            case requests.EndMetering():
-                usage = self._read_meter()
-                self._subject.end_timing()
-                self._loss_curve = self._subject.losses.points()
-                return usage
-            case requests.MeasureEnergy(steps):
-                return self._measure_energy(steps)
-            case requests.CountAllocations():
-                return self._count_allocations()
-            case requests.MeasureGrowth(steps):
-                return held_per_step(self._subject, steps)
-            case requests.Observe():
-                return self._subject.observe()
-            case requests.FindSymptoms():
-                return self._subject.find_symptoms()
-            case requests.OfferLevers(names):
-                return self._subject.offer_levers(names)
-            case requests.Collect():
-                return freed_by_collection(self._subject)
-            case requests.Evaluate():
-                return self._subject.evaluate()
-            case requests.Snapshot():
-                return self._subject.snapshot()
-            case requests.Profile(path, steps):
-                with self._phase("compiling"), self._subject.toolkit.profiler(Path(path)):
-                    self._watched_block(steps)()
-            case requests.ProfileMemory(path, steps):
-                with self._phase("checking"):
-                    return profile_memory(self._watched_block(steps), steps, Path(path))
-            case requests.SampleTime(steps, waits_for_gpu):
-                work = self._subject.block(steps, counted=False)
-                return sample_time(work, self._subject, waits_for_gpu)
-            case requests.Close(steps, cores):
-                with self._sharing(cores):
-                    closing = self._subject.close(steps)
-                closing.loss_curve = self._loss_curve
-                return closing
-            case requests.Diagnose(epochs):
-                return self._subject.diagnose(epochs)
-            case requests.RecordTraining(replay):
-                return self._subject.record_training(replay)
-            case requests.MeasurePeak(job, precisions):
-                with self._phase("compiling"):
-                    return measure_peak(job, precisions)
-            case _:
-                raise ValueError(f"{request} is not for a worker")
-        return None
+    def end_metering(self) -> Usage:
+        usage = self._read_meter()
+        self.subject.end_timing()
+        self._loss_curve = self.subject.losses.points()
+        return usage
 
-    def _survey(self, adapter: str, code: SubjectCode | None) -> Survey:
-        with self._phase("compiling"):
-            backend = backends.load(adapter)
-            if code:
-                load_subjects(code, adapter)  # so that its files count in the digest
-            why = getattr(backend, "why_no_gpu", None)
-            devices, origin = backend.devices(), read_origin(adapter, code)
-            return Survey(devices=devices, why_no_gpu=why and why(), origin=origin)
+    def time_calls(self, count: int) -> list[float]:
+        """The seconds of single steps, each synchronised."""
+        return [self.subject.run(1)[0] for _ in range(count + 1)][1:]  # the first is cold
 
-    def _prepare(self, job: Job) -> None:
+    def held_per_step(self, steps: int) -> float:
+        return held_per_step(self.subject, steps)
+
+    def freed_by_collection(self) -> int:
+        return freed_by_collection(self.subject)
+
+    def profile(self, path: str, steps: int) -> None:
+        """Write a Chrome trace of a block."""
+        with self._phase("compiling"), self.subject.toolkit.profiler(Path(path)):
+            self._watched_block(steps)()
+
+    def profile_memory(self, path: str, steps: int) -> list[MemoryLine]:
+        with self._phase("checking"):
+            return profile_memory(self._watched_block(steps), steps, Path(path))
+
+    def sample_time(self, steps: int, waits_for_gpu: bool) -> list[TimeSample]:
+        return sample_time(self.subject.block(steps, counted=False), self.subject, waits_for_gpu)
+
+    def close(self, steps: int, cores: int | None) -> Closing:
+        """Check again, after timed blocks of up to this many steps."""
+        with self._sharing(cores):
+            closing = self.subject.close(steps)
+        closing.loss_curve = self._loss_curve
+        return closing
+
+    def prepare(self, job: Job) -> None:
         """Set up the process. docs/method.md lists every setting that is changed here."""
         self._job, case = job, job.case
         self._phase.capped = bool(job.memory_limit)
         if kind_of(case).allows_process_settings:
             self._put_frameworks_on_equal_terms()
         else:
-            self._clocks.install()
+            self.clocks.install()
         if case.heap == "steady" and not heap.keep_freed_memory():
             self._unmeasured["heap"] = "left at the system's default: a steady one needs glibc"
         os.environ.update(backends.cache_variables(job.compile_cache, job.adapter))
         with self._phase("compiling"):
             if job.command:  # a script imports its own framework
-                self._subject = kind_of(case).load(job, self._phase)
+                self.subject = kind_of(case).load(job, self._phase)
                 self._set_threads()
             else:
                 self._set_threads()
                 backends.import_framework(job.adapter)
                 for toolkit in backends.toolkits():
                     toolkit.use_cache(job.compile_cache)
-                self._subject = kind_of(case).load(job, self._phase)
+                self.subject = kind_of(case).load(job, self._phase)
         if job.sets_threads:  # again, since the user's file may have set other values
             os.environ.update(process.thread_variables(case.threads or 1))
 
@@ -207,15 +161,19 @@ class Session:
         finally:
             self._phase.runs_alone = False
 
-    def _open(self) -> Opening:
-        opening = self._subject.open()
-        opening.device_bytes = self._subject.device_bytes()
+    def open(self, cores: int | None, ends_after: int | None) -> Opening:
+        """`ends_after` is the steps of a script, if an earlier run has reached its end."""
+        self.subject.ends_after = ends_after
+        with self._sharing(cores):
+            opening = self.subject.open()
+        opening.device_bytes = self.subject.device_bytes()
         if not opening.prefetches:
             self._cpu_to_pin = self._job.pinned_cpu
         return opening
 
-    def _run(self, steps: int, lead_in: int) -> Block | None:
-        job, subject = self._job, self._subject
+    def run(self, steps: int, lead_in: int) -> Block | None:
+        """A timed block, after `lead_in` untimed steps that refill the caches."""
+        job, subject = self._job, self.subject
         if lead_in:
             subject.run(lead_in)
         compiled_before = subject.toolkit.compile_seconds()
@@ -258,25 +216,26 @@ class Session:
             if used and used > limit:
                 raise over_limit(used, limit)
 
-    def _warm_up(self, steps: int) -> float | None:
+    def warm_up(self, steps: int) -> float | None:
+        """An untimed block, which shows that the clock covers all the work. Seconds a step."""
         if self._cpu_to_pin is not None:  # only now, so that cases can compile side by side
             pin(self._cpu_to_pin)
             self._cpu_to_pin = None
         for _ in range(_WAIT_TRIALS):
-            seconds, done = self._subject.run(steps)
-            if self._subject.ended_after:
+            seconds, done = self.subject.run(steps)
+            if self.subject.ended_after:
                 return None
             # Not "checking", whose end may release memory: the next look would then be slow for
             # having to fault it back in.
             with self._phase("compiling"):
-                suspicion = self._subject.unfinished_work(seconds)
+                suspicion = self.subject.unfinished_work(seconds)
             if not suspicion:
                 return seconds / len(done.losses)
         raise wrong(str(suspicion))
 
-    def _measure_energy(self, steps: int) -> Usage:
-        self._meter, spent = Meter(self._subject), 0.0
-        while spent < _ENERGY_WINDOW_S and (block := self._run(steps, lead_in=0)):
+    def measure_energy(self, steps: int) -> Usage:
+        self._meter, spent = Meter(self.subject), 0.0
+        while spent < _ENERGY_WINDOW_S and (block := self.run(steps, lead_in=0)):
             spent += block.seconds
         return self._read_meter()
 
@@ -288,7 +247,7 @@ class Session:
 
     def _watched_block(self, steps: int) -> Work:
         """For use inside a probe, whose set-up gets the longer timeout. The steps do not."""
-        work = self._subject.block(steps, counted=False)
+        work = self.subject.block(steps, counted=False)
 
         def watched() -> Done:
             with self._phase("running"):
@@ -296,10 +255,11 @@ class Session:
 
         return watched
 
-    def _count_allocations(self) -> Allocations | str:
-        steps = self._subject.allocation_pass_steps()
+    def count_allocations(self) -> Allocations | str:
+        """The count, or why there is none."""
+        steps = self.subject.allocation_pass_steps()
         # A validation that fell into one short pass would be taken for the cost of every step.
-        passes = 2 if kind_of(self._subject.case).has_periodic_work else 1
+        passes = 2 if kind_of(self.subject.case).has_periodic_work else 1
         try:
             with self._phase("checking"):
                 pool = backends.host_pool()

@@ -14,6 +14,7 @@ from benchbed.probes import machine
 from benchbed.search import combinations
 from benchbed.search.lever_tries import LeverTries
 from benchbed.store.folder import RunFolder
+from benchbed.subjects.base import Subject
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.room import Room
 from benchbed.sweep.options import read_sweep
@@ -30,7 +31,7 @@ def open_script(command, levers, **options):
     sweep = read_sweep(benchbed.script(command), {"device": "cpu", "levers": levers} | options)
     with Host(sweep) as host, host.start(plan(host)[0]) as worker:
         worker.open()
-        return {offer.name: offer for offer in worker.offer_levers([])}
+        return {offer.name: offer for offer in worker.call(Subject.offer_levers, [])}
 
 
 def run_levered(report, levers="none", lines=""):

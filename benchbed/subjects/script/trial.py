@@ -8,21 +8,19 @@ from benchbed.probes import environment
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import ScriptTrial
-from benchbed.spec.requests import TryScript
 from benchbed.subjects.script import surroundings
 from benchbed.subjects.script.command import read_program
 from benchbed.subjects.script.loop import Loop, imported_frameworks
 from benchbed.subjects.user.tensors import find_weights
 
 
-def try_script(request: TryScript) -> ScriptTrial:
+def try_script(
+    command: list[str], keras_backend: str | None, until_first_step: bool
+) -> ScriptTrial:
     """A failure is left for the cases to report, since other values may not meet it."""
     trial = ScriptTrial()
     surroundings.enter(device=None)
-    if request.adapter in backends.FRAMEWORKS:
-        environment.update({"KERAS_BACKEND": request.adapter})
-    elif request.until_first_step:
-        environment.update({"KERAS_BACKEND": request.keras_backend})
+    environment.update({"KERAS_BACKEND": keras_backend})  # the server may have set another
     variables_before = dict(os.environ)
 
     def note_first_framework(name: str) -> None:
@@ -30,10 +28,10 @@ def try_script(request: TryScript) -> ScriptTrial:
             return
         trial.framework = name
         trial.early_variables = environment.changes_since(variables_before)
-        if not request.until_first_step:
+        if not until_first_step:
             loop.refuse(CaseFailed(Status.OK, "the trial is over"))
 
-    loop = Loop(read_program(request.command))
+    loop = Loop(read_program(command))
     subscribe({loop.observer.importing: note_first_framework})
     try:
         (first,) = loop.advance(1)
