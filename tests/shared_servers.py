@@ -4,6 +4,7 @@ Each test has a folder, an import path and a few variables of its own. A shared 
 without regard to these, and each worker is given them when it is forked.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -68,6 +69,8 @@ def _widened(imports, planted_backend):
     for name in ("numpy", *backends.FRAMEWORKS, "native"):
         framework = backends.BUILT_IN[name]
         is_wanted = framework.module in imports.modules or name == planted_backend
+        # TensorFlow imports JAX, which its survey then finds.
+        is_wanted |= name == "jax" and "tensorflow" in modules
         if is_wanted or name == "numpy":
             modules += [framework.adapter.partition(":")[0], *framework.preloads]
             modules += framework.compiler_preloads
@@ -99,5 +102,12 @@ def _take_the_tests_path(watch_imports=sources.watch_imports):
     watch_imports()
 
 
+def _freeze_imports(server=os.getpid()):  # noqa: B008
+    """A worker's first full collection would otherwise walk, and so copy, all of a framework."""
+    if os.getpid() == server:
+        gc.freeze()
+
+
 if "pytest" not in sys.modules:  # this is a server
+    os.register_at_fork(before=_freeze_imports)
     sources.watch_imports = _take_the_tests_path

@@ -55,7 +55,8 @@ class Pairs:
                 complete_round(members, partial(self._time, wanted), lambda _: extras)
 
         # Only the base's crash is forgiven: a head that crashes where the base does not is broken.
-        have_ended = [member.needs_shorter_start() for member in members]
+        are_ok = all(member.ok for member in members)
+        have_ended = [are_ok and member.needs_shorter_start() for member in members]
         if any(have_ended) or members[0].forgive_late_crash(self._length):
             for member in members:
                 member.take_back()

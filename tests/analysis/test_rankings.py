@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from benchbed.search.lever_answer import lever_answer
 from helpers import ROOT, made_up, results_of, store
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchbed.analysis.answers import against_baseline, open_comparisons
+from benchbed.analysis.answers.levers import lever_answer
 from benchbed.analysis.rows import record_row
 from benchbed.analysis.speedups import (
     add_speedups,
@@ -24,8 +24,8 @@ from benchbed.analysis.summary import summarize
 from benchbed.search import batch_size, size_answer
 from benchbed.search.lever_finals import Finals
 from benchbed.search.lever_tries import LeverTries
-from benchbed.search.levers import Found, Survey
 from benchbed.spec import Case
+from benchbed.spec.record import LeverSearch
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.training import Training
 from benchbed.stats.speedups import Interval, paired_noise, pooled_noise, speedup
@@ -279,14 +279,14 @@ def test_tune_follows_the_estimates_and_times_more_where_it_cannot_tell(
 )
 def test_faster_says_that_nothing_helped_only_if_it_can_tell(noise, title, words):
     tries = LeverTries.__new__(LeverTries)
-    tries.records = {(): timed(0.001, (1, *CALM)), ("fused",): timed(0.00099, (1, *noise))}
+    fused = timed(0.00099, (1, *noise), own_axes=(("levers", "fused"),))
+    tries.records = {(): timed(0.001, (1, *CALM)), ("fused",): fused}
     tries.records["fused",].training = SimpleNamespace(verdict=Training.SAME)
     for record in tries.records.values():
         for one in record.rounds:
             one.first_step = 12
-    offer = SimpleNamespace(is_used=False, why_not=None)
-    answer = lever_answer(Found(Survey({"fused": offer}, None, 0.001, False), tries))[0]
-    assert answer.title == title and words in " ".join(answer.lines)
+    answer = lever_answer(LeverSearch(), tries.records.values())[0]
+    assert answer.heading == title and words in " ".join(answer.lines)
 
     finals = Finals.__new__(Finals)
     finals._tries = tries

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import msgspec
@@ -62,3 +63,11 @@ def test_every_axis_is_a_flag_and_every_axis_and_metric_a_column(tiny):
     help_text = cli("run", "--help").stdout
     assert [name for name in AXES if f"--{name.replace('_', '-')}" not in help_text] == []
     assert {*AXES, *METRICS} <= set(benchbed.run(**tiny).columns)
+
+
+def test_only_the_subjects_know_what_kind_a_subject_is():
+    asking = []
+    for file in Path(benchbed.__file__).parent.rglob("*.py"):
+        if "subjects" not in file.parts[-3:]:
+            asking += re.findall(r".*(?:\.is_script|\b(?:Mlp|Step|Script)Kind).*", file.read_text())
+    assert asking == []

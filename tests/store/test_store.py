@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, made_up, store
+from helpers import made_up, store
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -33,18 +33,6 @@ GPU:
 
 batch size 64: 37 seconds
 """
-
-
-def test_format_1_opens_whole():
-    run = ROOT / "tests/fixtures/format-1"
-    frame = benchbed.load(run)
-    expected = json.loads((run.parent / "format-1-rows.json").read_text())
-    assert len(frame) == len(expected) == 4
-    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    for row, old in zip(rows, expected, strict=True):
-        for column, value in old.items():
-            assert row[column] == (pytest.approx(value) if isinstance(value, float) else value)
-    assert len(benchbed.load_epochs(run)) == 8
 
 
 @pytest.mark.parametrize(

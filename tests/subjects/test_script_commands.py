@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import cli, needs
+from helpers import cli, git, needs
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -218,6 +218,20 @@ def test_the_gate_runs_each_revision_and_protects_untracked_files(overlay):
     done = cli("gate", *flags, "--", "python", Path("train.py").absolute(), env=variables)
     assert done.returncode == 1 and "slower" in done.stdout, done.stdout + done.stderr
     assert Path("untracked.pt").read_text() == "weights"
+
+
+def test_the_gate_compares_the_steps_that_two_short_scripts_share():
+    script = (
+        "import time, benchbed\nfor _ in range({}):\n    time.sleep({})\n    benchbed.mark(1.0)"
+    )
+    Path("train.py").write_text(script.format(40, 0.001))
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Base"]):
+        git(*arguments)
+    Path("train.py").write_text(script.format(10, 0.02))
+    flags = ["--base=HEAD", "--threads=1", "--metrics=time", "--device=cpu"]
+    done = cli("gate", *flags, "--", "python", "train.py")
+    assert done.returncode == 1 and "slower" in done.stdout, done.stdout + done.stderr
+    assert "steps 6 to 10" in done.stdout and "the script ends after 10 steps" in done.stdout
 
 
 def test_the_pytest_fixture_takes_a_script(pytester):

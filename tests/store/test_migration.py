@@ -1,0 +1,73 @@
+"""Runs in format 1, as the releases stored them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, cli, results_of
+
+import benchbed
+from benchbed.analysis.summary import answer_of_search
+from benchbed.store.folder import RunFolder
+from benchbed.store.migration import migrate_manifest, migrate_record
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+def test_a_sweep_opens_whole():
+    frame = benchbed.load(FIXTURES / "format-1")
+    expected = json.loads((FIXTURES / "format-1-rows.json").read_text())
+    assert len(frame) == len(expected) == 4
+    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    for row, old in zip(rows, expected, strict=True):
+        for column, value in old.items():
+            assert row[column] == (pytest.approx(value) if isinstance(value, float) else value)
+    assert len(benchbed.load_epochs(FIXTURES / "format-1")) == 8
+
+
+def test_a_search_gives_the_answer_that_was_stored_as_sentences():
+    run = FIXTURES / "format-1-search"
+    stored = dict(json.loads((run / "run.json").read_text())["answer"])
+    answer = {part.heading: part.lines for part in answer_of_search(results_of(run))}
+    assert answer == stored and len(stored) == 4
+    assert RunFolder(run).read_manifest().command == "faster"
+
+
+def test_the_parts_of_an_answer_that_need_a_gpu_or_a_lower_precision_are_kept():
+    manifest = {
+        "answer": [
+            ["Recommended: compile+bf16, 3.1 times as fast.", ["Compiling took 9 s, and ..."]],
+            ["Add to your code", ["first", "    second"]],
+            ["The best that trains exactly the same: fused, 1.1 times as fast.", ["third"]],
+            [
+                "What still limits the speed",
+                ["In each step, the host waits for the GPU at a.py:3."],
+            ],
+        ]
+    }
+    migrate_manifest(manifest)
+    search = manifest["search"]
+    assert (search["recommended"], search["best_same"]) == ("compile+bf16", "fused")
+    assert search["code"] == {"compile+bf16": "first\n    second", "fused": "third"}
+    assert (search["compiling"], search["host_syncs"]) == (["compile+bf16"], ["a.py:3"])
+
+
+def test_a_search_for_a_batch_size_is_known_by_its_command():
+    manifest = {"is_search": True}
+    migrate_manifest(manifest)
+    assert manifest["command"] == "tune"
+
+
+def test_steps_without_numbers_are_judged_by_their_mean_batch():
+    rounds = [{"block_steps": [2, 2], "block_samples": [16, 16]}]
+    record = {"case": {"subject": "train", "batch_size": 32}, "rounds": rounds}
+    migrate_record(record)
+    assert record["first_batch"] == 8
+
+
+def test_a_damaged_record_is_reported_and_the_others_load():
+    shutil.copytree(FIXTURES / "format-1", "run")
+    min(Path("run/cases").iterdir()).write_text('{"format": 1, "case": 7, "rounds": [3]}')
+    done = cli("show", "run")
+    assert "is damaged" in done.stderr and "3 cases" in done.stdout
