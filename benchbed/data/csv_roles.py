@@ -26,6 +26,9 @@ def assign_roles(file: CsvFile, label: str | None, drop: str | None) -> Roles:
         columns = [column for column in columns if column not in dropped]
     while not keeps_all and len(columns) > 2 and _is_index(file, columns[0], label):
         columns.pop(0)
+    for column in [] if keeps_all else columns[1:]:
+        if len(columns) > 2 and _is_id(file, column, label):
+            columns.remove(column)
     if len(columns) < 2:
         raise BenchbedError(f"{file.path}: a label and a feature must be left")
     if label and label.strip().lower() not in ("first", "last"):
@@ -63,6 +66,15 @@ def _is_index(file: CsvFile, column: int, label: str | None) -> bool:
     counts = ([str(start + row) for row in range(len(cells))] for start in (0, 1))
     whole = [cell.removesuffix(".0") for cell in cells]
     return name in _INDEX_NAMES or (len(cells) > _ROWS_TO_TELL and whole in counts)
+
+
+def _is_id(file: CsvFile, column: int, label: str | None) -> bool:
+    """Past the first column, it must both have an index's name and never repeat a value."""
+    cells = _head(file, column)
+    is_named = bool(file.names) and file.names[column].lower() in _INDEX_NAMES
+    if not is_named or len(set(cells)) < len(cells):
+        return False
+    return _is_index(file, column, label)
 
 
 def _guess_label(file: CsvFile, columns: list[int]) -> int:

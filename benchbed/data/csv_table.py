@@ -3,8 +3,10 @@
 import csv
 import gzip
 import re
+import unicodedata
 import zlib
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -117,12 +119,14 @@ class _Parser:
         keys: dict[str, Decimal | str] = {}
         for text in first_lines:
             if not numbers:
-                keys[text] = text if keep_case else " ".join(text.casefold().split())
+                composed = unicodedata.normalize("NFC", text)
+                keys[text] = composed if keep_case else " ".join(composed.casefold().split())
             elif float(text.replace(",", ".")).is_integer():
                 keys[text] = Decimal(text.replace(",", "."))
             else:
                 raise BenchbedError(f"{self._file.path}: labels must be classes, but one is {text}")
-        in_order = sorted(keys, key=lambda text: keys[text] if numbers else text)
+        composed_order = partial(unicodedata.normalize, "NFC")
+        in_order = sorted(keys, key=lambda text: keys[text] if numbers else composed_order(text))
         ranks = {key: rank for rank, key in enumerate(dict.fromkeys(map(keys.get, in_order)))}
         return np.array([ranks[key] for key in keys.values()], np.int32)
 

@@ -44,6 +44,27 @@ def test_each_choice_can_be_overruled():
     assert len(read_labelled("b.csv", header=False)["train_inputs"]) == 31
 
 
+@pytest.mark.parametrize("header", ["id,x,y,class", "x,ID,y,class", "class,x,y,id"])
+def test_an_id_is_left_out_wherever_it_stands(header):
+    rows = [{"id": 7 * i % 30, "x": i / 30, "y": 0.5, "class": i % 3} for i in range(30)]
+    lines = [",".join(str(row[name]) for name in header.lower().split(",")) for row in rows]
+    Path("a.csv").write_text("\n".join([header, *lines]))
+    assert read_labelled("a.csv")["train_inputs"].shape == (30, 2)
+    assert read_labelled("a.csv", drop="none")["train_inputs"].shape == (30, 3)
+
+
+def test_a_feature_named_index_whose_values_repeat_is_kept():
+    Path("a.csv").write_text("x,index,class\n" + "0.5,1.5,a\n0.25,2.5,b\n" * 15)
+    assert read_labelled("a.csv")["train_inputs"].shape == (30, 2)
+
+
+@pytest.mark.parametrize("label_case", [False, True])
+def test_a_decomposed_accent_is_the_same_label(label_case):
+    labels = ["e\u0301clair", "fig", "\u00e9clair"] * 10
+    Path("a.csv").write_text("x,class\n" + "".join(f"0.5,{one}\n" for one in labels), "utf-8")
+    assert list(read_labelled("a.csv", label_case=label_case)["train_labels"][:3]) == [1, 0, 1]
+
+
 def test_one_hot_columns_that_stop_being_so_are_named():
     Path("a.csv").write_text("".join(f"{i}.5,{i % 2},{1 - i % 2}\n" for i in range(300)) + "2,1,1")
     with pytest.raises(BenchbedError, match="line 301: the label columns 2, 3 are not one-hot"):
