@@ -47,7 +47,10 @@ def limits_of(rows: Sequence[Row], names: Sequence[str] = ()) -> list[str]:
         fewest = (
             min((row.last_timed_step or 0) - (row.first_timed_step or 0) for row in covered) + 1
         )
-        sentences.append(f"Work that comes less often than every {fewest:,} steps may be missed.")
+        rare = "does not come in every step"
+        if fewest > 1:
+            rare = f"comes less often than every {fewest:,} steps"
+        sentences.append(f"Work that {rare} may be missed.")
     return sentences
 
 

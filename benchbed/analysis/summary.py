@@ -1,5 +1,6 @@
 """What comes before the table: the answers, and then the machine, the caveats and the problems."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,8 +23,8 @@ _MOST_PROBLEMS, _MOST_DETAILS, _LONGEST_REASON = 8, 8, 160
 _LONG_SET_UP_S = 3
 _NOTABLE_OVERHEAD = 0.02  # of a step's time
 _TUNED = (
-    "Each framework ran in mode tuned: at its best, with a hand-written backward pass, CUDA graphs "
-    "or one XLA loop. To see everyday code beside it, add --mode eager,tuned."
+    "Each framework ran in mode tuned: at its best, with a hand-written backward pass{} or one XLA "
+    "loop. To see everyday code beside it, add --mode eager,tuned."
 )
 
 
@@ -54,7 +55,7 @@ def summarize(results: Results) -> Summary:
     notes = [_scope(rows), *_descriptions(rows), *mixture_warnings(rows)]
     own_modes = {row.get("mode") for row in timed} - {None}
     if own_modes == {"tuned"} and any(row.backend != "numpy" for row in timed):
-        notes.append(_TUNED)
+        notes.append(_TUNED.format(", CUDA graphs" if any(row.on_gpu for row in timed) else ""))
     if searched:
         notes.append(HOW_TRIES_COMPARE)
     else:
@@ -105,7 +106,10 @@ def _descriptions(rows: list[Row]) -> Iterator[str]:
         which = ""
         if any(other.description != first.description for other in others):
             which = f"With {case_name(first, differing([first, *others]))}, "
-        yield f"{which}{first.subject} {first.description}"
+        name = str(first.subject)
+        if not name.endswith(".py"):  # a bare name, such as `train`, would read as a word
+            name = f"{'the' if which else 'The'} script `{name}`"
+        yield f"{which}{name} {first.description}"
 
 
 def _coverage(results: Results) -> Iterator[str]:
@@ -212,7 +216,8 @@ def _problems(results: Results, findings: list[Finding]) -> Iterator[str]:
     for status in Status:
         if status in FAILURES and (failed := by_status.get((status,))):
             reason = str(failed[0].reason)
-            reason = reason if len(reason) <= _LONGEST_REASON else f"{reason[:_LONGEST_REASON]}…"
+            if len(failed) > 1 and len(reason) > _LONGEST_REASON:  # `details` has it in full
+                reason = f"{reason[:_LONGEST_REASON]}…"
             yield line(status, len(failed), case_name(failed[0], axes), reason)
     if lacking := [row for row in results.rows if row.verification_note]:
         yield line(
@@ -240,7 +245,10 @@ def _and_others(case: str, others: int) -> str:
 def details(rows: list[Row]) -> list[Section]:
     """How cases train, and why some have no figures. Cases that share a reason share a line."""
     axes, sections = naming_axes(rows), []
-    for title, statuses in (("Failed", FAILURES), ("Unsupported", {Status.UNSUPPORTED})):
+    # The summary gives the whole reason of a case that is alone with its status.
+    counts = Counter(row.status for row in rows)
+    repeated = {status for status in FAILURES if counts[status] > 1}
+    for title, statuses in (("Failed", repeated), ("Unsupported", {Status.UNSUPPORTED})):
         alike = group((row for row in rows if row.status in statuses), ("status", "reason"))
         lines = [
             f"{_and_others(case_name(first, axes), len(rest))}: {first.status}: {first.reason}"

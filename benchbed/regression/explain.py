@@ -150,5 +150,7 @@ def _place(cause: Cause) -> str:
         place += " (changed in this commit)"
     if cause.each_time_s:
         when = f"every {cause.period:,} steps" if cause.period else "once in the profile"
+        if cause.period == 1:
+            when = "in every step"
         place += f": {when}, {format_seconds(cause.each_time_s)}"
     return place

@@ -326,3 +326,28 @@ def test_a_script_with_short_steps_is_told_of_the_hooks_overhead():
     for name, seconds, is_told in (("short", 0.002, True), ("long", 0.02, False)):
         run = store(name, [timed(seconds, subject="train.py", is_script=True)])
         assert any("hooks add" in note for note in summarize(results_of(run)).notes) == is_told
+
+
+def test_the_reason_of_a_lone_crash_is_printed_once_and_in_full():
+    crashed = made_up(status="crashed", seed=1)
+    crashed.reason = "ValueError: " + "a long story " * 20 + "ends here"
+    text = cli("show", store("run", [made_up(), crashed])).stdout
+    assert (text.count("ValueError"), text.count("ends here")) == (1, 1)
+
+
+def test_the_notes_of_a_cpu_run_do_not_speak_of_cuda():
+    on_cpu, on_gpu = (made_up(backend="torch", device=device) for device in ("cpu", "gpu"))
+    assert "CUDA" not in cli("show", store("cpu", [on_cpu])).stdout
+    assert "CUDA graphs" in cli("show", store("gpu", [on_gpu])).stdout
+
+
+def test_a_single_timed_step_and_a_script_with_a_bare_name_read_as_sentences():
+    record = made_up([0.1], subject="train", is_script=True)
+    record.description = "trains Sequential."
+    measured = record.rounds[0]
+    measured.first_step, measured.block_steps = 14, [1]
+    for name in ("block_seconds", "block_samples", "block_rss_bytes", "block_device_bytes"):
+        del getattr(measured, name)[1:]
+    text = cli("show", store("run", [record])).stdout
+    assert "The script `train` trains Sequential." in text
+    assert "Work that does not come in every step may be missed." in text
