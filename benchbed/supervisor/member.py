@@ -101,9 +101,14 @@ class Member:
             worker.prepare()
             try:
                 self.opening = worker.build()
-            finally:
-                if admit and not worker.child.ended:
-                    admit(worker.call(Session.origin))
+            except CaseFailed:  # it may have failed because it loaded the wrong code
+                self._admit(admit)
+                raise
+            self._admit(admit)
+
+    def _admit(self, admit: Callable[[Origin], None] | None) -> None:
+        if admit and not self.worker.child.ended:
+            admit(self.worker.call(Session.origin))
 
     def settle(self) -> None:
         """Finish opening, while the other members are paused."""

@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import cli, flags, git
+from helpers import BENCHBED, cli, eventually, flags, git
 from test_gate import verdicts
 
 import benchbed
@@ -178,3 +180,14 @@ def test_a_gate_that_measures_nothing_of_the_repository_says_so():
 def test_gits_own_error_is_passed_on():
     env = os.environ | {"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1", "GIT_CONFIG_GLOBAL": os.devnull}
     assert "dubious ownership" in gate(env=env | {"GIT_CONFIG_NOSYSTEM": "1"}).stderr
+
+
+def test_ctrl_c_while_a_side_opens_is_no_regression(tmp_path_factory):
+    started = tmp_path_factory.mktemp("marks") / "started"
+    write(f"Path({str(started)!r}).touch(); time.sleep(1)")
+    words = [*BENCHBED, "gate", "bench.py", "--base=main", "--device=cpu"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        assert eventually(started.exists)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 130 and "Traceback" not in errors, errors
