@@ -1,12 +1,21 @@
-"""Takes a digest of each of the user's source files at the moment when it is imported."""
+"""Takes a digest of each of the user's source files and settings, at the moment when it is read."""
 
 import hashlib
+import os
 import sys
+import time
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
 from benchbed.probes.software import is_users, original_path
+
+_LARGEST_READ_BYTES = 2**20
+# Settings are read first. Past so many files it is a data set, whose reading must not be slowed.
+_MOST_READ_FILES = 100
+_CLOCK_TICK_S = 0.02  # by which a file's time may lag
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/run/", "/etc/", "/usr/")
 
 _unreported: dict[str, str] = {}
 
@@ -28,6 +37,42 @@ def newly_imported() -> dict[str, str]:
 
 def watch_imports() -> None:
     sys.meta_path.insert(0, _Watcher())
+
+
+def watch_reads(left_out: list[str]) -> None:
+    """Note the small files that Python code opens, apart from those in these folders."""
+    began = time.time()
+    folder = os.getcwd()  # noqa: PTH109
+    seen: set[str] = set()
+
+    def note_open(event: str, arguments: tuple) -> None:
+        if event != "open" or len(seen) >= _MOST_READ_FILES or isinstance(arguments[0], int):
+            return
+        file = os.path.abspath(os.fsdecode(arguments[0]))  # noqa: PTH100
+        is_read = arguments[2] & os.O_ACCMODE == os.O_RDONLY
+        if file in seen or not (is_read and _may_be_settings(file, folder)):
+            return
+        seen.add(file)
+        with suppress(OSError):
+            found = Path(file).stat()
+            is_left_out = any(Path(original_path(file)).is_relative_to(one) for one in left_out)
+            # A newer file is one that the code has written itself.
+            if (
+                found.st_size <= _LARGEST_READ_BYTES
+                and found.st_ctime < began - _CLOCK_TICK_S
+                and not is_left_out
+            ):
+                note(file)
+
+    sys.addaudithook(note_open)
+
+
+def _may_be_settings(file: str, folder: str) -> bool:
+    """Hidden files are left out: they are caches, or secrets that a digest could give away."""
+    name = file.removeprefix(folder + os.sep)
+    if file.endswith((".py", ".pyc")) or name.startswith(_SYSTEM_FOLDERS):
+        return False
+    return is_users(file) and f"{os.sep}." not in os.sep + name
 
 
 class _Watcher:

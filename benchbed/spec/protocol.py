@@ -100,6 +100,7 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     data: str | None  # the folder of prepared arrays
     init: str | None
     exchange: str  # a folder that the sweep's workers share
+    writable: list[str] = []  # the paths under which a script's writes are real
     stats: bool
     memory_limit: int | None
     pinned_cpu: int | None

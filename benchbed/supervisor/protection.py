@@ -44,14 +44,14 @@ _LAST_LINES = 12  # of a script's output. Earlier complaints are ones that it ha
 class Protection:
     def __init__(self, sweep: Sweep, scratch: Scratch) -> None:
         self._scratch, self._allows_network = scratch, sweep.allow_network
-        self._allowed = tuple(map(_existing_path, sweep.allow_writes))
+        self.allowed = tuple(map(_existing_path, sweep.allow_writes))
         self.means: Means | None = None  # until they are chosen
 
     def choose(self, find_means: Callable[[str, bool], Means]) -> None:
         """Raises BenchbedError if the user's files cannot be protected."""
         with self._own_folder() as folder:
             found = find_means(folder, os.environ.get(NAMESPACE_SWITCH) != "0")
-        allows_all_writes = "/" in self._allowed
+        allows_all_writes = "/" in self.allowed
         if not (found.files or allows_all_writes):
             raise BenchbedError(_NO_PROTECTION)
         self.means = Means(
@@ -64,8 +64,8 @@ class Protection:
         files = "Whatever the script writes is discarded"
         if not self.means.files:
             files = "The script's writes are real"
-        elif self._allowed:
-            files += f", except under {listed([scrub_text(path) for path in self._allowed])}"
+        elif self.allowed:
+            files += f", except under {listed([scrub_text(path) for path in self.allowed])}"
         if not self.means.network:
             return f"{files}. It can reach the network."
         if self.means.network == "audit hook":
@@ -89,7 +89,7 @@ class Protection:
         wrote. Raises CaseFailed if it cannot be confined."""
         assert self.means
         with self._own_folder() as folder:
-            policy = Policy(self.means, folder, (str(self._scratch.exchange), *self._allowed))
+            policy = Policy(self.means, folder, (str(self._scratch.exchange), *self.allowed))
             earlier_segments, approver = shared_memory.entries(), None
             try:
                 child.call(Worker.confine, policy)

@@ -24,7 +24,7 @@ class Keeper:
                 sources |= record.sources
         if edited := edited_since(host.workspace.source_root, sources):
             raise BenchbedError(
-                f"cannot resume {folder.path}, since this has changed: the code of "
+                f"cannot resume {folder.path}, since this has changed: the content of "
                 f"{', '.join(edited)}. Undo the change, or start a new run with another --out."
             )
         self._ledger.add(sources)

@@ -84,3 +84,29 @@ def test_a_full_disk_keeps_the_finished_cases(tiny, monkeypatch):
     with pytest.warns(match="2 of 3 cases have no record"):
         assert list(benchbed.load("run").status) == ["ok"]
     assert list(benchbed.run(out="run", resume=True).status) == ["ok"] * 3
+
+
+READS_AND_WRITES = """
+import json, random, benchbed
+
+settings = json.load(open("settings.json"))
+open(".env").read()
+open("state.txt", "w").write(str(random.SystemRandom().random()))
+open("state.txt").read()
+while True:
+    benchbed.mark(1.0, samples=settings["samples"])
+"""
+
+
+def test_resume_refuses_an_edited_config_but_not_what_the_script_writes_itself():
+    files = {"train.py": READS_AND_WRITES, "settings.json": '{"samples": 4}', ".env": "A=1"}
+    for name, text in (files | {"state.txt": ""}).items():
+        Path(name).write_text(text)
+    options = {"device": "cpu", "seconds": 0.01, "stats": False, "out": "run"}
+    benchbed.run(benchbed.script("python train.py"), rounds=1, **options)
+    assert list(benchbed.run(out="run", resume=True, rounds=2).rounds) == [2]
+    (record,) = Path("run/cases").iterdir()
+    assert json.loads(record.read_text())["sources"].keys() == {"train.py", "settings.json"}
+    Path("settings.json").write_text('{"samples": 8}')
+    with pytest.raises(BenchbedError, match=r"has changed: the content of settings\.json"):
+        benchbed.run(out="run", resume=True, rounds=3)

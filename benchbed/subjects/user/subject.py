@@ -4,15 +4,17 @@ import gc
 import time
 from abc import abstractmethod
 from numbers import Real
+from pathlib import Path
 
 import numpy as np
 
+from benchbed.probes import sources
 from benchbed.spec.errors import CaseFailed, wrong
 from benchbed.spec.levers import Offer
-from benchbed.spec.protocol import Closing, Diagnosis, Observation, Opening
+from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening
 from benchbed.spec.record import Level
 from benchbed.spec.training import Symptoms
-from benchbed.subjects.base import Done, Subject, Work
+from benchbed.subjects.base import Done, Phases, Subject, Work
 from benchbed.subjects.user import invariants
 from benchbed.subjects.user.levers import Levers
 from benchbed.subjects.user.stepper import Stepper
@@ -34,6 +36,12 @@ class UsersSubject(Subject):
     _levers: Levers | None = None
     _before_timing: invariants.Digests | None = None
     _after_timing: invariants.Digests | None = None
+
+    def __init__(self, job: Job, phase: Phases) -> None:
+        super().__init__(job, phase)
+        # With --allow-writes /, the settings lie under a writable path too.
+        writable = [path for path in job.writable if not Path.cwd().is_relative_to(path)]
+        sources.watch_reads([job.exchange, *writable])
 
     @abstractmethod
     def _open(self) -> Opening:
