@@ -1,11 +1,13 @@
-"""Notes which of a commit's changed settings and data files a worker of the gate opens."""
+"""Notes which settings and data files a worker of the gate opens."""
 
 import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchbed.probes.software import original_path
+from benchbed.probes.software import is_users, original_path
+
+_MOST_UNCHANGED = 100  # past these, it is a data set, whose reading must not be slowed
 
 opened: set[str] = set()  # real paths
 
@@ -18,8 +20,11 @@ def watch(changed: Iterable[str]) -> None:
         if event != "open" or isinstance(arguments[0], int):
             return
         path, _, flags = arguments
-        if os.path.basename(os.fsdecode(path)) in names and not flags & os.O_WRONLY:  # noqa: PTH119
-            opened.add(original_path(os.path.realpath(os.fsdecode(path))))
+        file = os.fsdecode(path)
+        if flags & os.O_WRONLY or file.endswith((".py", ".pyc")):
+            return
+        is_among_first = len(opened) < _MOST_UNCHANGED and is_users(file)
+        if is_among_first or os.path.basename(file) in names:  # noqa: PTH119
+            opened.add(original_path(os.path.realpath(file)))
 
-    if names:
-        sys.addaudithook(note)
+    sys.addaudithook(note)

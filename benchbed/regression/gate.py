@@ -66,6 +66,7 @@ def run_gate(
                 explanations[str(pairs.case)] = explanation
 
     notes += _unreached_change(sides, every)
+    notes += _untracked_files(sides, [*judged, *itertools.chain(*verdicts.values())])
     notes += [note for pairs in every for note in _descriptions(pairs)]
     if "time" in judged_metrics:
         notes += [note for pairs in every for note in _limits_of_timing(pairs, sweep)]
@@ -284,6 +285,20 @@ def _unreached_change(sides: Sides, every: list[Pairs]) -> list[str]:
     )
     warn(f"warning: {note}")
     return [note]
+
+
+def _untracked_files(sides: Sides, judgements: list[Judgement]) -> Iterator[str]:
+    if shared := sides[0].read_ignored & sides[1].read_ignored:
+        yield (
+            f"Both sides read the working tree's {listed(sorted(shared))}, which git does not "
+            "hold. So a change there cannot show."
+        )
+    has_failed = any(one.verdict == Verdict.NOT_COMPARED for one in judgements)
+    if has_failed and sides[0].new_files:
+        yield (
+            f"The base did not get {listed(sorted(sides[0].new_files))}, which git neither tracks "
+            "nor ignores. If the base needs such a file as data, add it to .gitignore."
+        )
 
 
 def _descriptions(pairs: Pairs) -> Iterator[str]:

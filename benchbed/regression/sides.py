@@ -26,12 +26,16 @@ _NEED_NO_BUILD = (".py", ".pyi", ".md", ".rst", ".ipynb", ".json", ".yaml", ".ym
 
 
 class Side:
-    """Points a place at the side's code. `given` is None for the working tree."""
+    """Points a place at the side's code. `given` is None for the working tree.
+
+    A file that is not yet added to git belongs to the working tree alone, if that is a side.
+    """
 
     host: Host  # made by `open_sides`, once the place is ready
 
-    def __init__(self, role: str, given: str | None, place: Place) -> None:
+    def __init__(self, role: str, given: str | None, place: Place, gets_new_files: bool) -> None:
         self.role = role
+        self._gets_new_files = gets_new_files
         self._place = place
         self.about: dict = {"side": "the working tree", "imported": {}}
         self._top, self._why_no_repository = _repository()
@@ -40,6 +44,8 @@ class Side:
         self.files = self._working_files
         self.changed: list[str] = []  # the files that differ from the other side's
         self.read: set[str] = set()  # the changed settings and data that a worker has opened
+        self.new_files: set[str] = set()  # that only the working tree has, apart from code
+        self.read_ignored: set[str] = set()  # the untracked files that a worker has opened
         self.used_repository = False  # whether a worker has imported any of its files
         self._is_interpreter = False
         workspace = place.workspace
@@ -63,11 +69,14 @@ class Side:
             return
         if self.root != other.root:
             self.changed = trees.changed_files(other.root, other.files, self.root, self.files)
+            if not (self._gets_new_files and other._gets_new_files):
+                self.new_files = trees.new_files(self._top)
         if self._is_interpreter:
             return  # what is installed for it is the very thing to compare
         folders = trees.import_folders(self.files | other.files | self._working_files)
         path = self._place.scratch.path / "side.json"
-        side = side_imports.SideMap(str(self._top), str(self.root), folders, self.changed)
+        watched = [*self.changed, *self.new_files]
+        side = side_imports.SideMap(str(self._top), str(self.root), folders, watched)
         path.write_bytes(msgspec.json.encode(side))
         self._place.workspace.worker_variables[side_imports.VARIABLE] = str(path)
 
@@ -88,7 +97,7 @@ class Side:
         commit = None if os.sep in given and Path(path).is_file() else self._commit(given)
         if commit and self._top:
             self.root = self._place.scratch.path.resolve() / "tree"
-            self.files = trees.check_out(self._top, commit, self.root)
+            self.files = trees.check_out(self._top, commit, self.root, self._gets_new_files)
             self.about |= {"side": given, "commit": commit}
         elif python := shutil.which(path) or shutil.which(f"./{path}"):
             # Not resolved: a virtual environment's python is a link that must stay one.
@@ -147,8 +156,12 @@ class Side:
 
     def _admit_reads(self, origin: Origin) -> None:
         for file in map(Path, origin.opened):
+            if self._top and file.is_relative_to(self._top):
+                name = str(file.relative_to(self._top))
+                if name not in self._working_files and name not in self.new_files:
+                    self.read_ignored.add(name)
             if self.root and file.is_relative_to(self.root):
-                self.read |= {str(file.relative_to(self.root))} & set(self.changed)
+                self.read |= {str(file.relative_to(self.root))} & {*self.changed, *self.new_files}
             elif self._top and self._is_from_working_tree(file):
                 name = str(file.relative_to(self._top))
                 if name in self.changed:
@@ -202,8 +215,8 @@ def open_sides(sweep: Sweep, base: str, head: str | None) -> Iterator[tuple[Side
         stack.callback(head_place.scratch.remove)
         head_place.choices = base_place.choices  # or chance could give the sides different routes
 
-        old = Side("base", base, base_place)
-        new = Side("head", head, head_place)
+        old = Side("base", base, base_place, gets_new_files=head is not None)
+        new = Side("head", head, head_place, gets_new_files=True)
         old.meet(new)
         new.meet(old)
         old.host = stack.enter_context(Host(sweep, compares=True, place=base_place))

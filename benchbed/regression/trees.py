@@ -23,8 +23,17 @@ def working_files(top: Path) -> set[str]:
     return {name for name in names if "-packages/" not in name and (top / name).is_file()}
 
 
-def check_out(repository: Path, commit: str, root: Path) -> set[str]:
-    """Write a commit's files under `root`, and give their names. The repository is not changed."""
+def new_files(top: Path) -> set[str]:
+    """Those that git neither tracks nor ignores, apart from Python files."""
+    names = git("ls-files", "-z", "--others", "--exclude-standard", cwd=top).split("\0")
+    return {name for name in names if not name.endswith(".py") and (top / name).is_file()}
+
+
+def check_out(repository: Path, commit: str, root: Path, with_new_files: bool = True) -> set[str]:
+    """Write a commit's files under `root`, and give their names. The repository is not changed.
+
+    The files that git ignores are linked, and with `with_new_files` the other untracked ones too.
+    """
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {"GIT_INDEX_FILE": str(Path(folder, "index"))}
@@ -41,7 +50,7 @@ def check_out(repository: Path, commit: str, root: Path) -> set[str]:
         elif (repository / name / ".git").exists():
             inner = _check_out_submodule(repository / name, content, root / name)
             names |= {f"{name}/{member}" for member in inner}
-    _link_untracked(repository, root)
+    _link_untracked(repository, root, with_new_files)
     return names
 
 
@@ -56,9 +65,10 @@ def _check_out_submodule(repository: Path, commit: str, root: Path) -> set[str]:
     return check_out(repository, commit, root)
 
 
-def _link_untracked(repository: Path, root: Path) -> None:
+def _link_untracked(repository: Path, root: Path, with_new_files: bool) -> None:
     """Every revision needs the data that git does not hold, which only the working tree has."""
-    names = git("ls-files", "-z", "--others", "--directory", cwd=repository).split("\0")
+    ignored = [] if with_new_files else ["--ignored", "--exclude-standard"]
+    names = git("ls-files", "-z", "--others", "--directory", *ignored, cwd=repository).split("\0")
     pending = [Path(name) for name in names if name]
     while pending:
         name = pending.pop()

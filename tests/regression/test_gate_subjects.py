@@ -44,6 +44,7 @@ def repository(in_scratch_folder):
     import numpy as np
 
     git("init", "--initial-branch=main")
+    Path(".git/info/exclude").write_text("/data/")
     git("commit", "--allow-empty", "-m", "Before any benchmark")
     write()
     git("add", ".")
@@ -60,6 +61,25 @@ def test_each_side_reads_its_own_settings_and_both_find_untracked_data():
     write(pause=0.01)
     done = gate(metrics="time", budget=60)
     assert (done.returncode, verdicts(done)) == (1, {"time": "slower"})
+
+
+def test_a_new_file_belongs_to_the_head_and_ignored_files_that_both_read_are_named():
+    bench = Path("bench.py")
+    reading = 'Path("settings.txt")'
+    bench.write_text(bench.read_text().replace(reading, 'max(Path().glob("settings*.txt"))'))
+    git("commit", "-am", "Read the last of the settings")
+    Path("settings2.txt").write_text("0.01")
+    done = gate(metrics="time", budget=60)
+    assert (done.returncode, verdicts(done)) == (1, {"time": "slower"})
+    assert "reads files that have changed: settings2.txt" in done.stdout
+    assert "Both sides read the working tree's data/rows.npy, which" in done.stdout
+
+
+def test_a_base_that_lacks_its_data_says_how_to_give_it():
+    Path(".git/info/exclude").write_text("")
+    done = gate(metrics="time")
+    assert done.returncode == 2
+    assert "The base did not get data/rows.npy" in done.stdout + done.stderr
 
 
 def test_changed_settings_that_are_read_by_an_absolute_path_are_refused():
