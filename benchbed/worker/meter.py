@@ -2,6 +2,9 @@
 
 import gc
 import time
+from contextlib import suppress
+
+import psutil
 
 from benchbed import backends
 from benchbed.probes import gpu, heap
@@ -13,6 +16,7 @@ from benchbed.subjects import kind_of
 from benchbed.subjects.base import Subject
 
 _GROWTH_BLOCKS = 6
+_HELPERS_EVERY_S = 1.0  # of training. A look takes milliseconds, in which a loader runs ahead
 
 
 class Meter:
@@ -27,6 +31,8 @@ class Meter:
         self._kernel_keeps_peak = heap.reset_peak_rss()
         self._largest_rss = self._samples = 0
         self._training_s = self._cpu_s = 0.0
+        self._helpers_bytes = 0
+        self._next_look_s = 0.0
         card = gpu.find_card(self._case.device_index) if self._stats and self._case.on_gpu else None
         self._gpu = gpu.GpuMeter(card) if card else None
 
@@ -40,6 +46,9 @@ class Meter:
             self._allocated_by_epoch.append(heap.allocated())
         if self._gpu:
             self._gpu.sample()
+        if self._stats and self._training_s >= self._next_look_s:
+            self._next_look_s = self._training_s + _HELPERS_EVERY_S
+            self._helpers_bytes = max(self._helpers_bytes, _helpers_bytes())
 
     def read(self) -> Usage:
         usage, case = Usage(), self._case
@@ -48,7 +57,8 @@ class Meter:
         if not self._stats:
             usage.unmeasured["statistics"] = "turned off"
             return usage
-        usage.peak_rss_bytes = heap.peak_rss() if self._kernel_keeps_peak else self._largest_rss
+        own_peak = heap.peak_rss() if self._kernel_keeps_peak else self._largest_rss
+        usage.peak_rss_bytes = own_peak and own_peak + max(self._helpers_bytes, _helpers_bytes())
         usage.device_memory = self._subject.toolkit.memory()
         if self._gpu:
             usage.gpu = self._gpu.read(self._samples, self._training_s, usage.unmeasured)
@@ -81,6 +91,15 @@ class Meter:
         has_no_helpers = kind_of(self._case).allows_process_settings
         if has_no_helpers and self._training_s > 0.1 and busy > asked + 1.2:
             raise wrong(f"threads is {asked}, and the process kept {busy:.1f} cores busy")
+
+
+def _helpers_bytes() -> int:
+    """What child processes, such as a loader's, hold beside the pages that they share."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):  # it has just ended
+            total += child.memory_full_info().uss
+    return total
 
 
 def freed_by_collection(subject: Subject) -> int:

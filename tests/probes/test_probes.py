@@ -1,5 +1,7 @@
 """Allocations, GC and memory, each against a planted amount."""
 
+from pathlib import Path
+
 import pytest
 from helpers import BACKENDS, measure, needs
 
@@ -130,3 +132,28 @@ def test_without_memray_allocations_are_null_with_the_reason(
 def test_the_cgroup_quota_is_read(limit, cores, tmp_path):
     (tmp_path / "cpu.max").write_text(limit)
     assert cpu_quota(tmp_path) == cores
+
+
+HELPER = """
+import os, sys, time, numpy as np, benchbed
+
+shared = np.ones(100 * 2**17)
+ready, done = os.pipe()
+if not os.fork():
+    own = np.ones(int(sys.argv[1]) * 2**17)
+    os.write(done, b".")
+    time.sleep(600)
+os.read(ready, 1)
+while True:
+    benchbed.mark(1.0, samples=1)
+"""
+
+
+def test_the_peak_holds_a_child_process_and_counts_shared_pages_once():
+    Path("train.py").write_text(HELPER)
+    script = benchbed.script("python train.py {mebibytes}", mebibytes=[0, 200])
+    without, held = benchbed.run(script, device="cpu", rounds=1, seconds=0.01).peak_rss_bytes
+    assert held - without == pytest.approx(200 * MIB, rel=0.1)
+    Path("alone.py").write_text(HELPER.replace("if not os.fork():", "os.write(done, b'.')\nif 0:"))
+    alone = benchbed.run(benchbed.script("python alone.py"), device="cpu", rounds=1, seconds=0.01)
+    assert without - alone.peak_rss_bytes[0] < 30 * MIB

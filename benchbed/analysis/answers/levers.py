@@ -126,7 +126,7 @@ def _about(tries: JudgedTries, best: Combination, compiles: bool) -> list[str]:
     lines.append(f"Speed: {', or '.join(speeds)}, in {row.rounds} fresh rounds.")
     before, after = peak_bytes(plain), peak_bytes(row)
     if before and after:
-        where = "on the GPU" if row.on_gpu else "of the main process"
+        where = "on the GPU" if row.on_gpu else "on the host"
         change = f"{format_bytes(before)} → {format_bytes(after)} ({after / before - 1:+z.0%})"
         lines.append(f"Peak memory {where}: {change}.")
     if compiles and (pays_after := payback_steps(row, plain)) is not None:
