@@ -100,9 +100,11 @@ def _near(value: float, other: float | None, within: float) -> bool:
 
 
 def _unmoved(row: Row) -> str | None:
-    if not (row.verified and row.record and (names := row.record.unmoved)):
+    if not (row.verified and row.record):
         return None
-    return f"these trainable tensors never moved: {listed(names)}."
+    excused = row.record.symptoms.may_rest if row.record.symptoms else []
+    names = [name for name in row.record.unmoved if name not in excused]
+    return f"these trainable tensors never moved: {listed(names)}." if names else None
 
 
 def _symptom(code: str, row: Row) -> str | None:

@@ -8,6 +8,7 @@ from benchbed.stats.losses import Point, rise
 
 # A scaler at work tries a higher scale every 2,000 steps, and finds its first one within 16.
 _USUAL_SKIPS, _USUAL_SKIP_SHARE = 16, 0.02
+_EXPLOSION = 100  # times the first loss, or times 1 if that is smaller
 
 NEXT_STEPS = {
     "loss-rises": "Check the sign of the loss, the learning rate, and that gradients are cleared.",
@@ -22,8 +23,7 @@ NEXT_STEPS = {
 def symptom_sentences(symptoms: Symptoms | None, curve: Sequence[Point]) -> dict[str, str]:
     """By the code of each finding."""
     seen, sentences = symptoms or Symptoms(), {}
-    # Where several optimisers work against each other, as in a GAN, a loss may well rise.
-    if seen.optimizers < 2 and (ends := rise(curve)):
+    if ends := _suspect_rise(seen, curve):
         sentences["loss-rises"] = (
             f"the loss rises from {ends[0]:.3g} to {ends[1]:.3g} over {curve[-1][0]:,} steps."
         )
@@ -42,3 +42,12 @@ def symptom_sentences(symptoms: Symptoms | None, curve: Sequence[Point]) -> dict
             f"({skips:,} of {updates:,})."
         )
     return sentences
+
+
+def _suspect_rise(seen: Symptoms, curve: Sequence[Point]) -> tuple[float, float] | None:
+    """An honest loss can rise if the task moves, as under an adversary or with data that the model
+    gathers itself. Only an explosion counts there."""
+    ends = rise(curve)
+    if ends is None or (seen.has_fixed_task and seen.optimizers < 2):
+        return ends
+    return ends if ends[1] > _EXPLOSION * max(abs(ends[0]), 1) else None

@@ -51,6 +51,28 @@ def test_a_scripts_bugs_are_named_by_verify():
     assert list(frame.trainable_parameters) == [69, 49]
 
 
+@needs("torch")
+def test_honest_training_that_looks_like_a_bug_is_told_from_the_bug():
+    expected = {
+        "experts": [],
+        "cancelled router": ["zero-gradients"],
+        "frozen norm": [],
+        "frozen norms": [],
+        "backbone left in eval": ["eval-mode"],
+        "model left in eval": ["eval-mode"],
+        "closed branch": [],
+        "rate of zero": [],
+        "growing rewards": [],
+        "explosion": ["loss-rises"],
+    }
+    script = benchbed.script(["python", ROOT / "tests/scripts/unusual.py", "{variant}"])
+    frame = benchbed.verify(script, variant=list(expected), backend="torch", device="cpu")
+    assert symptoms(frame) == expected
+    notes = dict(zip(frame.variant, map(" ".join, frame.notes), strict=True))
+    assert "the gradients of router.weight are" in notes["cancelled router"]
+    assert [name for name in notes if "never moved" in notes[name]] == ["rate of zero"]
+
+
 def test_the_built_in_model_stores_its_loss_curve(tiny):
     benchbed.run(out="run", **tiny | {"seconds": 0.1})
     (record,) = RunFolder("run").records([], pytest.fail)

@@ -30,6 +30,12 @@ class ScriptRunner(Stepper):
     def has_ended(self) -> bool:
         return self._loop.steps.are_over
 
+    @property
+    def has_fixed_task(self) -> bool:
+        """A script without passes may make its own data, as in reinforcement learning. A Keras
+        model with a `train_step` of its own may train two networks against each other."""
+        return bool(self.pass_steps) and not self._loop.steps.leader.why_uncounted
+
     def holder(self) -> Any:
         return self._loop.steps.weights()
 

@@ -31,6 +31,11 @@ class Stepper(ABC):
         """Whether the code has no more steps to give."""
         return False
 
+    @property
+    def has_fixed_task(self) -> bool:
+        """Whether it is known to train one loss on a fixed data set."""
+        return True
+
     @abstractmethod
     def holder(self) -> Any:
         """What holds the weights: a model, a collection, or a function that gives one."""

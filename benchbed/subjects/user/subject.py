@@ -145,6 +145,7 @@ class UsersSubject(Subject):
         if found.without_optimizer:  # the code may update them itself
             moved = invariants.moved(self._start, invariants.digests(runner))
             found.without_optimizer = [n for n in found.without_optimizer if n not in moved]
+        found.has_fixed_task = runner.has_fixed_task
         found.scaler_updates, found.scaler_skips = self.toolkit.take_scaler_counts()
         return found
 
@@ -164,8 +165,9 @@ class UsersSubject(Subject):
         found.device_bytes = self.device_bytes()
         if opening.weights_unseen:
             found.notes.append(_WEIGHTS_UNSEEN)
-        if closing.unmoved:
-            found.notes.append(f"these trainable tensors never moved: {', '.join(closing.unmoved)}")
+        excused = found.symptoms.may_rest if found.symptoms else []
+        if unmoved := [name for name in closing.unmoved if name not in excused]:
+            found.notes.append(f"these trainable tensors never moved: {', '.join(unmoved)}")
         if closing.stopped_updating:
             found.notes.append("the weights were no longer updated at the end")
         if self.ended_after:
