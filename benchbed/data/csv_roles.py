@@ -71,7 +71,7 @@ def _is_index(file: CsvFile, column: int, label: str | None) -> bool:
 def _is_id(file: CsvFile, column: int, label: str | None) -> bool:
     """Past the first column, it must both have an index's name and never repeat a value."""
     cells = _head(file, column)
-    is_named = bool(file.names) and file.names[column].lower() in _INDEX_NAMES
+    is_named = file.name(column).lower() in _INDEX_NAMES
     if not is_named or len(set(cells)) < len(cells):
         return False
     return _is_index(file, column, label)

@@ -173,7 +173,7 @@ class Host:
         if script and script.command:
             job.command = self._scripts.command_for(script, job.case.axes, job.adapter)
             job.code = None
-            job.writable = self._scripts.protection.allowed
+            job.writable = list(self._scripts.protection.allowed)
         return job
 
     def _absence(self, case: Case, survey: Survey) -> CaseFailed | None:

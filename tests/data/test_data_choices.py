@@ -44,9 +44,9 @@ def test_each_choice_can_be_overruled():
     assert len(read_labelled("b.csv", header=False)["train_inputs"]) == 31
 
 
-@pytest.mark.parametrize("header", ["id,x,y,class", "x,ID,y,class", "class,x,y,id"])
+@pytest.mark.parametrize("header", ["id,x,z,class", "x,ID,z,class", "class,x,z,id"])
 def test_an_id_is_left_out_wherever_it_stands(header):
-    rows = [{"id": 7 * i % 30, "x": i / 30, "y": 0.5, "class": i % 3} for i in range(30)]
+    rows = [{"id": 7 * i % 30, "x": i / 30, "z": 0.5, "class": i % 3} for i in range(30)]
     lines = [",".join(str(row[name]) for name in header.lower().split(",")) for row in rows]
     Path("a.csv").write_text("\n".join([header, *lines]))
     assert read_labelled("a.csv")["train_inputs"].shape == (30, 2)

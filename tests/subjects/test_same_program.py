@@ -28,7 +28,7 @@ def run_ok(**options):
     return frame
 
 
-def test_the_collector_denormals_and_tensorflows_pool_are_left_alone():
+def test_the_collector_denormals_and_tensorflows_pool_are_left_alone(own_servers):
     write("""
         import gc, os, numpy as np
         assert gc.get_freeze_count() < 2000  # Python 3.12 keeps its immortal objects there
