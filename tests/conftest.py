@@ -14,7 +14,7 @@ from benchbed.backends import FRAMEWORKS
 from benchbed.data.prepared import map_arrays, prepare_mnist
 from benchbed.probes.gpu import cards
 from benchbed.probes.machine import allowed_cpus
-from benchbed.supervisor import servers
+from benchbed.supervisor import servers, training
 from benchbed.supervisor.pool import ServerPool
 from benchbed.views import saved_plots
 
@@ -78,6 +78,12 @@ def quick_plots(request, monkeypatch):
     """Drawing a run's plots takes longer than many a test's run."""
     if request.module.__name__ not in TESTS_WITH_PLOTS:
         monkeypatch.setattr(saved_plots, "png", lambda *_: b"not drawn")
+
+
+@pytest.fixture(autouse=True)
+def short_recordings(monkeypatch):
+    """Most of the tests' scripts never end, so each comparison would follow them for a minute."""
+    monkeypatch.setattr(training, "SCRIPT_SECONDS", 0.5)
 
 
 @pytest.fixture

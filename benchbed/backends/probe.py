@@ -30,6 +30,19 @@ class Probe:
         if not self.replay.across_frameworks:
             replace_keras_dropout(self.patches, self.dropouts)
 
+    @property
+    def has_replaced_draws(self) -> bool:
+        """Whether it stands in for a shuffle or for dropout, which would draw random numbers."""
+        return bool(self.dropouts)
+
+    def alike_in_workers(self) -> list[str]:
+        """The generators that started from the same state in two of a loader's processes."""
+        return []
+
+    def copies_of(self, tensor: Any) -> list[Callable[[], Any]]:
+        """Weak references to the other live tensors that equal this weight."""
+        return []
+
     def end_step(self) -> tuple[float | None, float | None]:
         """The loss that the step differentiated and its learning rate, where they were seen."""
         return None, None

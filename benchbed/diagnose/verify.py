@@ -14,7 +14,7 @@ from benchbed.subjects.base import Subject
 from benchbed.supervisor import twins
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.training import Baseline, Version, curve_seconds
+from benchbed.supervisor.training import Baseline, Version, curve_seconds, script_seconds
 from benchbed.sweep.plan import plan
 from benchbed.sweep.progress import Progress
 
@@ -48,7 +48,8 @@ def verify_sweep(sweep: Sweep) -> list[Verification]:
                     candidates.setdefault(rows[base], []).append(rows[row])
                     progress.extend(1)
             for base_case, others in candidates.items():
-                with Baseline(Version(host, base_case), curve_seconds(sweep)) as baseline:
+                lengths = curve_seconds(sweep), script_seconds(sweep)
+                with Baseline(Version(host, base_case), *lengths) as baseline:
                     for case in others:
                         found = verified[case].training = baseline.compare(Version(host, case))
                         progress.advance(f"{case}: training {found.verdict}")

@@ -32,6 +32,7 @@ class Lever:
     precision: str = "float32"  # the lowest that it computes in
     removes_overhead: bool = False  # of launching operators, which lets the other levers pay
     is_slow_to_build: bool = False
+    later_harm: str | None = None  # a clause on how it can change the training at a late step
 
 
 class LeverRefused(Exception):

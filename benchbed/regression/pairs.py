@@ -20,7 +20,7 @@ from benchbed.supervisor.member import Member, new_record
 from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.rounds import complete_round
 from benchbed.supervisor.stretches import Length
-from benchbed.supervisor.training import Baseline, Version, curve_seconds
+from benchbed.supervisor.training import Baseline, Version, curve_seconds, script_seconds
 
 _SIZE_TOLERANCE = 0.1  # batches that are packed at random vary a little in size
 
@@ -92,7 +92,8 @@ class Pairs:
         is_inference = record_row(self.records[1]).get("task") == "infer"
         if not self.readings or base.host.kind.has_reference or is_inference:
             return None
-        with Baseline(base, curve_seconds(base.host.sweep)) as baseline:
+        sweep = base.host.sweep
+        with Baseline(base, curve_seconds(sweep), script_seconds(sweep)) as baseline:
             found = baseline.compare(head)
         sizes = self.changed_step_size
         if sizes and found.verdict not in (Training.SAME, Training.CLOSE):

@@ -9,16 +9,18 @@ from benchbed.search.combinations import Combination, is_slow_to_build, precisio
 from benchbed.search.lever_tries import CORES_A_COMPILER, MANY_CORES, PLAIN, LeverTries
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.training import Training
+from benchbed.spec.levers import lever
+from benchbed.spec.training import Comparison, Training
 from benchbed.stats.standing import LEAST_GAIN, Standing, is_open, standing
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.room import Room
-from benchbed.supervisor.training import Baseline, Version, curve_seconds
+from benchbed.supervisor.training import Baseline, Version, curve_seconds, script_seconds
 
 _MOST_FINALS = 4
 _NEAR = 0.85  # of the fastest try, which one round may have flattered
 _LEAST_FRESH_ROUNDS, _USUAL_FRESH_ROUNDS, _MOST_FRESH_ROUNDS = 2, 3, 6
+_SHARE_A_RECORDING = 0.1  # of the budget
 _RUNS_A_CHECK = 3  # the finalist's own, and two that show what rounding explains
 
 
@@ -28,7 +30,8 @@ class Finals:
     def __init__(self, host: Host, tries: LeverTries, end: float) -> None:
         self._host, self._tries, self._end = host, tries, end
         self._plain = tries.case(PLAIN)
-        self._baseline = Baseline(Version(host, self._plain), curve_seconds(host.sweep))
+        for_script = script_seconds(host.sweep, most=_SHARE_A_RECORDING * (end - time.monotonic()))
+        self._baseline = Baseline(Version(host, self._plain), curve_seconds(host.sweep), for_script)
 
     def __enter__(self) -> "Finals":
         return self
@@ -84,6 +87,7 @@ class Finals:
             self._baseline.record_ahead(precisions, at_once)
         for one in owed:
             record, found = tries.records[one], self._baseline.compare(self._version(one))
+            found = _with_later_harm(found, one)
             record.training = replace(found, baseline=self._plain.id)
             tries.keep(record)
 
@@ -138,3 +142,13 @@ class Finals:
 
     def _version(self, one: Combination) -> Version:
         return Version(self._host, self._tries.case(one))
+
+
+def _with_later_harm(found: Comparison, combination: Combination) -> Comparison:
+    """Agreement so far is no evidence for a lever whose harm can begin at any step."""
+    if found.is_whole or found.verdict not in (Training.SAME, Training.CLOSE):
+        return found
+    for name in combination:
+        if harm := lever(name).later_harm:
+            return Comparison(Training.UNKNOWN, f"The code was not seen to its end, and {harm}.")
+    return found

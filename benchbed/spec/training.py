@@ -30,6 +30,7 @@ class Comparison(msgspec.Struct, frozen=True):
     verdict: Training
     note: str
     baseline: str | None = None  # the id of the case that it was compared with
+    is_whole: bool = False  # both scripts were seen to their end
 
 
 class Symptoms(msgspec.Struct, kw_only=True):
@@ -103,6 +104,13 @@ class Trace(msgspec.Struct, kw_only=True):
     precision: str | None = "float32"  # the lowest in use. None if the framework does not show it
     allows_tf32: list[str] = []  # in these kinds of operator
     watched: str | None = None  # the tensor of `update_sizes`
+    # How far running statistics and copies of the weights have moved. None if it cannot be told.
+    state_after_first_steps: dict[str, float | None] = {}
+    state_at_end: dict[str, float | None] = {}
+    reseeded: dict[str, tuple[int, int]] = {}  # generators, with two steps that had the same seed
+    alike_in_workers: list[str] = []  # generators that had the same seed in two loader processes
+    may_end: bool = False
+    has_ended: bool = False  # the script ran to its end
     # For every step, from `first_step` on:
     losses: list[float] = []
     learning_rates: list[float | None] = []
@@ -129,6 +137,7 @@ class Replay(msgspec.Struct, kw_only=True):
     is_candidate: bool = False  # a follower is that, or else a variation of the baseline
     variation: Variation = Variation()
     curve_seconds: float = 0.0  # for which the leader goes on after the first steps
+    script_seconds: float = 0.0  # the same for a script that is to be seen to its end, if it can be
     batches_a_step: int = 1
     across_devices: bool = False
     across_frameworks: bool = False

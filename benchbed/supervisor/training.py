@@ -20,6 +20,7 @@ from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
 
 _CURVE_SECONDS = 4.0
+SCRIPT_SECONDS = 30.0  # of steps, in which a script is seen to its end if it is short enough
 _CURVE_TO_ROUND = 4  # where the rounds are given a length, the curves follow it
 
 
@@ -40,6 +41,10 @@ def curve_seconds(sweep: Sweep) -> float:
     return _CURVE_TO_ROUND * sweep.seconds if sweep.seconds else _CURVE_SECONDS
 
 
+def script_seconds(sweep: Sweep, most: float = math.inf) -> float:
+    return 0.0 if sweep.seconds else min(SCRIPT_SECONDS, max(_CURVE_SECONDS, most))
+
+
 class _Run(NamedTuple):
     """A follower's run."""
 
@@ -56,8 +61,10 @@ class _Run(NamedTuple):
 class Baseline:
     """Compares candidates with one baseline, and reuses its runs. Use it in a `with` block."""
 
-    def __init__(self, version: Version, seconds: float) -> None:
-        """`seconds` is the length of the baseline's loss curve."""
+    def __init__(self, version: Version, seconds: float, for_script: float = 0.0) -> None:
+        """`seconds` is the length of the baseline's loss curve, and `for_script` that of a script
+        which is to be seen to its end."""
+        self._script_seconds = for_script
         self._version, self._seconds = version, seconds
         self._folder = tempfile.TemporaryDirectory(dir=version.host.exchange)
         self._leads: dict[tuple, Replay] = {}
@@ -95,6 +102,7 @@ class Baseline:
             replay = Replay(
                 folder=tempfile.mkdtemp(dir=self._folder.name),
                 curve_seconds=0 if without_autocast else self._seconds,
+                script_seconds=self._script_seconds,
                 batches_a_step=batches_a_step,
                 across_devices=across_devices,
                 across_frameworks=across_frameworks,

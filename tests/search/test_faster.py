@@ -11,8 +11,9 @@ import benchbed
 from benchbed import BenchbedError
 from benchbed.observer.levers import all_levers
 from benchbed.probes import machine
-from benchbed.search import combinations
+from benchbed.search import combinations, lever_finals
 from benchbed.search.lever_tries import LeverTries
+from benchbed.spec.training import Comparison, Training
 from benchbed.store.folder import RunFolder
 from benchbed.subjects.base import Subject
 from benchbed.supervisor.host import Host
@@ -223,3 +224,16 @@ def test_code_that_cannot_be_timed_is_an_error():
     Path("train.py").write_text("import torch\n1 / 0")
     done = cli("faster", "--", "python", "train.py")
     assert done.returncode == 1 and "train.py:2: ZeroDivisionError" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("levers", "is_whole", "verdict"),
+    [
+        (("workers",), False, "same"),
+        (("workers", "persistent-workers"), True, "same"),
+        (("workers", "persistent-workers"), False, "unknown"),
+    ],
+)
+def test_a_lever_that_can_harm_later_needs_the_script_seen_to_its_end(levers, is_whole, verdict):
+    found = Comparison(Training.SAME, "They agree.", is_whole=is_whole)
+    assert lever_finals._with_later_harm(found, levers).verdict == verdict

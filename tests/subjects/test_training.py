@@ -24,12 +24,12 @@ FLAGS = {"device": "cpu", "threads": 1, "rounds": 1, "seconds": 0.02}
 QUICK = FLAGS | {"stats": False}
 
 
-def assert_verdicts(subject, expected, base="plain", **options):
+def assert_verdicts(subject, expected, base="plain", for_script=0, **options):
     """`expected` gives each variant's verdict, and some words of its note."""
     sweep = read_sweep(subject, QUICK | {"variant": [base, *expected]} | options)
     with Host(sweep) as host:
         first, *others = plan(host)
-        with Baseline(Version(host, first), seconds=0.1) as baseline:
+        with Baseline(Version(host, first), 0.1, for_script) as baseline:
             found = {one.axes["variant"]: baseline.compare(Version(host, one)) for one in others}
     for variant, (verdict, words) in expected.items():
         assert found[variant].verdict == verdict, (variant, found[variant].note)
@@ -93,6 +93,26 @@ def test_other_random_numbers_are_not_taken_for_other_training():
         "noise+overflow": ("unknown", "scaler skips"),
     }
     assert_verdicts(f"{FILE}:torch_model", expected, base="noise")
+
+
+@needs("torch")
+def test_state_seeds_and_late_steps_are_compared_in_a_script_that_is_seen_to_its_end():
+    expected = {
+        "fused+other-start": ("same", "This covers the whole script."),
+        "worker+seed-by-epoch+rebound-average": ("same", "agree up to step 600"),
+        "still-average": ("different", "the copy of 0.weight changes, and here it never does"),
+        "quick-average": ("different", "the copy of 0.weight moves 1.9"),
+        "no-momentum": ("different", "1.running_mean changes, and here it never does"),
+        "low-momentum": ("different", "so look at its momentum or decay"),
+        "constant-seed": ("different", "the same seed in steps 151 and 301"),
+        "worker+constant-worker-seed": ("different", "NumPy's generator the same seed in several"),
+        "late-stop": ("different", "At step 580, the learning rate is 0"),
+        "fewer-epochs": ("different", "It ends after 300 steps, and the baseline goes on."),
+    }
+    script = benchbed.script(["python", ROOT / "tests/scripts/outliving.py", "{variant}"])
+    assert_verdicts(script, expected, for_script=600, backend="torch")
+    expected = {"late-stop": ("same", "This covers the script only up to step")}
+    assert_verdicts(script, expected, backend="torch")
 
 
 @needs("torch")

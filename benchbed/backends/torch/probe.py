@@ -1,6 +1,11 @@
 """Reads and replaces a torch run's gradients on their way to the optimiser."""
 
+import gc
+import os
+import weakref
+from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,6 +43,8 @@ class TorchProbe(Probe):
         self._tf32: list[str] = []  # the kinds of operator in which it was allowed
         self._promotion: _PromoteToFloat64 | None = None
         self._loader_batch_sizes: set[int] = set()
+        self._has_shuffled = False
+        self._worker_states = Path(replay.folder, f"loader-states-{os.getpid()}")
 
         handlers: dict[Any, Callable] = {
             events.updates.gradients_ready: self._before_update,
@@ -59,7 +66,36 @@ class TorchProbe(Probe):
         if not replay.across_frameworks:  # the other framework's dropout stays as it is
             randomness.replace_dropout(patches, self.dropouts)
         randomness.draw_alike(patches, replay.across_devices, self._note_gpu_generator)
-        randomness.steady_loaders(patches, seed, lambda: self.step_seed)
+        randomness.steady_loaders(patches, seed, self._shuffling_seed, self._note_worker_state)
+
+    def _shuffling_seed(self) -> int:
+        self._has_shuffled = True
+        return self.step_seed
+
+    @property
+    def has_replaced_draws(self) -> bool:
+        return self._has_shuffled or bool(self.dropouts)
+
+    def _note_worker_state(self, generator: str, state: int) -> None:
+        """It is called in a loader's process."""
+        with self._worker_states.open("a") as file:
+            file.write(f"{generator}:{state}\n")
+
+    def alike_in_workers(self) -> list[str]:
+        if not self._worker_states.exists():
+            return []
+        counts = Counter(self._worker_states.read_text().splitlines())
+        return sorted({line.partition(":")[0] for line, count in counts.items() if count > 1})
+
+    def copies_of(self, tensor: Tensor) -> list[Callable[[], Any]]:
+        if tensor.layout != torch.strided or not tensor.detach().std() > 0:
+            return []  # a constant matrix equals others by chance
+        copies: list[Callable[[], Any]] = []
+        # By the type alone, since `isinstance` wakes lazy objects up.
+        for other in gc.get_objects():
+            if type(other) in (Tensor, torch.nn.Parameter) and _is_copy(other, tensor):
+                copies.append(weakref.ref(other))
+        return copies
 
     def _note_gpu_generator(self) -> None:
         self.has_gpu_generator = True
@@ -177,6 +213,16 @@ class TorchProbe(Probe):
         self._promotion = _PromoteToFloat64()
         self._promotion.__enter__()
         return True
+
+
+def _is_copy(other: Tensor, weight: Tensor) -> bool:
+    if other.is_nested or other.is_meta or other.layout != torch.strided or other.grad_fn:
+        return False
+    if other.shape != weight.shape or other.dtype != weight.dtype:
+        return False
+    if other.data_ptr() == weight.data_ptr():
+        return False
+    return torch.allclose(other.to(weight.device), weight, rtol=1e-4, atol=1e-8)
 
 
 def _lower_first_scale(_: None, scaler: Any, *given: Any, **named: Any) -> None:

@@ -3,6 +3,7 @@
 The driver reads this file too, so torch is imported only inside its functions.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -42,7 +43,6 @@ def _loader_lever(
     option: str,
     argument: str,
     why_not: Callable = _needs_loader,
-    needs: str | None = None,
 ) -> Lever:
     def value(site: "TorchSite") -> int:
         return site.workers if option == "num_workers" else True
@@ -57,13 +57,14 @@ def _loader_lever(
         comes_first=True,
         speeds_loading=True,
         why_not=why_not,
-        needs=needs,
     )
 
 
 WORKERS = _loader_lever("workers", "num_workers", "{site.workers}")
-PERSISTENT_WORKERS = _loader_lever(
-    "persistent-workers", "persistent_workers", "True", needs="workers"
+PERSISTENT_WORKERS = dataclasses.replace(
+    _loader_lever("persistent-workers", "persistent_workers", "True"),
+    needs="workers",
+    later_harm="persistent workers never hear of a later change to the data set",
 )
 PINNED_MEMORY = _loader_lever(
     "pinned-memory",

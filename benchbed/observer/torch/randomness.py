@@ -4,8 +4,10 @@ Another device, `torch.compile`, accumulation and channels-last all draw other d
 one seed, and a loader's processes draw other augmentations.
 """
 
+import os
 import random
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.data import RandomSampler
+from torch.utils.data import RandomSampler, get_worker_info
 
 from benchbed.observer.dropout import dropout_factor
 from benchbed.observer.patches import Patches
@@ -160,9 +162,19 @@ def switch_autocast_off(patches: Patches) -> None:
     patches.wrap(torch.autocast, "__init__", untraced(create))
 
 
-def steady_loaders(patches: Patches, seed: int, step_seed: Callable[[], int]) -> None:
+def steady_loaders(
+    patches: Patches,
+    seed: int,
+    step_seed: Callable[[], int],
+    on_worker_state: Callable[[str, int], None],
+) -> None:
     """A shuffle depends on the step in which it begins, however many passes came before it. A
-    batch's augmentations depend on its indices alone."""
+    batch's augmentations depend on its indices alone.
+
+    That hides how a loader's process was seeded. So each one tells `on_worker_state` the state that
+    it would have drawn its first batch from, for each generator that the batch uses.
+    """
+    reported: set[int] = set()  # processes
 
     def shuffle(original: Callable, sampler: Any) -> Iterator[int]:
         if sampler.generator is None or hasattr(sampler, _OUR_SHUFFLE):
@@ -173,11 +185,30 @@ def steady_loaders(patches: Patches, seed: int, step_seed: Callable[[], int]) ->
     def fetch(original: Callable, fetcher: Any, indices: Any) -> Any:
         if not (isinstance(indices, list) and indices and isinstance(indices[0], int)):
             return original(fetcher, indices)
+        is_first = get_worker_info() is not None and os.getpid() not in reported
+        reported.add(os.getpid())
+        own = _states() if is_first else {}
         with _seeded(hash((seed, indices[0], indices[-1])) % 2**32):
-            return original(fetcher, indices)
+            seeded = _states() if is_first else {}
+            batch = original(fetcher, indices)
+            for name, state in own.items():
+                if _states()[name] != seeded[name]:
+                    on_worker_state(name, state)
+        return batch
 
     patches.wrap(RandomSampler, "__iter__", untraced(shuffle))
     patches.wrap(private.batch_fetcher(), "fetch", untraced(fetch))
+
+
+def _states() -> dict[str, int]:
+    states = {
+        "Python's generator": random.getstate(),
+        "torch's generator": torch.get_rng_state().tolist(),
+    }
+    if numpy := sys.modules.get("numpy"):
+        _, words, position, *_ = numpy.random.get_state()
+        states["NumPy's generator"] = words.tolist(), position
+    return {name: zlib.crc32(repr(state).encode()) for name, state in states.items()}
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from benchbed.subjects.equivalence.inquiry import (
     Vary,
 )
 from benchbed.subjects.equivalence.later_steps import judge_later_steps
+from benchbed.subjects.equivalence.seeding import other_seeding
+from benchbed.subjects.equivalence.state import other_state
 
 _COMPENSATED = 1e-4
 
@@ -26,14 +28,32 @@ def judge(leader: Trace, candidate: Trace, vary: Vary, across_frameworks: bool) 
     difference = _other_program(inquiry)
     if has_tensors:
         difference = difference or judge_first_steps(inquiry)
+        difference = difference or other_state(leader, candidate, inquiry.is_exact)
+    difference = difference or other_seeding(leader, candidate)
     difference = difference or judge_later_steps(inquiry, has_tensors)
+    difference = difference or _other_length(leader, candidate)
     if difference:
         return Comparison(Training.DIFFERENT, difference)
     if candidate.start == Start.COPIED:
         inquiry.remarks.append("It starts from other weights, so it was given the baseline's.")
-    return Comparison(
-        inquiry.verdict, " ".join([*_agreement(inquiry, has_tensors), *inquiry.remarks])
-    )
+    is_whole = leader.has_ended and candidate.has_ended
+    sentences = [*_agreement(inquiry, has_tensors), *inquiry.remarks]
+    if leader.may_end and inquiry.verdict != Training.UNKNOWN:
+        covered = f"This covers the script only up to step {_last_step(leader, candidate):,}."
+        sentences.insert(0, "This covers the whole script." if is_whole else covered)
+    return Comparison(inquiry.verdict, " ".join(sentences), is_whole=is_whole)
+
+
+def _last_step(*traces: Trace) -> int:
+    return traces[0].first_step + min(len(trace.losses) for trace in traces) - 1
+
+
+def _other_length(leader: Trace, candidate: Trace) -> str | None:
+    if candidate.has_ended and len(candidate.losses) < len(leader.losses):
+        return f"It ends after {_last_step(candidate):,} steps, and the baseline goes on."
+    if leader.has_ended and len(leader.losses) < len(candidate.losses):
+        return f"The baseline ends after {_last_step(leader):,} steps, and this version goes on."
+    return None
 
 
 def _why_unknown(inquiry: Inquiry) -> str | None:
@@ -78,11 +98,7 @@ def _other_program(inquiry: Inquiry) -> str | None:
 def _agreement(inquiry: Inquiry, has_tensors: bool) -> list[str]:
     if inquiry.verdict == Training.UNKNOWN:
         return []
-    last = (
-        inquiry.leader.first_step
-        + min(map(len, (inquiry.leader.losses, inquiry.candidate.losses)))
-        - 1
-    )
+    last = _last_step(inquiry.leader, inquiry.candidate)
     if not has_tensors:
         return [f"The loss curves agree up to step {last:,}. No tensors were compared."]
     what = "gradients and updates" if inquiry.is_exact else inquiry.part

@@ -25,7 +25,9 @@ from benchbed.spec.training import NOT_FINITE, ROUNDING, Replay, Start, StepRead
 from benchbed.subjects.base import Phases
 from benchbed.subjects.equivalence.arrays import LeaderArrays, finite, norm, sample
 from benchbed.subjects.equivalence.pairing import pair_weights
+from benchbed.subjects.equivalence.seeding import SeedingWatch
 from benchbed.subjects.equivalence.start import Weights
+from benchbed.subjects.equivalence.state import StateWatch
 from benchbed.subjects.step.loading import seed_host
 from benchbed.subjects.user.stepper import Stepper
 
@@ -33,6 +35,7 @@ _UPDATES, _UPDATES_IF_LARGE = 5, 2
 _LARGE_MODEL = 20e6  # trainable parameters
 _MOST_FIRST_STEPS = 32  # gradients may accumulate over several steps
 _LEAST_CURVE_STEPS, _MOST_CURVE_STEPS = 20, 500
+_MOST_SCRIPT_STEPS = 50_000
 _OVERTIME = 4  # times a curve's seconds, for a slow follower or for the fewest steps
 _LARGEST_WATCHED = 2**18  # numbers in the tensor whose update is measured in every step
 
@@ -46,6 +49,7 @@ class Recorder:
         self._toolkit, self._seed, self._phase = toolkit, seed, phase
         self._arrays = LeaderArrays(replay.folder, is_leader=replay.leader is None)
         self._trace = Trace()
+        self._seeding = SeedingWatch(self.probe)
         self._number = 0  # of the last step
         self._names: dict[int, str] = {}  # by the id of a tensor
 
@@ -58,9 +62,19 @@ class Recorder:
         self.probe.end_step()
         trace.draws.append(self._draws())
         with self._phase("compiling"):
+            state = StateWatch(self._weights, self._toolkit, self.probe)
             self._begin()
+            state.begin(weights_were_replaced=trace.start == Start.COPIED)
         self._take_first_steps()
+        with self._phase("compiling"):
+            trace.state_after_first_steps = state.movements()
         self._take_curve()
+        with self._phase("compiling"):
+            trace.state_at_end = state.movements()
+        trace.reseeded = self._seeding.repeats()
+        trace.alike_in_workers = self.probe.alike_in_workers()
+        trace.may_end = runner.may_end
+        trace.has_ended = runner.has_ended
         return trace
 
     def _begin(self) -> None:
@@ -189,7 +203,12 @@ class Recorder:
             return
         if leader and trace.allows_tf32 != leader.allows_tf32:
             self.probe.restore_tf32()
-        most_steps = len(leader.losses) if leader else _MOST_CURVE_STEPS
+        most_steps = _MOST_CURVE_STEPS
+        if self._runner.may_end and self._replay.script_seconds:
+            most_steps = _MOST_SCRIPT_STEPS
+            seconds = self._replay.script_seconds
+        if leader:  # one step more shows whether it ends where the leader did
+            most_steps = len(leader.losses) + leader.has_ended
         began = time.perf_counter()
         while len(trace.losses) < most_steps and NOT_FINITE not in trace.losses[-1:]:
             may_overrun = leader or len(trace.losses) < _LEAST_CURVE_STEPS
@@ -205,12 +224,14 @@ class Recorder:
         self.probe.step_seed = seed
         seed_host(seed)
         self._toolkit.seed_step(seed)
+        self._seeding.begin_step()
         phase: Phase = "running" if self._replay.without_compiler else "compiling"
         with self._phase(phase):
             done = self._runner.take(1)
         if self._runner.has_ended:
             return False
         self._number += 1
+        self._seeding.end_step(self._number)
         loss, learning_rate = self.probe.end_step()
         self._trace.losses.append(finite(float(done.losses[0]) if loss is None else loss))
         self._trace.learning_rates.append(None if learning_rate is None else finite(learning_rate))

@@ -18,6 +18,8 @@ _LARGEST_DOUBT = 0.02  # of a block's time
 class ScriptRunner(Stepper):
     """`first` is the script's first step, which it has already taken."""
 
+    may_end = True
+
     def __init__(self, loop: Loop, case: Case, toolkit: Toolkit, first: SeenStep) -> None:
         self._loop, self.case, self.toolkit = loop, case, toolkit
         self.tally: Tally | None = None

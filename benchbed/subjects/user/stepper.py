@@ -24,6 +24,7 @@ class Stepper(ABC):
     case: Case
     toolkit: Toolkit
     trains = True
+    may_end = False
     result: Any = None  # of the last step
 
     @property

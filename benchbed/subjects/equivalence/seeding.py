@@ -1,0 +1,68 @@
+"""Notices where the code's own seeding repeats its random numbers.
+
+A comparison seeds every step and every batch itself, which would hide that. But no two steps get
+the same seed, so a generator's state can recur only if the code has set it.
+"""
+
+import pickle
+import random
+
+import numpy as np
+
+from benchbed.backends.probe import Probe
+from benchbed.spec.training import Trace
+
+_FRAMEWORKS = "the framework's generator"
+
+
+class SeedingWatch:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._seeded: dict[str, int] = {}
+        self._first_seen: dict[tuple[str, int], int] = {}  # the step that ended in each state
+        self._repeats: dict[str, tuple[int, int]] = {}
+
+    def _states(self) -> dict[str, int]:
+        return {
+            "Python's generator": hash(random.getstate()[1]),
+            "NumPy's generator": hash(pickle.dumps(np.random.get_state())),
+            _FRAMEWORKS: hash(self._probe.random_state()),
+        }
+
+    def begin_step(self) -> None:
+        self._seeded = self._states()
+
+    def end_step(self, number: int) -> None:
+        for name, state in self._states().items():
+            if state == self._seeded[name]:
+                continue
+            first = self._first_seen.setdefault((name, state), number)
+            if first != number:
+                self._repeats.setdefault(name, (first, number))
+
+    def repeats(self) -> dict[str, tuple[int, int]]:
+        """For each generator that the training draws from, two steps that end in the same state."""
+        fresh = [name for name, _ in self._first_seen]
+        in_use = {name for name in self._repeats if fresh.count(name) > 1}
+        if self._probe.has_replaced_draws:
+            in_use.add(_FRAMEWORKS)
+        return {name: steps for name, steps in self._repeats.items() if name in in_use}
+
+
+def other_seeding(leader: Trace, candidate: Trace) -> str | None:
+    last_step = leader.first_step + min(len(leader.losses), len(candidate.losses)) - 1
+    for who, one, other in (("It", candidate, leader), ("The baseline", leader, candidate)):
+        rest = "the baseline does not" if one is candidate else "this version does not"
+        for name, (first, again) in one.reseeded.items():
+            if again <= last_step and name not in other.reseeded:
+                return (
+                    f"{who} gives {name} the same seed in steps {first:,} and {again:,}, and "
+                    f"{rest}. So its batches, augmentations or dropout masks repeat."
+                )
+        for name in one.alike_in_workers:
+            if name not in other.alike_in_workers and len(one.losses) <= len(other.losses) + 1:
+                return (
+                    f"{who} gives {name} the same seed in several of its loader's processes, and "
+                    f"{rest}. So its augmentations repeat."
+                )
+    return None
