@@ -26,7 +26,7 @@ def limits_of(rows: Sequence[Row], names: Sequence[str] = ()) -> list[str]:
     `names` are the rows' names, for where only some of them have a limit.
     """
     covered = [row for row in rows if row.first_timed_step]
-    with_batches = [row for row in covered if row.timed_passes is not None]
+    with_batches = [row for row in covered if row.timed_passes is not None and not _is_to_end(row)]
     partial = [row for row in with_batches if (row.timed_passes or 0) < 1]
     sentences = []
     if partial:
@@ -52,6 +52,11 @@ def limits_of(rows: Sequence[Row], names: Sequence[str] = ()) -> list[str]:
             rare = f"comes less often than every {fewest:,} steps"
         sentences.append(f"Work that {rare} may be missed.")
     return sentences
+
+
+def _is_to_end(row: Row) -> bool:
+    """Whether a script was timed up to its last step, so that no later batches can differ."""
+    return bool(row.record and row.record.ends_after == row.last_timed_step)
 
 
 def about_comparison(rows: Sequence[Row]) -> str:

@@ -11,7 +11,6 @@ import msgspec
 from benchbed import backends
 from benchbed.analysis.time_split import split_time
 from benchbed.spec import BenchbedError, Case
-from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import MemoryLine
 from benchbed.spec.sweep import LONG_STRETCH_STEPS, Sweep
 from benchbed.store.folder import write_file
@@ -84,16 +83,7 @@ def _profiled(sweep: Sweep, profiler: Profiler[Found]) -> tuple[Case, str | None
     with Host(sweep) as host:
         cases = plan(host, _PROFILE_DEFAULTS)
         case = next((case for case in cases if case.on_gpu), cases[0])
-        with host.start(case) as worker:
-            try:
-                return _profile_once(host, worker, profiler)
-            except CaseFailed:
-                if not worker.ended_after:
-                    raise
-        # A profile must not hold the script's ending, so it is fitted into the script's steps.
-        with host.start(case) as shorter:
-            shorter.ends_after = worker.ended_after
-            return _profile_once(host, shorter, profiler)
+        return host.fitted(case, lambda worker: _profile_once(host, worker, profiler))
 
 
 def _profile_once(

@@ -14,6 +14,7 @@ from benchbed.subjects.base import Subject
 from benchbed.supervisor import twins
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
+from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.training import Baseline, Version, curve_seconds, script_seconds
 from benchbed.sweep.plan import plan
 from benchbed.sweep.progress import Progress
@@ -57,9 +58,14 @@ def verify_sweep(sweep: Sweep) -> list[Verification]:
 
 
 def verify_case(host: Host, case: Case) -> Verification:
+    def diagnose(worker: LiveWorker) -> Diagnosis:
+        found = worker.call(Subject.diagnose, host.sweep.epochs or 1, worker.ends_after)
+        if found.symptoms is None and not worker.ends_after:
+            worker.require_more_steps()
+        return found
+
     try:
-        with host.start(case) as worker:
-            found = worker.call(Subject.diagnose, host.sweep.epochs or 1)
+        found = host.fitted(case, diagnose)
         if twins.needs_twin(case):
             if why_not := twins.check_twin(host, case, found.device_bytes):
                 found.notes.append(f"no CPU twin: {why_not}")

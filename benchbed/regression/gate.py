@@ -229,7 +229,7 @@ def _limits_of_timing(pairs: Pairs, sweep: Sweep) -> Iterator[str]:
     sentences = coverage.limits_of(rows)
     if base_crash := pairs.records[0].crash:
         sentences.append(f"Few steps were timed, because the base crashed later on: {base_crash}.")
-    elif ends_after := min(filter(None, (one.ends_after for one in pairs.records)), default=0):
+    elif ends_after := pairs.ends_after:
         sentences.append(f"No more could be timed: the script ends after {ends_after:,} steps.")
     elif any(map(coverage.is_cut_short, rows)):
         sentences.append(coverage.how_to_cover_more(bool(sweep.seconds)))

@@ -44,9 +44,8 @@ class Pairs:
         with ExitStack() as stack:
             sides = zip(self._sides, self.records, strict=True)
             members = [stack.enter_context(Member(side.host, record)) for side, record in sides]
-            ends_after = min(filter(None, (one.ends_after for one in self.records)), default=None)
             for member in members:
-                member.ends_after = ends_after
+                member.ends_after = self.ends_after
             # At first the base leads, since a head that fails counts only where the base does not.
             order = random.Random().sample([0, 1], 2) if self.readings else [0, 1]
             if self._sides[0].host.cards.is_exclusive(self.case):
@@ -99,6 +98,11 @@ class Pairs:
         if sizes and found.verdict not in (Training.SAME, Training.CLOSE):
             return Comparison(found.verdict, f"The batch size differs: {sizes}.")
         return found
+
+    @property
+    def ends_after(self) -> int | None:
+        """The steps of the shorter script, if one has been seen to end."""
+        return min(filter(None, (record.ends_after for record in self.records)), default=None)
 
     @property
     def is_ok(self) -> bool:

@@ -51,6 +51,7 @@ class Profiles:
             for side in self._sides:
                 host = side.host.with_sweep(side.host.sweep, self._variables)
                 member = stack.enter_context(Member(host, new_record(host, self._pairs.case)))
+                member.ends_after = self._pairs.ends_after
                 member.open()
                 if not member.ok:
                     raise CaseFailed(member.record.status, str(member.record.reason))

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -32,6 +33,7 @@ from benchbed.subjects import kind_of
 from benchbed.subjects.base import Subject
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
+from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.room import Room
 from benchbed.supervisor.stretches import Length
 from benchbed.sweep.plan import plan
@@ -93,7 +95,7 @@ def search_levers(sweep: Sweep, folder: RunFolder, resume: bool) -> Found:
             is_limit=not sweep.seconds,
         )
         try:
-            survey = _survey(host, plain, allowed)
+            survey = host.fitted(plain, partial(_survey, host, plain, allowed))
             with folder.lock(resume), Progress(0) as progress:
                 keeper = begin_run(folder, host, [], software, command="faster")
                 stored = list(folder.records([], warn))
@@ -122,21 +124,19 @@ def _one_case(host: Host) -> tuple[Case, list[str]]:
     return with_levers(case, []), in_order(allowed)
 
 
-def _survey(host: Host, plain: Case, allowed: list[str]) -> Survey:
-    with host.start(plain) as worker:
-        opening = worker.open()
-        if not opening.trains:
-            raise BenchbedError("faster needs code that trains, and this step only predicts")
-        offers = {offer.name: offer for offer in worker.call(Subject.offer_levers, allowed)}
-        survey = Survey(
-            offers, opening.description, worker.step_s, opening.prefetches, opening.may_end
-        )
-        Room(host, plain).note_built(worker, opening.device_bytes, still_building=0)
-        steps = min(worker.block_steps(_SAMPLED_S), 1000)
-        if samples := worker.sample_time(steps):
-            survey.split = split_time(samples, steps)
-        if plain.on_gpu and (observation := worker.untimed_pass(Subject.observe)):
-            survey.host_syncs = observation.host_syncs
+def _survey(host: Host, plain: Case, allowed: list[str], worker: LiveWorker) -> Survey:
+    opening = worker.open()
+    if not opening.trains:
+        raise BenchbedError("faster needs code that trains, and this step only predicts")
+    worker.require_more_steps()  # the offers are made from the live model and optimiser
+    offers = {offer.name: offer for offer in worker.call(Subject.offer_levers, allowed)}
+    survey = Survey(offers, opening.description, worker.step_s, opening.prefetches, opening.may_end)
+    Room(host, plain).note_built(worker, opening.device_bytes, still_building=0)
+    steps = worker.affordable(min(worker.block_steps(_SAMPLED_S), 1000), parts=2)
+    if samples := worker.sample_time(steps):
+        survey.split = split_time(samples, steps)
+    if plain.on_gpu and (observation := worker.untimed_pass(Subject.observe)):
+        survey.host_syncs = observation.host_syncs
     return survey
 
 

@@ -43,7 +43,7 @@ def too_few_steps(steps: int) -> CaseFailed:
     return CaseFailed(
         Status.UNSUPPORTED,
         f"the script ended after {counted}, which is too few. Give it more epochs or steps: "
-        "benchbed stops it when it has enough",
+        "a timing needs at least five, and a profile about ten",
     )
 
 

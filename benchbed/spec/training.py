@@ -46,6 +46,13 @@ class Symptoms(msgspec.Struct, kw_only=True):
     scaler_updates: int = 0  # that a gradient scaler was asked for
     scaler_skips: int = 0
 
+    def with_scaler_counts_of(self, longer_run: "Symptoms | None") -> "Symptoms":
+        """A scaler rightly skips its first updates, so a few steps would give a false alarm."""
+        if longer_run:
+            self.scaler_updates = longer_run.scaler_updates
+            self.scaler_skips = longer_run.scaler_skips
+        return self
+
 
 class WeightInfo(msgspec.Struct, array_like=True):
     shape: list[int]

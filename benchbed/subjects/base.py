@@ -104,7 +104,7 @@ class Subject(ABC):
         """Check again, after timed blocks of up to this many steps."""
 
     @abstractmethod
-    def diagnose(self, epochs: int) -> Diagnosis:
+    def diagnose(self, epochs: int, ends_after: int | None) -> Diagnosis:
         """In place of `open`: build, then check every step of these epochs."""
 
     @abstractmethod

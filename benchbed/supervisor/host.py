@@ -2,7 +2,7 @@
 
 import copy
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from benchbed.probes import gpu
@@ -24,7 +24,7 @@ from benchbed.supervisor.console import warn
 from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.locks import device_lock
 from benchbed.supervisor.place import Place
-from benchbed.supervisor.processes import Child
+from benchbed.supervisor.processes import Child, Result
 from benchbed.supervisor.scripts import Scripts
 from benchbed.supervisor.servers import Servers
 from benchbed.supervisor.settings import Settings
@@ -117,6 +117,19 @@ class Host:
         with self.spawn(case, None) as worker:
             worker.prepare()
             yield worker
+
+    def fitted(self, case: Case, work: Callable[[LiveWorker], Result]) -> Result:
+        """Do the work in a fresh worker. If it fails because a script has ended, do it once more in
+        a worker that knows how many steps there are."""
+        with self.start(case) as worker:
+            try:
+                return work(worker)
+            except CaseFailed as failure:
+                if not (worker.ended_after and failure.status == Status.UNSUPPORTED):
+                    raise
+        with self.start(case) as shorter:
+            shorter.ends_after = worker.ended_after
+            return work(shorter)
 
     @contextmanager
     def spawn(

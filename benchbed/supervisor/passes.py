@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from benchbed.analysis.time_split import split_time
+from benchbed.spec.protocol import Observation
 from benchbed.spec.record import Record, TimeSplit, Usage
 from benchbed.subjects.base import Subject
 from benchbed.supervisor.live import LiveWorker
@@ -75,16 +76,15 @@ class Passes:
             self.usage.unmeasured.pop("allocs", None)
 
     def add_symptoms(self) -> None:
-        """To those of the timed run, whose gradient scaler has been counted over more steps."""
-        earlier = self.record.symptoms
-        found = self.record.symptoms = self.worker.call(Subject.find_symptoms)
-        if earlier and found:
-            found.scaler_updates = earlier.scaler_updates
-            found.scaler_skips = earlier.scaler_skips
+        found = self.worker.call(Subject.find_symptoms)
+        self.record.symptoms = found and found.with_scaler_counts_of(self.record.symptoms)
 
     def observe(self) -> None:
-        if self.extras.observation and (found := self.worker.untimed_pass(Subject.observe)):
-            self.record.flops_per_step = found.flops_per_step
-            self.usage.host_syncs = found.host_syncs
-            if found.why_no_flops:
-                self.usage.unmeasured["flops_per_s"] = found.why_no_flops
+        if not self.extras.observation:
+            return
+        found = self.worker.untimed_pass(Subject.observe) or Observation(why_no_flops=_TOO_SOON)
+        self.record.flops_per_step = found.flops_per_step
+        self.usage.host_syncs = found.host_syncs
+        self.usage.unmeasured.pop("flops_per_s", None)
+        if found.why_no_flops:
+            self.usage.unmeasured["flops_per_s"] = found.why_no_flops

@@ -338,6 +338,24 @@ def test_a_short_script_whose_weights_never_move_is_refused():
     assert run_short(20, rate=0).reason[0].startswith("no weight moved in 20 steps")
 
 
+@needs("torch")
+def test_verify_finds_the_bug_in_a_script_that_ends_with_its_first_epoch():
+    Path("train.py").write_text(SHORT)
+    script = benchbed.script("python train.py {count} 1e-4 0", count=[6, 10, 11, 40])
+    frame = benchbed.verify(script, backend="torch", device="cpu")
+    assert list(frame.status) == ["ok"] * 4, list(frame.reason)
+    assert list(frame.findings) == [["stale-gradients"]] * 4
+
+
+@needs("torch")
+def test_faster_sees_the_optimiser_of_a_script_that_ends_in_its_first_steps():
+    in_a_function = SHORT.replace("\n", "\n    ").replace("    import", "def main():\n    import")
+    Path("train.py").write_text(f"{in_a_function}\nmain()")
+    script = benchbed.script("python train.py 10 1e-4 0")
+    tried = benchbed.faster(script, levers="fused", device="cpu", threads=1, seconds=0.02)
+    assert set(tried.levers) == {"none", "fused"}
+
+
 def test_a_profile_is_fitted_into_a_short_script():
     Path("train.py").write_text("import benchbed\nfor _ in range(40): benchbed.mark(1.0)")
     found = benchbed.profile(benchbed.script("python train.py"), backend="numpy").attrs

@@ -76,7 +76,7 @@ class MlpInference(MlpSubject):
         self._verifier.evidence()
         return Closing(checks=[self._worst])
 
-    def diagnose(self, epochs: int) -> Diagnosis:
+    def diagnose(self, epochs: int, ends_after: int | None) -> Diagnosis:
         self.job.by_epochs = False
         evidence = self.open().evidence
         return Diagnosis(steps=self.steps, evidence=evidence)

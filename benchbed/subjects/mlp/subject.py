@@ -110,7 +110,7 @@ class MlpSubject(Subject):
     def close(self, steps: int) -> Closing:
         return Closing(checks=self._verifier.closing(steps))
 
-    def diagnose(self, epochs: int) -> Diagnosis:
+    def diagnose(self, epochs: int, ends_after: int | None) -> Diagnosis:
         self._build()
         return StepwiseCheck(self._verifier, self._order).run(epochs)
 

@@ -86,12 +86,13 @@ class UsersSubject(Subject):
         return work
 
     def begin_timing(self) -> None:
+        self._steps_before_timing = self.steps
         if self._runner.trains:
             with self.phase("compiling"):
                 self._before_timing = invariants.digests(self._runner)
 
     def end_timing(self) -> None:
-        if self._runner.trains:
+        if self._runner.trains and self.steps > self._steps_before_timing:
             with self.phase("compiling"):
                 self._after_timing = invariants.digests(self._runner)
 
@@ -152,14 +153,21 @@ class UsersSubject(Subject):
     def offer_levers(self, names: list[str]) -> list[Offer]:
         return self._levers.offers(names) if self._levers else []
 
-    def diagnose(self, epochs: int) -> Diagnosis:
+    def diagnose(self, epochs: int, ends_after: int | None) -> Diagnosis:
+        self.ends_after = ends_after
         opening = self._open()
+        # Some bugs begin only after the first evaluation, but a script may end with its first epoch.
+        early = self.find_symptoms() if opening.may_end else None
+        if self._runner.has_ended:
+            early = None
         self.begin_timing()
         self._take_epochs(epochs)
         self.end_timing()
         found = self._diagnosis()
         found.description = opening.description
         found.symptoms = self.find_symptoms()
+        if self._runner.has_ended:
+            found.symptoms = early and early.with_scaler_counts_of(found.symptoms)
         found.score = self.evaluate()
         closing = self.close(1)
         found.device_bytes = self.device_bytes()
@@ -170,6 +178,8 @@ class UsersSubject(Subject):
             found.notes.append(f"these trainable tensors never moved: {', '.join(unmoved)}")
         if closing.stopped_updating:
             found.notes.append("the weights were no longer updated at the end")
+        if self.ended_after and not found.symptoms:
+            found.notes.append("the script has too few steps to look for silent bugs")
         if self.ended_after:
             found.notes.append(f"the script ended after {self.ended_after:,} steps")
         return found
