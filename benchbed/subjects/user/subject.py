@@ -156,7 +156,7 @@ class UsersSubject(Subject):
     def diagnose(self, epochs: int, ends_after: int | None) -> Diagnosis:
         self.ends_after = ends_after
         opening = self._open()
-        # Some bugs begin only after the first evaluation, but a script may end with its first epoch.
+        # Some bugs begin after the first evaluation, but a script may end with its first epoch.
         early = self.find_symptoms() if opening.may_end else None
         if self._runner.has_ended:
             early = None
