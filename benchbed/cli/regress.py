@@ -21,7 +21,7 @@ Strict = Annotated[
     bool, typer.Option("--strict", help="Fail on an inconclusive or unmeasured metric too.")
 ]
 _METRICS_HELP = (
-    "What to judge: time, bytes, memory, gc, growth, accuracy, latency. [default: all that apply]"
+    "What to judge: time, start, bytes, memory, gc, growth, accuracy, latency. [default: all]"
 )
 _BUDGET_HELP = (
     "Seconds after which no more pairs are started, once there are four. Comparing the training "

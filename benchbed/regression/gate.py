@@ -27,6 +27,7 @@ from benchbed.sweep.runner import exclusive_note
 BUDGET_A_CASE_S = 160
 _DEFAULTS = {"batch_size": [512]}
 _WHY_UNMEASURED = {
+    "start": "it is judged for your own code only",
     "accuracy": "this case has no test rows, and no Step with score=",
     "latency": "it needs a case that only predicts, and 10 calls a pair",
     "p99": "it needs a case that only predicts, and 500 calls a pair: raise --seconds",

@@ -133,6 +133,8 @@ class Pairs:
 
 def _readings(member: Member) -> Readings:
     readings = readings_of(member.round)
+    if not member.host.kind.has_reference:
+        readings["start"] = member.round.compile_s
     if member.score:
         readings["accuracy"] = member.score.accuracy
     return readings

@@ -98,7 +98,8 @@ class Rule:
             count = len(changes)
             if count >= FIRST_LOOK:
                 estimate = paired_change(changes, self._alpha(name))
-                judgements.append(self._judge(case, name, step_s, estimate, count))
+                level = statistics.fmean(base[name] for base, _ in pairs if name in base)
+                judgements.append(self._judge(case, name, step_s, estimate, count, level))
             elif count:
                 judgements.append(Judgement(case, name, Verdict.INCONCLUSIVE, processes=count))
             elif name in required:
@@ -173,10 +174,16 @@ class Rule:
         return self._judge(case, name, 0, estimate._replace(same_margin=math.inf), 1)
 
     def _judge(
-        self, case: str, name: str, step_s: float, estimate: Estimate, processes: int
+        self,
+        case: str,
+        name: str,
+        step_s: float,
+        estimate: Estimate,
+        processes: int,
+        base_level: float = 0,
     ) -> Judgement:
         gate = GATES[name]
-        floor = gate.floor(self.threshold, step_s)
+        floor = max(gate.floor(self.threshold, step_s), gate.least_share * base_level)
         change = _unscaled(name, estimate.centre)
         low, high = _interval(name, estimate.centre, estimate.same_margin)
         if gate.more_is_better:

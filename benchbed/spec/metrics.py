@@ -22,6 +22,7 @@ class Gate:
     alpha_share: float  # of the false alarms
     # The smallest change that matters, from the threshold and the base's seconds a step.
     floor: Callable[[float, float], float]
+    least_share: float = 0  # of the base's own figure, where that is more than the floor
     lone_noise: float = 0  # the spread assumed of a figure that only one process gave
     relative: bool = False
     more_is_better: bool = False
@@ -159,8 +160,10 @@ class Figures:
         "seconds",
         _stored("compile_s"),
         combine=_FIRST,  # later rounds may find it cached
-        heading="compile",
+        heading="set-up",
         wide_only=True,
+        # Stored runs build several cases at once, so only the gate's pairs give a reading.
+        gate=Gate("start", 0.02, lambda *_: 1.0, least_share=0.25, of_round=lambda _: None),
     )
     accuracy: float | None = _metric(
         "test accuracy",

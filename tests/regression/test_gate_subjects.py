@@ -75,6 +75,13 @@ def test_a_new_file_belongs_to_the_head_and_ignored_files_that_both_read_are_nam
     assert "Both sides read the working tree's data/rows.npy, which" in done.stdout
 
 
+def test_a_slower_start_fails_although_the_steps_are_the_same():
+    bench = Path("bench.py")
+    bench.write_text(bench.read_text().replace("def train():", "def train():\n    time.sleep(1.5)"))
+    done = gate(metrics="start", budget=60)
+    assert (done.returncode, verdicts(done)) == (1, {"start": "worse"})
+
+
 def test_a_base_that_lacks_its_data_says_how_to_give_it():
     Path(".git/info/exclude").write_text("")
     done = gate(metrics="time")

@@ -229,3 +229,15 @@ def test_unchanged_suites_with_heavy_tails_rarely_fail(count):
     random = np.random.default_rng(0)
     failures = sum(SIMULATION["suite_fails"](random, [1] * count, 0.05, 0.1) for _ in range(300))
     assert failures <= 3
+
+
+@pytest.mark.parametrize(
+    ("base_s", "head_s", "verdict"),
+    [(0.02, 0.6, "same"), (0.02, 3, "worse"), (40, 46, "same"), (40, 60, "worse")],
+)
+def test_a_later_start_must_pass_both_a_second_and_a_quarter(base_s, head_s, verdict):
+    pairs = []
+    for jitter in (0, 0.01, -0.01, 0.02):
+        pairs.append(({"time": 1, "start": base_s}, {"time": 1, "start": head_s + jitter}))
+    (judgement,) = Rule(0.03, 1, ["start"]).paired("case", pairs)
+    assert judgement.verdict == verdict
