@@ -48,7 +48,7 @@ def explain(sides: Sequence[Side], pairs: Pairs, judgements: list[Judgement]) ->
     old, new = (side.about["imported"].get(pairs.case.backend, {}) for side in sides)
     if differences := version_differences(old.get("versions", {}), new.get("versions", {})):
         found.remarks.append(f"The libraries differ: {', '.join(differences)}.")
-    if worse.keys() <= {"accuracy"}:
+    if worse.keys() <= {"accuracy", "start"}:  # no profile of the steps shows these
         return found if found.remarks else None
     if pairs.changed_step_size:
         found.remarks.append("The sides were not profiled, since their steps hold different work.")
