@@ -188,6 +188,8 @@ def test_the_step_gates_a_pull_request_in_a_container_and_keeps_its_inputs_as_te
     check_out("refs/pull/1/merge")
     Path("data").mkdir()
     np.save("data/rows.npy", np.ones(8))
+    Path(".git/info").mkdir(exist_ok=True)
+    Path(".git/info/exclude").write_text("/data/\n")
     (tmp_path / "event.json").write_text(json.dumps(pull_request(commits)))
     assert not any("${{" in step["run"] for step in STEPS)
 

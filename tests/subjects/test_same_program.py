@@ -171,7 +171,7 @@ def test_a_resume_is_refused_after_an_edit_to_a_module_that_the_function_imports
     write("import helper")
     run_ok(out="run")
     Path("helper.py").write_text("# edited")
-    with pytest.raises(BenchbedError, match=r"cannot resume.*the code of helper\.py"):
+    with pytest.raises(BenchbedError, match=r"cannot resume.*the content of helper\.py"):
         benchbed.run(out="run", resume=True, rounds=2)
     Path("helper.py").write_text("")
     assert benchbed.run(out="run", resume=True, rounds=2).rounds[0] == 2
@@ -201,11 +201,12 @@ def test_a_resume_that_shows_a_wrong_result_does_not_leave_the_case_ok():
 
 
 def test_a_resume_is_refused_if_the_data_has_another_length():
-    Path("length").write_text("4")
-    batches = "[0] * int(open('length').read())"
+    # A hidden file is not among those whose content a resume compares.
+    Path(".length").write_text("4")
+    batches = "[0] * int(open('.length').read())"
     write(result=f"planted_subjects.regression(batches={batches})")
     run_ok(out="run")
-    Path("length").write_text("40")
+    Path(".length").write_text("40")
     with pytest.raises(BenchbedError, match="a pass had 4 batches, and now has 40"):
         benchbed.run(out="run", resume=True, rounds=2)
 

@@ -62,7 +62,7 @@ def test_a_sweep_fills_placeholders_is_stored_and_resumes():
     assert other.returncode == 2 and "the script's command" in other.stderr
     Path("train.py").write_text(TRAIN + "# edited")
     edited = cli("run", "--resume", "--out=run", "--rounds=3")
-    assert edited.returncode == 2 and "the code of train.py" in edited.stderr
+    assert edited.returncode == 2 and "the content of train.py" in edited.stderr
 
 
 @pytest.mark.parametrize(
