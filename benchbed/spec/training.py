@@ -123,6 +123,14 @@ class Trace(msgspec.Struct, kw_only=True):
     learning_rates: list[float | None] = []
     update_sizes: list[float | None] = []
 
+    @property
+    def last_step(self) -> int:
+        return self.first_step + len(self.losses) - 1
+
+
+def last_common_step(leader: Trace, candidate: Trace) -> int:
+    return leader.first_step + min(len(leader.losses), len(candidate.losses)) - 1
+
 
 class Variation(msgspec.Struct, frozen=True, kw_only=True):
     """A harmless change to the baseline, which shows how much an honest version may differ."""

@@ -6,6 +6,7 @@ from benchbed.spec.training import (
     Start,
     Trace,
     Training,
+    last_common_step,
 )
 from benchbed.subjects.equivalence import causes, tensors
 from benchbed.subjects.equivalence.first_steps import judge_first_steps
@@ -39,20 +40,17 @@ def judge(leader: Trace, candidate: Trace, vary: Vary, across_frameworks: bool) 
     is_whole = leader.has_ended and candidate.has_ended
     sentences = [*_agreement(inquiry, has_tensors), *inquiry.remarks]
     if leader.may_end and inquiry.verdict != Training.UNKNOWN:
-        covered = f"This covers the script only up to step {_last_step(leader, candidate):,}."
+        last = last_common_step(leader, candidate)
+        covered = f"This covers the script only up to step {last:,}."
         sentences.insert(0, "This covers the whole script." if is_whole else covered)
     return Comparison(inquiry.verdict, " ".join(sentences), is_whole=is_whole)
 
 
-def _last_step(*traces: Trace) -> int:
-    return traces[0].first_step + min(len(trace.losses) for trace in traces) - 1
-
-
 def _other_length(leader: Trace, candidate: Trace) -> str | None:
     if candidate.has_ended and len(candidate.losses) < len(leader.losses):
-        return f"It ends after {_last_step(candidate):,} steps, and the baseline goes on."
+        return f"It ends after {candidate.last_step:,} steps, and the baseline goes on."
     if leader.has_ended and len(leader.losses) < len(candidate.losses):
-        return f"The baseline ends after {_last_step(leader):,} steps, and this version goes on."
+        return f"The baseline ends after {leader.last_step:,} steps, and this version goes on."
     return None
 
 
@@ -98,7 +96,7 @@ def _other_program(inquiry: Inquiry) -> str | None:
 def _agreement(inquiry: Inquiry, has_tensors: bool) -> list[str]:
     if inquiry.verdict == Training.UNKNOWN:
         return []
-    last = _last_step(inquiry.leader, inquiry.candidate)
+    last = last_common_step(inquiry.leader, inquiry.candidate)
     if not has_tensors:
         return [f"The loss curves agree up to step {last:,}. No tensors were compared."]
     what = "gradients and updates" if inquiry.is_exact else inquiry.part

@@ -10,7 +10,7 @@ import random
 import numpy as np
 
 from benchbed.backends.probe import Probe
-from benchbed.spec.training import Trace
+from benchbed.spec.training import Trace, last_common_step
 
 _FRAMEWORKS = "the framework's generator"
 
@@ -50,7 +50,7 @@ class SeedingWatch:
 
 
 def other_seeding(leader: Trace, candidate: Trace) -> str | None:
-    last_step = leader.first_step + min(len(leader.losses), len(candidate.losses)) - 1
+    last_step = last_common_step(leader, candidate)
     for who, one, other in (("It", candidate, leader), ("The baseline", leader, candidate)):
         rest = "the baseline does not" if one is candidate else "this version does not"
         for name, (first, again) in one.reseeded.items():
