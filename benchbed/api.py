@@ -319,7 +319,7 @@ def compare(
 
 
 @hidden_errors()
-def verify(sweep: Source = None, **options: Any) -> "DataFrame":
+def verify(sweep: Source = None, *, whole: bool = False, **options: Any) -> "DataFrame":
     """Train without timing, and check every step.
 
     Parameters
@@ -327,6 +327,8 @@ def verify(sweep: Source = None, **options: Any) -> "DataFrame":
     sweep : function, script or path, optional
         A function under `@benchbed.subject`, a `benchbed.script`, a file of those (`bench.py`, or
         `bench.py:train` for one of them), or a TOML sweep file. The default is the built-in model.
+    whole : bool, default False
+        Run a script to its own end, however long that takes.
     **options
         The axes and settings of `run`. `epochs` says how long to train, by default one epoch.
         With `baseline`, each case's training is compared with that one's.
@@ -341,7 +343,8 @@ def verify(sweep: Source = None, **options: Any) -> "DataFrame":
     --------
     >>> benchbed.verify(train, device="gpu")[["status", "reason"]]
     """
-    return to_frame([one.to_columns() for one in verify_sweep(read_sweep(sweep, options))])
+    verified = verify_sweep(read_sweep(sweep, options), whole)
+    return to_frame([one.to_columns() for one in verified])
 
 
 @hidden_errors()

@@ -3,12 +3,14 @@
     python benchmarks/calibrate_gate.py steady [--runs 20] [--slowdown 0.02]
     python benchmarks/calibrate_gate.py periodic [--runs 20] [--jobs 10]
     python benchmarks/calibrate_gate.py kinds [--runs 4] [--slowdown 0.06]
+    python benchmarks/calibrate_gate.py script [--runs 4] [--jobs 4]
     python benchmarks/calibrate_gate.py explain [--device gpu]
 
 Each runs the real command in a small repository whose head has a planted cost. `steady` slows every
 step of the built-in model in torch. `periodic` gives a user's step of 10 ms a cost of 10% that
 comes only now and then. That step sleeps, so several gates can run side by side. `kinds` gates
-each step of steady_steps.py, unchanged or with a cost in every step. `explain`
+each step of steady_steps.py, unchanged or with a cost in every step. `script` gates a script of
+3,000 steps whose head has a cost that the first 1,000 steps do not show. `explain`
 gates the commits of planted_regressions.py, and checks which function the explanation names first.
 """
 
@@ -82,6 +84,37 @@ PERIODIC_COSTS = {
     "every 200 steps": (200, 0),
     "once a pass": (0, 0.3),
 }
+SCRIPT = """
+import multiprocessing, time
+import numpy as np
+import benchbed
+
+COST = {cost!r}
+time.sleep(3 if COST == "a slower start" else 0)
+
+
+def help_out():
+    held = np.ones(2**25 if COST == "256 MiB in a helper process" else 1)
+    time.sleep(1000)
+
+
+multiprocessing.get_context("fork").Process(target=help_out, daemon=True).start()
+weight, kept = np.ones(8), []
+for step in range(3000):
+    is_late = step >= 2000
+    time.sleep(0.0039 if is_late and COST == "30% more in the last third" else 0.003)
+    if step == 2500 and COST == "256 MiB from step 2,500":
+        kept.append(np.ones(2**25))
+    weight -= 1e-6
+    benchbed.mark(weight @ weight, samples=32, weights=[weight])
+"""
+SCRIPT_COSTS = {  # each with its share of the whole run's time
+    "none": 0,
+    "30% more in the last third": 0.1,
+    "a slower start": 0,
+    "256 MiB in a helper process": 0,
+    "256 MiB from step 2,500": 0,
+}
 ONE_THREAD = ["--threads", "1"]
 SHARP = [*ONE_THREAD, "--threshold", "1%"]
 STEADY_ROWS = [(0, SHARP), (0.02, SHARP), (0.05, ONE_THREAD), (0.10, [])]
@@ -152,6 +185,13 @@ def kinds(given: argparse.Namespace) -> None:
         report(f"{name}, planted {slowdown:.0%}", slowdown, one_gate, given)
 
 
+def script(given: argparse.Namespace) -> None:
+    base = SCRIPT.format(cost="")
+    for cost, truth in SCRIPT_COSTS.items():
+        flags = [*ONE_THREAD, "--", "python", "bench.py"]
+        report(cost, truth, partial(gate, base, SCRIPT.format(cost=cost), flags), given)
+
+
 def explain_one(
     base: dict[str, str], head: dict[str, str], flags: list[str]
 ) -> tuple[list[dict], float]:
@@ -196,7 +236,8 @@ def explain(given: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"steady": steady, "periodic": periodic, "kinds": kinds, "explain": explain}
+    parts = {"steady": steady, "periodic": periodic, "kinds": kinds}
+    parts |= {"script": script, "explain": explain}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--runs", type=int, default=20)

@@ -13,6 +13,7 @@ HONEST = [
     "bfloat16",
     "bfloat16-accumulation",
     "other-start",
+    "seed-by-step",
 ]
 ALTERED = [
     "undivided",
@@ -26,13 +27,19 @@ ALTERED = [
     "no-dropout",
     "bfloat16-dropped-rows",
     "bfloat16-norm-epsilon",
+    "still-average",
+    "no-momentum",
+    "constant-seed",
+    "distant-decay",
 ]
 _ROWS, _CLASSES, _WORDS, _LENGTH = 256, 8, 64, 16
-_WARM_UP_STEPS, _DECAY_STEP = 10, 40
+_WARM_UP_STEPS, _DECAY_STEP, _DISTANT_STEP = 10, 40, 5000
 
 
 def applies(model: str, variant: str) -> bool:
     """Batch norm sees other statistics in a part of a batch, so accumulation changes it."""
+    if variant == "no-momentum":
+        return model == "resnet"
     if variant == "channels-last":
         return model in ("resnet", "vit")
     return not ("accumulation" in variant and model == "resnet")
@@ -96,6 +103,8 @@ def alter(model, variant: str) -> None:
     for layer in model.modules():
         if "norm-epsilon" in variant and hasattr(layer, "eps"):
             layer.eps = 1e-3
+        if variant == "no-momentum" and hasattr(layer, "momentum"):
+            layer.momentum = 0.0
         if variant == "no-dropout" and isinstance(layer, torch.nn.Dropout):
             layer.p = 0.0
         if variant == "no-dropout" and isinstance(layer, torch.nn.LSTM):
@@ -133,9 +142,12 @@ def train(device, batch_size, model, variant):
     def rate(step: int) -> float:
         step += variant == "shifted-schedule"
         decay_step = _DECAY_STEP - 20 * (variant == "early-decay")
-        return min(1, (step + 1) / _WARM_UP_STEPS) * (0.5 if step >= decay_step else 1)
+        distant_step = _DISTANT_STEP - 1000 * (variant == "distant-decay")
+        decays = (step >= decay_step) + (step >= distant_step)
+        return min(1, (step + 1) / _WARM_UP_STEPS) * 0.5**decays
 
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
+    average = [weight.detach().clone() for weight in network.parameters()]
     forward = torch.compile(network) if variant == "compile" else network
     parts = 4 if "accumulation" in variant or variant == "undivided" else 1
 
@@ -159,6 +171,10 @@ def train(device, batch_size, model, variant):
             (loss if variant == "undivided" else loss / parts).backward()
         optimizer.step()
         schedule.step()
+        for mean, weight in zip(average, network.parameters(), strict=True):
+            mean.lerp_(weight.detach(), 0.0 if variant == "still-average" else 0.01)
+        if variant in ("constant-seed", "seed-by-step"):
+            torch.manual_seed(schedule.last_epoch if variant == "seed-by-step" else 0)
         return loss
 
     loader = DataLoader(TensorDataset(*examples(model)), batch_size, shuffle=True)

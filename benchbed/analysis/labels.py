@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from benchbed.analysis.row import ADDED_COLUMNS, AXIS_COLUMNS, Row
-from benchbed.spec.case import AXES, DEFAULTS
+from benchbed.spec.case import AXES, DEFAULTS, subject_name
 
 _BARE = (
     "name",
@@ -94,11 +94,15 @@ def case_name(row: Row, axes: Iterable[str]) -> str:
     return " ".join(words)
 
 
+def shown_value(row: Row, axis: str) -> Any:
+    return subject_name(row.axes) if axis == "subject" and row.subject else row.get(axis)
+
+
 def _telling_values(row: Row, axes: Iterable[str]) -> dict[str, Any]:
     axes = list(axes)
     # Among many axes, a value that is the default goes without saying.
     unsaid = {} if len(axes) <= _FEW_AXES else {a: DEFAULTS[a] for a in AXES if a not in _ALWAYS}
-    values = {axis: row.get(axis) for axis in axes}
+    values = {axis: shown_value(row, axis) for axis in axes}
     return {a: v for a, v in values.items() if v is not None and v != unsaid.get(a)}
 
 

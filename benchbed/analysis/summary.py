@@ -14,14 +14,17 @@ from benchbed.analysis.lever_rounds import HOW_TRIES_COMPARE
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
 from benchbed.spec import Status
+from benchbed.spec.case import subject_name
 from benchbed.spec.errors import FAILURES
 from benchbed.spec.levers import NONE
+from benchbed.spec.protocol import HOOKS_PHASE
 from benchbed.spec.text import format_seconds
 from benchbed.subjects import kind_of
 
 _MOST_PROBLEMS, _MOST_DETAILS, _LONGEST_REASON = 8, 8, 160
 _LONG_SET_UP_S = 3
-_NOTABLE_OVERHEAD = 0.02  # of a step's time
+_NOTABLE_OVERHEAD = 0.03  # of a step's time
+_STEP_THAT_HIDES_HOOKS_S = 0.003
 _TUNED = (
     "Each framework ran in mode tuned: at its best, with a hand-written backward pass{} or one XLA "
     "loop. To see everyday code beside it, add --mode eager,tuned."
@@ -106,7 +109,7 @@ def _descriptions(rows: list[Row]) -> Iterator[str]:
         which = ""
         if any(other.description != first.description for other in others):
             which = f"With {case_name(first, differing([first, *others]))}, "
-        name = str(first.subject)
+        name = subject_name(first.axes)
         if not name.endswith(".py"):  # a bare name, such as `train`, would read as a word
             name = f"{'the' if which else 'The'} script `{name}`"
         yield f"{which}{name} {first.description}"
@@ -141,12 +144,24 @@ def _uncounted(rows: list[Row]) -> Iterator[str]:
 
 
 def _hook_overhead(rows: list[Row]) -> Iterator[str]:
-    for row in sorted(rows, key=lambda row: row.step_s or 0):
-        overhead_s = kind_of(row.record.case).step_overhead_s if row.record else 0
-        if row.step_s and overhead_s > _NOTABLE_OVERHEAD * row.step_s:
+    shares = {}
+    for row in rows:
+        if row.step_s and row.record and (split := row.record.time_split):
+            shares[row] = split.seconds.get(HOOKS_PHASE, 0) / sum(split.seconds.values())
+    if max(shares.values(), default=0) >= _NOTABLE_OVERHEAD:
+        row = max(shares, key=shares.__getitem__)
+        where = f" in {case_name(row, axes)}" if (axes := differing(rows)) else ""
+        yield (
+            f"benchbed's hooks take about {shares[row]:.0%} of a step's "
+            f"{format_seconds(row.step_s or 0)}{where}. The script is that much quicker by itself."
+        )
+        return
+    for row in rows:
+        has_hooks = row.record and kind_of(row.record.case).has_hooks
+        if has_hooks and row not in shares and row.step_s and row.step_s < _STEP_THAT_HIDES_HOOKS_S:
             yield (
-                f"A step takes as little as {format_seconds(row.step_s)}, and benchbed's hooks add "
-                f"roughly {1000 * overhead_s:g} ms to it. So the script runs faster by itself."
+                f"A step takes only {format_seconds(row.step_s)}, which includes benchbed's hooks. "
+                "Their share was not measured in this run. In torch they take about 0.1 ms."
             )
             return
 

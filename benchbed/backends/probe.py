@@ -1,14 +1,22 @@
 """How a run is watched and steadied, so that its training can be compared with another's."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from benchbed.observer.dropout import replace_keras_dropout
 from benchbed.observer.patches import Patches
-from benchbed.spec.training import Replay, Settings
+from benchbed.spec.training import Replay, Schedule, Settings
 
 # Given a weight and its gradient. It may give a gradient to use instead.
 GradientHandler = Callable[[Any, Any], Any]
+
+
+class Schedulers(Protocol):
+    def note_step(self, number: int) -> None: ...
+
+    def run_ahead(
+        self, last_step: int, pass_steps: int | None, seconds: float
+    ) -> Schedule | None: ...
 
 
 class Probe:
@@ -42,6 +50,10 @@ class Probe:
     def copies_of(self, tensor: Any) -> list[Callable[[], Any]]:
         """Weak references to the other live tensors that equal this weight."""
         return []
+
+    def schedulers(self) -> Schedulers | None:
+        """Call it once the code has built its optimisers."""
+        return None
 
     def end_step(self) -> tuple[float | None, float | None]:
         """The loss that the step differentiated and its learning rate, where they were seen."""

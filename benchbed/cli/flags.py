@@ -37,6 +37,9 @@ Paths = Annotated[
         metavar="PATH...", help="Runs, folders of runs, pytest-benchmark or Julia files."
     ),
 ]
+Whole = Annotated[
+    bool, typer.Option("--whole", help="Run a script to its own end, however long that takes.")
+]
 LIMITS = ("memory_limit", "timeout", "start_timeout", "allow_writes", "allow_network")
 _MODEL_AXES, _MODEL_DATA = "Axes of the built-in model", "Data and weights of the built-in model"
 _GENERAL_PANELS = ("Arguments", "Options", "Axes", "Measuring", "Limits")

@@ -9,6 +9,7 @@ import typer
 from benchbed.cli.flags import (
     WORKER_SETTINGS,
     SweepFile,
+    Whole,
     exit_code,
     format_option,
     given,
@@ -23,7 +24,9 @@ Style = Annotated[str, format_option("table", "json")]
 
 
 @with_flags("epochs", "baseline", *WORKER_SETTINGS)
-def verify(sweep: SweepFile = None, style: Style = "table", **options: Any) -> None:
+def verify(
+    sweep: SweepFile = None, whole: Whole = False, style: Style = "table", **options: Any
+) -> None:
     """Check every step against the reference or a subject's invariants, without timing.
 
     With --baseline, also say whether each case trains like that one, and exit 1 if one does not.
@@ -37,7 +40,7 @@ def verify(sweep: SweepFile = None, style: Style = "table", **options: Any) -> N
     from benchbed.views.formats import to_json
     from benchbed.views.investigations import verification_text
 
-    rows = verify_sweep(read_sweep(sweep, given(options)))
+    rows = verify_sweep(read_sweep(sweep, given(options)), whole)
     emit(
         to_json([row.to_columns() for row in rows]) if style == "json" else verification_text(rows)
     )

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from benchbed.cli.flags import WORKER_SETTINGS, Paths, SweepFile, format_option, given, with_flags
+from benchbed.cli.flags import (
+    WORKER_SETTINGS,
+    Paths,
+    SweepFile,
+    Whole,
+    format_option,
+    given,
+    with_flags,
+)
 from benchbed.spec import BenchbedError
 from benchbed.spec.text import listed
 from benchbed.supervisor.console import emit, warn
@@ -18,14 +26,14 @@ if TYPE_CHECKING:
 
 Threshold = Annotated[str, typer.Option(help="The smallest change in time that matters.")]
 Strict = Annotated[
-    bool, typer.Option("--strict", help="Fail on an inconclusive or unmeasured metric too.")
+    bool, typer.Option("--strict", help="Also fail where there is no clear verdict.")
 ]
 _METRICS_HELP = (
     "What to judge: time, start, bytes, memory, gc, growth, accuracy, latency. [default: all]"
 )
 _BUDGET_HELP = (
-    "Seconds after which no more pairs are started, once there are four. Comparing the training "
-    "and explaining a regression come on top. [default: 160 a case]"
+    "Seconds after which no more pairs are started, once there are four. Timing a script to its "
+    "end, comparing the training and explaining a regression come on top. [default: 160 a case]"
 )
 Style = Annotated[str, format_option("table", "markdown", "json")]
 
@@ -63,6 +71,7 @@ def gate(
     same_training: Annotated[
         bool, typer.Option("--same-training", help="Fail if the head trains differently.")
     ] = False,
+    whole: Whole = False,
     budget: Annotated[float | None, typer.Option(min=0, help=_BUDGET_HELP)] = None,
     metrics: Annotated[str | None, typer.Option(metavar="A,B", help=_METRICS_HELP)] = None,
     style: Style = "table",
@@ -82,7 +91,8 @@ def gate(
         chosen = (
             [name.strip().lower() for name in metrics.split(",")] if metrics is not None else None
         )
-        outcome = run_gate(read_sweep(sweep, given(options)), base, head, threshold, budget, chosen)
+        asked = read_sweep(sweep, given(options))
+        outcome = run_gate(asked, base, head, threshold, budget, chosen, whole)
     except BenchbedError as error:
         warn(f"error: {error}")
         raise typer.Exit(SKIP_COMMIT if bisect else 2) from None
@@ -106,6 +116,8 @@ def _conclude(
         warn("error: nothing to compare: no case could be measured on the base")
     elif outcome.is_in_doubt:
         warn("warning: some rows above are `inconclusive` or `not measured`")
+    if outcome.unreached:
+        warn(f"warning: {outcome.notes[0]}")
     if same_training and any(one.verdict == "unknown" for one in outcome.trainings.values()):
         warn("warning: it is not known whether the head trains the same: see `Training` above")
     code = outcome.exit_code(strict, bisect, same_training)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _ENDINGS = {
     "memory": "memory ended the search, and the largest size keeps a margin of 5%",
     "data": "the data's size ended the search",
+    "budget": "the budget ended the search, so a larger batch may be faster, and may fit",
     "plateau": "the speed levelled off. Larger batches may fit: --memory-limit finds the end",
 }
 
@@ -90,6 +91,8 @@ def _text(found: list[tuple["Case", "Tuning"]]) -> str:
 def _remark(tuning: "Tuning") -> str:
     if tuning.reason:
         return tuning.reason
+    if tuning.time_to_target_s and tuning.ended_by == "budget":
+        return "the budget ended the search, so another size or rate may be sooner"
     if tuning.time_to_target_s:
         what = "size or rate" if tuning.recommended_learning_rate else "size"
         return f"no neighbouring {what} was sooner. Times are means of 3 seeds (no interval)"

@@ -67,5 +67,5 @@ def _noise() -> Iterator[str]:
     if (governor := machine.frequency_governor()) not in ("", "performance"):
         yield f"the frequency governor is {governor}, so the clock speed follows the load"
     for card, name in zip(gpu.visible_cards(), gpu.cards()[0], strict=True):
-        if count := gpu.process_count(card):
+        if count := len(gpu.other_processes(card)):
             yield f"{count} process(es) already hold {name}"

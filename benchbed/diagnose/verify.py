@@ -1,5 +1,7 @@
 """Trains each case without timing it, and checks every step."""
 
+import sys
+
 from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import check_baseline
 from benchbed.analysis.symptoms import NEXT_STEPS, symptom_sentences
@@ -10,12 +12,19 @@ from benchbed.spec.protocol import Diagnosis, Verification
 from benchbed.spec.record import Level
 from benchbed.spec.sweep import Sweep
 from benchbed.store.hiding import hide
+from benchbed.subjects import kind_of
 from benchbed.subjects.base import Subject
 from benchbed.supervisor import twins
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
-from benchbed.supervisor.training import Baseline, Version, curve_seconds, script_seconds
+from benchbed.supervisor.training import (
+    Baseline,
+    Version,
+    curve_seconds,
+    require_script,
+    script_seconds,
+)
 from benchbed.sweep.plan import plan
 from benchbed.sweep.progress import Progress
 
@@ -31,9 +40,12 @@ _NOTHING_TO_COMPARE = (
 )
 
 
-def verify_sweep(sweep: Sweep) -> list[Verification]:
+def verify_sweep(sweep: Sweep, whole: bool = False) -> list[Verification]:
+    """With `whole`, each script runs to its own end."""
     with Host(sweep) as host:
         cases, verified = plan(host, _VERIFY_DEFAULTS), {}
+        if whole:
+            require_script(cases)
         rows = {Row.of_case(host.settings.resolve(case)): case for case in cases}
         if not host.kind.has_reference:
             check_baseline(list(rows), sweep.baseline)
@@ -41,7 +53,9 @@ def verify_sweep(sweep: Sweep) -> list[Verification]:
             warn(_NOTHING_TO_COMPARE)
         with Progress(len(cases)) as progress:
             for case in cases:
-                verified[case] = verify_case(host, case)
+                # With a baseline, it is the comparison that runs to the end.
+                to_end = whole and kind_of(case).has_end and not sweep.baseline
+                verified[case] = verify_case(host, case, to_end)
                 progress.advance(f"{case}: {verified[case].status}")
             candidates: dict[Case, list[Case]] = {}
             for row, base in pairs_to_compare(list(rows), sweep.baseline):
@@ -49,7 +63,7 @@ def verify_sweep(sweep: Sweep) -> list[Verification]:
                     candidates.setdefault(rows[base], []).append(rows[row])
                     progress.extend(1)
             for base_case, others in candidates.items():
-                lengths = curve_seconds(sweep), script_seconds(sweep)
+                lengths = curve_seconds(sweep), script_seconds(sweep, whole)
                 with Baseline(Version(host, base_case), *lengths) as baseline:
                     for case in others:
                         found = verified[case].training = baseline.compare(Version(host, case))
@@ -57,9 +71,11 @@ def verify_sweep(sweep: Sweep) -> list[Verification]:
     return hide(list(verified.values()))
 
 
-def verify_case(host: Host, case: Case) -> Verification:
+def verify_case(host: Host, case: Case, to_end: bool = False) -> Verification:
+    epochs = sys.maxsize if to_end else host.sweep.epochs or 1
+
     def diagnose(worker: LiveWorker) -> Diagnosis:
-        found = worker.call(Subject.diagnose, host.sweep.epochs or 1, worker.ends_after)
+        found = worker.call(Subject.diagnose, epochs, worker.ends_after)
         if found.symptoms is None and not worker.ends_after:
             worker.require_more_steps()
         return found

@@ -15,6 +15,7 @@ class StepFinder:
     framework: str | None = None
     why_uncounted: str | None = None
     pass_steps: int | None = None
+    planned_steps: int | None = None  # of the whole program, if its one trainer says so
 
     def __init__(self, steps: "Steps") -> None:
         self.steps = steps

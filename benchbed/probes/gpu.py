@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
+import psutil
 import pynvml
 
 from benchbed.spec.record import GpuUse
@@ -94,8 +95,11 @@ def free_bytes(card: Any) -> int | None:
     return memory.free if memory else None
 
 
-def process_count(card: Any) -> int:
-    return len(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, card) or ())
+def other_processes(card: Any) -> set[int]:
+    """The ids of those that hold the card, apart from this process and the ones that it started."""
+    holders = {one.pid for one in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, card) or ()}
+    own = psutil.Process()
+    return holders - {own.pid, *(child.pid for child in own.children(recursive=True))}
 
 
 def is_exclusive(card: Any) -> bool:

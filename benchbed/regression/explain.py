@@ -1,6 +1,7 @@
 """Says why a gate has found a regression."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import msgspec
 
@@ -17,6 +18,7 @@ from benchbed.spec.text import format_bytes, format_seconds, listed
 from benchbed.supervisor.console import warn
 
 _LONGEST_NAME = 80
+_NOTABLE_MEMORY = 0.025  # of the peak
 _TITLES = {
     OTHER_PHASE: "outside the model",
     "allocated": "allocated in a step",
@@ -48,6 +50,14 @@ def explain(sides: Sequence[Side], pairs: Pairs, judgements: list[Judgement]) ->
     old, new = (side.about["imported"].get(pairs.case.backend, {}) for side in sides)
     if differences := version_differences(old.get("versions", {}), new.get("versions", {})):
         found.remarks.append(f"The libraries differ: {', '.join(differences)}.")
+    if "start" in worse:
+        old_s, new_s = (fmean(one.compile_s for one in r.rounds) for r in pairs.records)
+        found.remarks.append(
+            f"Setting up, until the first steps are taken, lasts {format_seconds(new_s)} against "
+            f"{format_seconds(old_s)}."
+        )
+    if "memory" in worse:
+        found.remarks += _memory_of_helpers(pairs)
     if worse.keys() <= {"accuracy", "start"}:  # no profile of the steps shows these
         return found if found.remarks else None
     if pairs.changed_step_size:
@@ -67,6 +77,18 @@ def explain(sides: Sequence[Side], pairs: Pairs, judgements: list[Judgement]) ->
     return found
 
 
+def _memory_of_helpers(pairs: Pairs) -> list[str]:
+    """No profile sees into the processes that the code starts."""
+    old, new = (record.rounds[0].usage.helpers_bytes or 0 for record in pairs.records)
+    total = pairs.records[0].rounds[0].usage.peak_rss_bytes or 0
+    if pairs.case.on_gpu or new - old < _NOTABLE_MEMORY * total:
+        return []
+    return [
+        f"Its other processes, such as a loader's workers, hold {format_bytes(new)} against "
+        f"{format_bytes(old)}. They were not profiled: gate without them to find the line."
+    ]
+
+
 def _headline(pairs: Pairs, worse: dict[str, Judgement]) -> str:
     timing = worse.get("time")
     if timing is None:
@@ -77,7 +99,10 @@ def _headline(pairs: Pairs, worse: dict[str, Judgement]) -> str:
         return (
             f"{pairs.case}: {timing.change:.0%} slower for each sample ({interval}), where {sizes}"
         )
-    return f"{pairs.case}: {timing.change:.0%} slower ({interval}), {old} → {new} a step"
+    headline = f"{pairs.case}: {timing.change:.0%} slower ({interval}), {old} → {new} a step"
+    if onset := pairs.slowdown_onset():
+        headline += f". The loss begins at about step {float(f'{onset:.2g}'):,.0f}"
+    return headline
 
 
 def _add_causes(found: Explanation, sides: Sequence[Side], pairs: Pairs, worse: set[str]) -> None:

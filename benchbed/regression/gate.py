@@ -5,22 +5,28 @@ import random
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from benchbed.analysis import coverage
 from benchbed.analysis.rows import record_row
 from benchbed.regression.explain import explain
+from benchbed.regression.long_run import judge_long_run
 from benchbed.regression.outcome import Outcome
 from benchbed.regression.pairs import Pairs
+from benchbed.regression.reach import Reach, find_unreached
 from benchbed.regression.sides import Side, open_sides
 from benchbed.regression.verdicts import GATES, Judgement, Rule, Verdict, is_settled
 from benchbed.spec import BenchbedError, Case, Status
+from benchbed.spec.case import subject_name
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.sweep import Sweep, split_subject
 from benchbed.spec.text import listed
+from benchbed.spec.training import Comparison
 from benchbed.stats.changes import FIRST_LOOK
 from benchbed.subjects import kind_of
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.stretches import Length, round_length
+from benchbed.supervisor.training import require_script, script_seconds
 from benchbed.sweep.plan import expand, plan, require_source_file
 from benchbed.sweep.runner import exclusive_note
 
@@ -42,8 +48,10 @@ def run_gate(
     threshold: float | str = 0.03,
     budget: float | None = None,
     metrics: Iterable[str] | None = None,
+    whole: bool = False,
 ) -> Outcome:
-    """Without `metrics`, each case is judged by all that apply to it."""
+    """Without `metrics`, each case is judged by all that apply to it. With `whole`, each script is
+    timed and compared up to its own end."""
     began, asked = time.monotonic(), None if metrics is None else list(metrics)
     judged_metrics = [*asked, "p99"] if asked and "latency" in asked else asked or list(GATES)
     Rule(threshold, 1, judged_metrics)  # refuses bad input before any work
@@ -51,6 +59,8 @@ def run_gate(
         raise BenchbedError("the gate times short blocks: give seconds, not epochs")
     with open_sides(sweep, base, head) as sides:
         cases, judged, notes = _plan(sides)
+        if whole and cases:
+            require_script(cases)
         if budget is None:
             budget = len(cases) * BUDGET_A_CASE_S
         length = Length(sweep.round_seconds)
@@ -60,17 +70,29 @@ def run_gate(
         rule = Rule(threshold, len(cases) or 1, dict.fromkeys(judged_metrics))
         gpu_note = exclusive_note(sides[0].host, cases)
         verdicts = _measure(sides, every, rule, asked, began + budget)
-        trainings = {str(one.case): found for one in every if (found := one.compare_training())}
-        explanations = {}
+        trainings, explanations, reaches, limits = {}, {}, [], list[str]()
         for pairs in every:
-            if explanation := explain(sides, pairs, verdicts[pairs]):
+            furthest = pairs
+            if kind_of(pairs.case).has_end:
+                judge = partial(_judge, rule=rule, asked=asked)
+                seconds = script_seconds(sweep, whole)
+                if found := judge_long_run(pairs, verdicts[pairs], rule, seconds, judge):
+                    furthest, verdicts[pairs] = found
+            if training := pairs.compare_training(whole):
+                trainings[str(pairs.case)] = training
+            deciding = furthest if furthest.decides and furthest.is_ok else pairs
+            if explanation := explain(sides, deciding, verdicts[pairs]):
                 explanations[str(pairs.case)] = explanation
+            if furthest.is_ok and not kind_of(pairs.case).has_reference:
+                reaches.append(_reach_of(furthest, training))
+            if "time" in judged_metrics:
+                limits += _limits_of_timing(furthest, sweep)
+        unreached = find_unreached(sides, reaches)
 
     notes += _unreached_change(sides, every)
     notes += _untracked_files(sides, [*judged, *itertools.chain(*verdicts.values())])
     notes += [note for pairs in every for note in _descriptions(pairs)]
-    if "time" in judged_metrics:
-        notes += [note for pairs in every for note in _limits_of_timing(pairs, sweep)]
+    notes += limits
     notes += filter(None, [gpu_note])
     notes += [note for side in sides for note in side.notes()]
     old, new = (side.about["imported"] for side in sides)
@@ -78,9 +100,14 @@ def run_gate(
         notes.insert(0, "Both sides ran the same code and libraries, so no change can show.")
         warn(f"warning: {notes[0]}")
     judgements = [one for pairs in every for one in verdicts[pairs]] + judged
-    return Outcome(
-        judgements, notes, {side.role: side.about for side in sides}, trainings, explanations
-    )
+    abouts = {side.role: side.about for side in sides}
+    return Outcome(judgements, notes, abouts, trainings, explanations, unreached)
+
+
+def _reach_of(pairs: Pairs, training: Comparison | None) -> Reach:
+    last_step = max(pairs.last_timed_step, (training and training.last_step) or 0)
+    has_ended = pairs.is_whole or bool(training and training.is_whole)
+    return Reach(pairs.case, max(last_step, pairs.ends_after or 0), has_ended)
 
 
 def _plan(sides: Sides) -> tuple[list[Case], list[Judgement], list[str]]:
@@ -227,11 +254,14 @@ def _limits_of_timing(pairs: Pairs, sweep: Sweep) -> Iterator[str]:
     if not pairs.is_ok:
         return
     rows = [record_row(record) for record in pairs.records]
-    sentences = coverage.limits_of(rows)
+    sentences = [] if pairs.is_whole else coverage.limits_of(rows)
     if base_crash := pairs.records[0].crash:
         sentences.append(f"Few steps were timed, because the base crashed later on: {base_crash}.")
     elif ends_after := pairs.ends_after:
-        sentences.append(f"No more could be timed: the script ends after {ends_after:,} steps.")
+        sentences.append(f"The script ends after {ends_after:,} steps.")
+    elif kind_of(pairs.case).has_end:
+        last_step = pairs.last_timed_step
+        sentences.append(f"The script goes on after step {last_step:,}: --whole times all of it.")
     elif any(map(coverage.is_cut_short, rows)):
         sentences.append(coverage.how_to_cover_more(bool(sweep.seconds)))
     if sentences:
@@ -261,7 +291,7 @@ def _limits_of_timing(pairs: Pairs, sweep: Sweep) -> Iterator[str]:
 
 
 def _require_repository_code(sides: Sides) -> None:
-    if any(side.is_revision and not side.used_repository for side in sides):
+    if any(side.is_revision and not side.imported for side in sides):
         raise BenchbedError(
             "nothing of this repository was measured, so no commit could change the result. Gate "
             "your own code, from a tracked file: `benchbed gate --base ... -- python train.py`, or "
@@ -305,7 +335,7 @@ def _untracked_files(sides: Sides, judgements: list[Judgement]) -> Iterator[str]
 def _descriptions(pairs: Pairs) -> Iterator[str]:
     old, new = (record.description for record in pairs.records)
     if old and new and old != new:
-        yield f"On the base, {pairs.case.subject} {old}"
+        yield f"On the base, {subject_name(pairs.case.axes)} {old}"
         yield f"On the head, it {new}"
     elif new:
-        yield f"{pairs.case.subject} {new}"
+        yield f"{subject_name(pairs.case.axes)} {new}"

@@ -9,6 +9,7 @@ import msgspec
 from benchbed.analysis.answers import Section
 from benchbed.regression.annotations import annotation
 from benchbed.regression.verdicts import GATED, GATES, REGRESSIONS, Judgement, Verdict
+from benchbed.spec.text import listed
 from benchbed.spec.training import Comparison, Training
 from benchbed.store.hiding import hide
 from benchbed.views import tables
@@ -16,6 +17,7 @@ from benchbed.views.formats import to_json
 
 if TYPE_CHECKING:
     from benchbed.regression.explain import Explanation
+    from benchbed.regression.reach import Unreached
 
 SKIP_COMMIT = 125  # what `git bisect run` takes for "cannot tell"
 _UNTELLING = {
@@ -36,7 +38,7 @@ def _failing(strict: bool, same_training: bool) -> set[str]:
     """The verdicts, on a metric or on the training, that fail under these flags."""
     failing: set[str] = set(REGRESSIONS)
     if strict:
-        failing |= _IN_DOUBT
+        failing |= {*_IN_DOUBT, Verdict.NOT_RUN}
     if same_training:
         failing |= {Training.DIFFERENT, Training.UNKNOWN} if strict else {Training.DIFFERENT}
     return failing
@@ -49,10 +51,13 @@ class Outcome:
     sides: dict[str, dict] = field(default_factory=dict)  # what each side really imported
     trainings: dict[str, Comparison] = field(default_factory=dict)  # by case
     explanations: "dict[str, Explanation]" = field(default_factory=dict)  # the same
+    unreached: "Unreached | None" = None
 
     def __post_init__(self) -> None:
         # Before any rendering, whose escapes would make a secret harder to recognise.
         self.judgements = hide(self.judgements)
+        if self.unreached:
+            self.notes = [self.unreached.note, *self.notes]
         self.notes = hide(self.notes)
         self.sides = hide(self.sides)
         self.trainings = dict(hide(list(self.trainings.items())))
@@ -78,7 +83,7 @@ class Outcome:
             return SKIP_COMMIT if not verdicts or verdicts & _UNTELLING or is_unknown else 0
         if not verdicts:
             return 2
-        return int(bool((verdicts | trainings) & _failing(strict, same_training)))
+        return int(bool(self.failures(strict, same_training)))
 
     def failures(self, strict: bool = False, same_training: bool = False) -> list[str]:
         """The verdicts that make the exit code 1."""
@@ -102,6 +107,9 @@ class Outcome:
             if training := self.trainings.get(case):
                 verdict: Any = training.verdict
                 rows.append(Judgement(case, "training", verdict))
+        if self.unreached:
+            places = listed(self.unreached.places) if self.unreached.places else None
+            rows.append(Judgement("the change", "lines", Verdict.NOT_RUN, note=places))
         return rows
 
     def _verdict_columns(self, judgement: Judgement) -> dict[str, Any]:
@@ -152,6 +160,7 @@ class Outcome:
                     "notes": self.notes,
                     "sides": self.sides,
                     "explanations": self._explanation_columns(),
+                    "lines_not_run": self.unreached.places if self.unreached else [],
                 }
             )
         trainings = [f"{case}: {one.verdict}. {one.note}" for case, one in self.trainings.items()]

@@ -15,6 +15,7 @@ from benchbed.regression.verdicts import Readings, readings_of
 from benchbed.spec import Case, Status
 from benchbed.spec.record import Record
 from benchbed.spec.training import Comparison, Training
+from benchbed.stats.changes import late_onset
 from benchbed.supervisor import turns
 from benchbed.supervisor.member import Member, new_record
 from benchbed.supervisor.passes import Extras
@@ -32,6 +33,11 @@ class Pairs:
         self._sides, self.case, self._length = sides, case, length
         self.records: list[Record] = [new_record(side.host, case) for side in sides]
         self.readings: list[tuple[Readings, Readings]] = []
+        self.decides = not length.runs_on  # false if it has only confirmed the usual pairs
+
+    def longer(self, seconds: float) -> "Pairs":
+        """New pairs of the case, which are timed for so long, or up to the script's end."""
+        return Pairs(self._sides, self.case, Length(seconds, is_limit=True, runs_on=True))
 
     def add(self, wanted: set[str]) -> None:
         """Measure one more pair for these metrics. If a side fails, its record says so."""
@@ -85,14 +91,14 @@ class Pairs:
         if wanted & {"latency", "p99"}:
             turns.time_calls(members, members[0].host.sweep.round_seconds)
 
-    def compare_training(self) -> Comparison | None:
+    def compare_training(self, whole: bool) -> Comparison | None:
         """Whether the head trains like the base. The built-in model has its reference instead."""
         base, head = (Version(side.host, self.case) for side in self._sides)
         is_inference = record_row(self.records[1]).get("task") == "infer"
         if not self.readings or base.host.kind.has_reference or is_inference:
             return None
         sweep = base.host.sweep
-        with Baseline(base, curve_seconds(sweep), script_seconds(sweep)) as baseline:
+        with Baseline(base, curve_seconds(sweep), script_seconds(sweep, whole)) as baseline:
             found = baseline.compare(head)
         sizes = self.changed_step_size
         if sizes and found.verdict not in (Training.SAME, Training.CLOSE):
@@ -103,6 +109,24 @@ class Pairs:
     def ends_after(self) -> int | None:
         """The steps of the shorter script, if one has been seen to end."""
         return min(filter(None, (record.ends_after for record in self.records)), default=None)
+
+    @property
+    def last_timed_step(self) -> int:
+        return record_row(self.records[1]).last_timed_step or 0
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the timing went on until a script ended."""
+        timed = self.records[1].rounds[0]
+        # The block in which a script ends is left out if the sides took unequal steps in it.
+        unseen_steps = 2 * max(timed.block_steps)
+        return bool(self.ends_after and self.ends_after <= self.last_timed_step + unseen_steps)
+
+    def slowdown_onset(self) -> int | None:
+        """The step from which the head loses time, if that is well after the first timed one."""
+        base, head = (record.rounds[0] for record in self.records)
+        onset = late_onset(head.block_steps, base.block_seconds, head.block_seconds)
+        return None if onset is None else (head.first_step or 1) + onset
 
     @property
     def is_ok(self) -> bool:

@@ -5,6 +5,7 @@ import random
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
+from itertools import accumulate
 
 from benchbed.analysis.rows import record_row
 from benchbed.analysis.traces import Operator, summarize_trace
@@ -16,6 +17,7 @@ from benchbed.regression.pairs import Pairs
 from benchbed.regression.sides import Side
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.metrics import LEAST_LEAK_BYTES
+from benchbed.spec.record import Record
 from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.member import Member, new_record
 
@@ -42,7 +44,8 @@ class Profiles:
         self._changed_lines = cache(self._find_changed_lines)
         self._workers: list[LiveWorker] = []
         self.prefetches = False
-        old_s, new_s = (record_row(record).step_s or 0 for record in pairs.records)
+        self._onset = pairs.slowdown_onset()
+        old_s, new_s = (_step_seconds(record, self._onset) for record in pairs.records)
         self._step_s = max(old_s, new_s)
         self.slowdown_s = max(new_s - old_s, _LEAST_SLOWDOWN * old_s)
 
@@ -53,6 +56,8 @@ class Profiles:
                 member = stack.enter_context(Member(host, new_record(host, self._pairs.case)))
                 member.ends_after = self._pairs.ends_after
                 member.open()
+                if member.ok and self._onset:
+                    member.warm_up_to(self._onset)
                 if not member.ok:
                     raise CaseFailed(member.record.status, str(member.record.reason))
                 self._workers.append(member.worker)
@@ -135,3 +140,12 @@ class Profiles:
         worker.run(1)
         worker.pause()
         return summarize_trace(path, steps)[0]
+
+
+def _step_seconds(record: Record, first_step: int | None) -> float:
+    """In the timed steps from this one on."""
+    if first_step is None:
+        return record_row(record).step_s or 0
+    timed = record.rounds[0]
+    skipped = list(accumulate(timed.block_steps)).index(first_step - (timed.first_step or 1)) + 1
+    return sum(timed.block_seconds[skipped:]) / sum(timed.block_steps[skipped:])

@@ -46,7 +46,7 @@ class Side:
         self.read: set[str] = set()  # the changed settings and data that a worker has opened
         self.new_files: set[str] = set()  # that only the working tree has, apart from code
         self.read_ignored: set[str] = set()  # the untracked files that a worker has opened
-        self.used_repository = False  # whether a worker has imported any of its files
+        self.imported: set[str] = set()  # those of its files that a worker has imported
         self._is_interpreter = False
         workspace = place.workspace
         workspace.env["PYTHONDONTWRITEBYTECODE"] = "1"  # the user's tree is left as it is
@@ -136,7 +136,7 @@ class Side:
         """Record what a worker imported, and refuse the repository's code from another place."""
         for module, file in origin.modules.items():
             if self.root and Path(file).is_relative_to(self.root):
-                self.used_repository = True
+                self.imported.add(str(Path(file).relative_to(self.root)))
             elif self._is_from_working_tree(Path(file)):
                 raise BenchbedError(
                     f"the {self.role} loaded {module} from {file}, not from its own revision. "

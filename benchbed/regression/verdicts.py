@@ -23,6 +23,7 @@ from benchbed.stats.changes import (
 
 FALSE_ALARMS = 0.01  # over all cases, metrics and looks together
 DRIFT = 0.02  # Two stored runs may differ by this much without their own rounds showing it.
+_DEPARTURE = 3  # standard deviations
 OUTLIER_NOTE = "this may be an outlier: measure it again, or use `benchbed gate`"
 GATED = {metric.gate.name: metric for metric in METRICS.values() if metric.gate}
 GATES = {metric.gate.name: metric.gate for metric in METRICS.values() if metric.gate}
@@ -41,6 +42,7 @@ class Verdict(StrEnum):
     BROKEN = "broken"
     NOT_COMPARED = "not compared"
     NOT_MEASURED = "not measured"
+    NOT_RUN = "not run"
     NEW = "new"
     MISSING = "missing"
 
@@ -106,6 +108,20 @@ class Rule:
                 note = required[name]
                 judgements.append(Judgement(case, name, Verdict.NOT_MEASURED, note=note))
         return judgements
+
+    def departs(
+        self,
+        name: str,
+        pairs: Sequence[tuple[Readings, Readings]],
+        other: tuple[Readings, Readings],
+    ) -> bool:
+        """Whether one other pair is further from these than the floor, and than their noise."""
+        changes, lone = _changes(name, pairs), _changes(name, [other])
+        if len(changes) < 2 or not lone:
+            return False
+        floor = math.log1p(GATES[name].floor(self.threshold, 0))
+        noise = _DEPARTURE * statistics.stdev(changes)
+        return abs(lone[0] - statistics.fmean(changes)) > max(floor, noise)
 
     def unpaired(self, case: str, base: list[Readings], head: list[Readings]) -> list[Judgement]:
         """Judges two sides whose processes were measured at different times."""

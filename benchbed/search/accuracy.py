@@ -7,6 +7,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from benchbed.search.budget import Budget
 from benchbed.search.tries import Tries, Tuning
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
@@ -20,6 +21,7 @@ Point = tuple[int, int]  # places among the batch sizes and the rates
 
 SEEDS = 3
 _FINALISTS = 3
+_SHARE_FOR_SEEDS = 0.3  # of the budget
 _CHECKS_AN_EPOCH = 10
 _USUAL_EPOCH_STEPS = 1000  # for batches that do not say how many they are
 _PATIENCE, _FINALISTS_PATIENCE = 1.25, 3.0  # times the best so far
@@ -30,11 +32,19 @@ class AccuracySearch:
     """Walks the grid from its middle, to the best of each point's neighbours."""
 
     def __init__(
-        self, tries: Tries, case: Case, sizes: list[int], rates: list[float], rows: int | None
+        self,
+        tries: Tries,
+        case: Case,
+        sizes: list[int],
+        rates: list[float],
+        rows: int | None,
+        budget: Budget,
     ) -> None:
         """`rows` is None for a user's Step, whose batches make an epoch."""
         self._tries, self._case, self._sweep = tries, case, tries.host.sweep
         self._sizes, self._rates, self._rows = sorted(sizes), sorted(rates), rows
+        self._budget = budget
+        self._is_out_of_time = False
         self._records: dict[Point, list[Record]] = {}
         self._step_s: dict[int, float] = {}  # by batch size
 
@@ -47,7 +57,8 @@ class AccuracySearch:
             limit = _FINALISTS_PATIENCE * self._best_cost()
             for point in finalists:
                 for seed in range(1, SEEDS):
-                    self.try_point(point, seed, limit)
+                    if self._has_time(reserve=0):
+                        self.try_point(point, seed, limit)
             self._conclude(tuning, min(finalists, key=self._rank, default=None))
         except CaseFailed as failure:
             tuning.status, tuning.reason, tuning.ended_by = (
@@ -64,9 +75,18 @@ class AccuracySearch:
             centre = best
             for size, rate in [centre, *((centre[0] + a, centre[1] + b) for a, b in _MOVES)]:
                 is_on_grid = 0 <= size < len(self._sizes) and 0 <= rate < len(self._rates)
-                if is_on_grid and (size, rate) not in self._records:
+                is_new = is_on_grid and (size, rate) not in self._records
+                if is_new and self._has_time(_SHARE_FOR_SEEDS):
                     self.try_point((size, rate), 0, _PATIENCE * self._best_cost())
             best = min(self._records, key=self._rank)
+
+    def _has_time(self, reserve: float) -> bool:
+        """Whether a try like the last one would leave this share of the budget."""
+        budget = self._budget
+        if self._records and budget.left_s - budget.worker_s < reserve * budget.seconds:
+            self._is_out_of_time = True
+            return False
+        return True
 
     def try_point(self, point: Point, seed: int, limit_s: float) -> None:
         size, rate = self._sizes[point[0]], self._rates[point[1]]
@@ -76,7 +96,8 @@ class AccuracySearch:
         answers = {Status.DIVERGED, Status.OUT_OF_MEMORY}
         train = partial(self._train, limit_s=limit_s)
         measure = partial(lone_round, self._tries.host, timing=train, extras=Extras())
-        record = self._tries.record(case, measure, answers)
+        with self._budget.learning_from(workers=1, timed_s=0):
+            record = self._tries.record(case, measure, answers)
         self._records.setdefault(point, []).append(record)
         if record.status == Status.OK:
             self._step_s[size] = min(self._step_s.get(size, math.inf), record.rounds[0].step_s)
@@ -90,6 +111,9 @@ class AccuracySearch:
         measured, accuracy = member.round, 0.0
         member.begin_timing()
         while member.ok and accuracy < self._sweep.target_accuracy:
+            self._is_out_of_time |= self._budget.most_left_s < 0
+            if measured.steps and self._budget.most_left_s < 0:
+                return
             if measured.seconds >= limit_s or measured.steps >= most_steps:
                 return
             # Scoring takes time too, so a long try is scored less often.
@@ -131,14 +155,16 @@ class AccuracySearch:
                 self._step_s, key=lambda size: size / self._step_s[size]
             )
         if best is None or self.cost(best) == math.inf:
-            tuning.ended_by, reached = "epochs", max(map(self._best_accuracy, self._records))
+            tuning.ended_by = "budget" if self._is_out_of_time else "epochs"
+            limit = "the budget" if self._is_out_of_time else f"{self._sweep.epochs} epochs"
+            reached = max(map(self._best_accuracy, self._records))
             tuning.reason = (
                 f"nothing reached {self._sweep.target_accuracy:.2%} on {SEEDS} seeds within "
-                f"{self._sweep.epochs} epochs; the best accuracy seen was {reached:.2%}"
+                f"{limit}; the best accuracy seen was {reached:.2%}"
             )
             return
         rounds = [record.rounds[0] for record in self._records[best]]
-        tuning.ended_by = "no better neighbour"
+        tuning.ended_by = "budget" if self._is_out_of_time else "no better neighbour"
         tuning.recommended_batch_size = self._sizes[best[0]]
         tuning.recommended_learning_rate = self._rates[best[1]] if self._rows else None
         if not self._records[best][0].uncounted:

@@ -11,6 +11,7 @@ from benchbed.analysis.row import Row
 from benchbed.analysis.rows import record_row
 from benchbed.analysis.speeds import how_to_count
 from benchbed.analysis.speedups import ranked, ratio, share_noise
+from benchbed.search.budget import Budget
 from benchbed.search.size_answer import NEARLY, comparison, is_unsettled, recommended
 from benchbed.search.tries import Tries, Tuning
 from benchbed.spec import Case, Status
@@ -21,19 +22,23 @@ from benchbed.supervisor.groups import add_round, add_rounds
 MARGIN = 0.05  # below the largest that fitted: a long run needs more memory than a short one
 _CLOSE_ENOUGH = 1.03  # between a size that fits and one that does not
 _PLATEAU_TRIES, _PLATEAU_GAIN = 3, 1.05
+_FALLEN = 0.6  # of the best speed so far. No larger batch is likely to recover from that
+_SHARE_FOR_FINALS = 0.35  # of the budget
+_UNTIMED_STEPS = 40
 _MOST_FINALISTS = 4
 _FINAL_ROUNDS = 3
 _MOST_FINAL_ROUNDS = 6  # if three cannot tell the recommended size from the fastest
 
 
 class BatchSizeSearch:
-    """Starts at the case's batch size. `most` is the data's size, or the user's bound.
+    """Starts at the case's batch size. `most` is the data's size, or the user's bound."""
 
-    `end` is the time at which the budget runs out.
-    """
-
-    def __init__(self, tries: Tries, case: Case, most: int, bound_name: str, end: float) -> None:
-        self._end = end
+    def __init__(
+        self, tries: Tries, case: Case, most: int, bound_name: str, budget: Budget
+    ) -> None:
+        self._budget = budget
+        self._costs: dict[int, float] = {}  # the seconds that each size's try has taken
+        self._is_out_of_time = False
         self._tries, self._case, self._sweep = tries, case, tries.host.sweep
         self._most, self._bound_name = most, bound_name
         self._fits: dict[int, Record] = {}
@@ -45,7 +50,7 @@ class BatchSizeSearch:
         try:
             while size:
                 self._try(size)
-                size = self._next_size()
+                size = self._affordable(self._next_size())
             tuning.ended_by = self._ending()
             if not self._fits:
                 status = Status.OUT_OF_MEMORY if self._too_large else Status.UNSUPPORTED
@@ -78,7 +83,10 @@ class BatchSizeSearch:
             answers.add(Status.UNSUPPORTED)
         case = replace(self._case, batch_size=size)
         measure = partial(add_round, self._tries.host, length=self._tries.length)
+        began = time.monotonic()
         record = self._tries.record(case, measure, answers)
+        stored_s = sum(one.compile_s + one.seconds for one in record.rounds[:1])
+        self._costs[size] = max(time.monotonic() - began, stored_s)
         if record.status == Status.OUT_OF_MEMORY:
             self._too_large.append(size)
         elif record.status == Status.UNSUPPORTED:
@@ -87,6 +95,20 @@ class BatchSizeSearch:
             self._most, self._bound_name = record.first_batch, "data"
         else:
             self._fits[size] = record
+
+    def _affordable(self, size: int) -> int:
+        """The size, or 0 if its try would leave too little time for the finalists."""
+        if not (size and self._fits):
+            return size
+        reserve_s = _SHARE_FOR_FINALS * self._budget.seconds
+        self._is_out_of_time = self._likely_cost(size) > self._budget.left_s - reserve_s
+        return 0 if self._is_out_of_time else size
+
+    def _likely_cost(self, size: int) -> float:
+        """A larger batch lengthens the untimed steps, of which a try takes a fixed number."""
+        largest = max(self._fits)
+        more_step_s = self._fits[largest].rounds[0].step_s * max(0, size / largest - 1)
+        return self._costs[largest] + _UNTIMED_STEPS * more_step_s
 
     def _holds_all_data(self, record: Record) -> bool:
         """Whether a first batch that is too small means that the data has no more rows."""
@@ -109,7 +131,8 @@ class BatchSizeSearch:
             return max(low + 1, round(0.92 * high if only_just_missed else math.sqrt(low * high)))
         # Without a limit, the host's memory is everyone's, and is not filled just to find its end.
         has_bound = self._case.on_gpu or self._sweep.memory_limit
-        if low >= self._most or (not has_bound and (self._is_level() or self._uncounted())):
+        has_peaked = self._is_level() or self._has_fallen()
+        if low >= self._most or (not has_bound and (has_peaked or self._uncounted())):
             return 0
         size = low * (8 if self._is_level() else 2)
         if guess < size:
@@ -118,6 +141,8 @@ class BatchSizeSearch:
         return min(size, self._most)
 
     def _ending(self) -> str:
+        if self._is_out_of_time:
+            return "budget"
         if self._too_large:
             return "memory"
         if self._uncounted() and max(self._fits) < self._most:
@@ -137,6 +162,10 @@ class BatchSizeSearch:
         earlier, latest = speeds[:-_PLATEAU_TRIES], speeds[-_PLATEAU_TRIES:]
         return bool(earlier) and max(latest) <= _PLATEAU_GAIN * max(earlier)
 
+    def _has_fallen(self) -> bool:
+        speeds = list(self._speeds().values())
+        return speeds[-1] < _FALLEN * max(speeds)
+
     def _extrapolated_limit(self) -> float:
         """The batch size at which memory would be full, going by two tries."""
         sizes = sorted(self._fits)
@@ -154,6 +183,7 @@ class BatchSizeSearch:
         if (
             self._speeds()[max(self._fits)] >= NEARLY * max(self._speeds().values())
             and largest not in self._fits
+            and self._likely_cost(largest) < self._budget.left_s / 2
         ):
             self._try(largest)
         speeds = {size: speed for size, speed in self._speeds().items() if size <= largest}
@@ -161,7 +191,10 @@ class BatchSizeSearch:
             raise CaseFailed(Status.OUT_OF_MEMORY, f"batch {largest} fits only now and then")
         fastest = max(speeds, key=speeds.__getitem__)
         near = [size for size, speed in speeds.items() if speed >= 0.85 * speeds[fastest]]
-        rows = self._final_rows(sorted({*near[: _MOST_FINALISTS - 1], fastest}))
+        rivals = [size for size in near[: _MOST_FINALISTS - 1] if size != fastest]
+        while len(rivals) > 1 and self._rounds_that_fit([*rivals, fastest]) < _FINAL_ROUNDS:
+            rivals.remove(min(rivals, key=speeds.__getitem__))
+        rows = self._final_rows(sorted([*rivals, fastest]))
         if coverage.timed_steps(rows):
             tuning.coverage = coverage.about_comparison(rows)
         for row in rows:
@@ -184,25 +217,31 @@ class BatchSizeSearch:
 
     def _final_rows(self, sizes: list[int]) -> list[Row]:
         """A second stage is taken whole, since stopping at a lucky interval would narrow it."""
-        rows = self._measure_again(sizes, _FINAL_ROUNDS)
-        # The time that the rounds were timed for is the least that as many more will take.
-        more_s = sum(one.seconds for row in rows if row.record for one in row.record.rounds)
-        if is_unsettled(rows) and time.monotonic() + more_s < self._end:
+        rows = self._measure_again(sizes, min(_FINAL_ROUNDS, self._rounds_that_fit(sizes)))
+        more_rounds = _MOST_FINAL_ROUNDS - _FINAL_ROUNDS
+        if is_unsettled(rows) and self._rounds_that_fit(sizes) >= more_rounds:
             return self._measure_again(sizes, _MOST_FINAL_ROUNDS)
         return rows
 
+    def _rounds_that_fit(self, sizes: list[int]) -> int:
+        return max(0, int(self._budget.left_s / sum(self._costs[size] for size in sizes)))
+
     def _measure_again(self, sizes: list[int], rounds: int) -> list[Row]:
-        """Time the finalists in turns. Their first rounds, whose luck chose them, are left out."""
+        """Time the finalists in turns. Their first rounds are left out if there are others, because
+        a size may have been chosen for a lucky one."""
         # Each is known to fit the limit, and without one they can share a group.
         host = self._tries.host.with_sweep(replace(self._sweep, memory_limit=None))
         records = [self._fits[size] for size in sizes]
         while due := [r for r in records if r.status == Status.OK and len(r.rounds) <= rounds]:
+            began = time.monotonic()
             add_rounds(host, [due], self._tries.keep, self._tries.length)
+            if time.monotonic() - began > self._budget.most_left_s:
+                break
         for record in records:
             if record.status != Status.OK:
                 raise CaseFailed(
                     record.status, f"at batch {record.case.batch_size}, {record.reason}"
                 )
-        rows = [record_row(replace(record, rounds=record.rounds[1:])) for record in records]
+        rows = [record_row(replace(one, rounds=one.rounds[1:] or one.rounds)) for one in records]
         share_noise(rows)
         return rows

@@ -1,37 +1,61 @@
 """Checks the training of a search's fastest tries, and confirms their speed in fresh rounds."""
 
-import time
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from benchbed.search.combinations import Combination, is_slow_to_build, precision_of
 from benchbed.search.lever_tries import CORES_A_COMPILER, MANY_CORES, PLAIN, LeverTries
-from benchbed.spec import Status
+from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.levers import lever
 from benchbed.spec.training import Comparison, Training
 from benchbed.stats.standing import LEAST_GAIN, Standing, is_open, standing
+from benchbed.subjects import kind_of
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.room import Room
-from benchbed.supervisor.training import Baseline, Version, curve_seconds, script_seconds
+from benchbed.supervisor.training import Baseline, OutOfTime, Version, curve_seconds, script_seconds
 
 _MOST_FINALS = 4
 _NEAR = 0.85  # of the fastest try, which one round may have flattered
 _LEAST_FRESH_ROUNDS, _USUAL_FRESH_ROUNDS, _MOST_FRESH_ROUNDS = 2, 3, 6
-_SHARE_A_RECORDING = 0.1  # of the budget
+_SHARE_A_RECORDING = 0.08  # of the budget
 _RUNS_A_CHECK = 3  # the finalist's own, and two that show what rounding explains
 
 
 class Finals:
-    """Use it in a `with` block. `end` is the time at which the budget runs out."""
+    """Use it in a `with` block."""
 
-    def __init__(self, host: Host, tries: LeverTries, end: float) -> None:
-        self._host, self._tries, self._end = host, tries, end
+    def __init__(self, host: Host, tries: LeverTries) -> None:
+        self._host, self._tries, self._budget = host, tries, tries.budget
         self._plain = tries.case(PLAIN)
-        for_script = script_seconds(host.sweep, most=_SHARE_A_RECORDING * (end - time.monotonic()))
-        self._baseline = Baseline(Version(host, self._plain), curve_seconds(host.sweep), for_script)
+        self.unchecked: list[Combination] = []  # finalists for which the budget ended too soon
+        self._curve_s = curve_seconds(host.sweep)
+        for_script = script_seconds(host.sweep, most=_SHARE_A_RECORDING * self._budget.seconds)
+        self._baseline = Baseline(Version(host, self._plain), self._curve_s, for_script)
+        self._baseline.has_time_for = self._has_time_to_record
+        if kind_of(self._plain).has_end:
+            self._curve_s = for_script or self._curve_s
+
+    @property
+    def least_seconds(self) -> float:
+        """To check and confirm one finalist, with the plain code's own recording."""
+        return (_RUNS_A_CHECK + 1) * self._recording_s + self._confirming_s(finalists=1)
+
+    @property
+    def _recording_s(self) -> float:
+        return self._budget.worker_s + self._curve_s
+
+    def _confirming_s(self, finalists: int) -> float:
+        return _LEAST_FRESH_ROUNDS * (finalists + 1) * self._tries.round_s
+
+    def _has_time_to_record(self, case: Case) -> bool:
+        own = [one for one in self._tries.records.values() if one.id == case.id]
+        # The probe changes the graphs, so a recording compiles them again.
+        compile_s = own[0].rounds[0].compile_s if own and own[0].rounds else 0
+        needed_s = max(self._recording_s, compile_s + self._curve_s)
+        return needed_s + self._confirming_s(finalists=1) < self._budget.most_left_s
 
     def __enter__(self) -> "Finals":
         return self
@@ -53,7 +77,7 @@ class Finals:
             self._check_training([one for one in finalists if not tries.records[one].training])
             confirmed += self._confirm(list(filter(self._trains_alike, finalists)))
             left = [one for one in left if one not in finalists]
-            is_late = confirmed and time.monotonic() > self._end
+            is_late = self.unchecked or (confirmed and self._budget.left_s < self.least_seconds)
             if not finalists or is_late or any(map(self._trains_the_same, confirmed)):
                 break
         best = tries.best(confirmed)
@@ -69,10 +93,16 @@ class Finals:
         quick = tries.best([one for one in left if not is_slow_to_build(one)])
         if not (best and quick and tries.gain(quick) >= _NEAR * tries.gain(best)):
             quick = None
-        return list(dict.fromkeys(one for one in (best, exact, quick) if one))
+        finalists = list(dict.fromkeys(one for one in (best, exact, quick) if one))
+        each_s = self._recording_s + self._confirming_s(finalists=0)
+        more = int((self._budget.left_s - self.least_seconds) / each_s)
+        return finalists if self._has_many_cores else finalists[: 1 + max(0, more)]
 
     def _check_training(self, owed: list[Combination]) -> None:
         if not owed:
+            return
+        if not self._has_time_to_record(self._plain):
+            self.unchecked += owed
             return
         tries, spare = self._tries, self._spare_workers()
         warn(f"Checking the training with {' and '.join(map(tries.name, owed))}.")
@@ -86,15 +116,25 @@ class Finals:
         elif (at_once := min(spare, self._host.machine.cpus // CORES_A_COMPILER)) > 1:
             self._baseline.record_ahead(precisions, at_once)
         for one in owed:
-            record, found = tries.records[one], self._baseline.compare(self._version(one))
-            found = _with_later_harm(found, one)
+            try:
+                found = _with_later_harm(self._baseline.compare(self._version(one)), one)
+            except OutOfTime:
+                self.unchecked.append(one)
+                continue
+            record = tries.records[one]
             record.training = replace(found, baseline=self._plain.id)
             tries.keep(record)
 
     def _confirm(self, finalists: list[Combination]) -> list[Combination]:
         """Those whose gain holds in fresh rounds."""
         while due := list(filter(self._needs_round, finalists)):
-            self._tries.add_rounds(due, self._rounds_at_once(due, self._spare_workers()) or 1)
+            rounds = self._rounds_at_once(due, self._spare_workers()) or 1
+            if (len(due) + 1) * self._tries.round_s > self._budget.most_left_s:
+                short = [one for one in due if self._tries.fresh_rounds(one) < _LEAST_FRESH_ROUNDS]
+                self.unchecked += short
+                finalists = [one for one in finalists if one not in short]
+                break
+            self._tries.add_rounds(due, rounds)
         return list(filter(self._is_confirmed, finalists))
 
     @property
@@ -124,7 +164,7 @@ class Finals:
         found = self._tries.speedup(one)
         may_win = self._tries.gain(one) >= LEAST_GAIN or bool(found and is_open(found))
         is_undecided = may_win and not self._is_confirmed(one)
-        if time.monotonic() > self._end:
+        if self._budget.left_s < 2 * self._tries.round_s:
             return is_undecided and rounds < _USUAL_FRESH_ROUNDS
         return rounds < (_MOST_FRESH_ROUNDS if is_undecided else _USUAL_FRESH_ROUNDS)
 

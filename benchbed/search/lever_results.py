@@ -78,6 +78,7 @@ def lever_search(found: Found) -> LeverSearch:
         best_same=tries.name(found.best_same) if found.best_same else None,
         code={tries.name(one): _lines(found, one) for one in tries.tried},
         compiling=[tries.name(one) for one in tries.tried if is_slow_to_build(one)],
+        unchecked=list(map(tries.name, found.unchecked)),
         has_levers=bool(found.survey.offers),
         host_syncs=found.survey.host_syncs,
     )

@@ -1,6 +1,9 @@
 """Times combinations of levers against the code as it is, and stores them as a run."""
 
+from contextlib import ExitStack
+
 from benchbed.analysis.lever_rounds import PLAIN, Combination, JudgedTries
+from benchbed.search.budget import Budget
 from benchbed.search.combinations import is_slow_to_build, precision_of
 from benchbed.search.tries import Tries
 from benchbed.spec import Case, Status
@@ -20,7 +23,11 @@ MANY_CORES = 8  # with so many, work that may turn out needless is done while ot
 
 
 class LeverTries(JudgedTries):
-    def __init__(self, tries: Tries, plain: Case, stored: list[Record], progress: Progress) -> None:
+    def __init__(
+        self, tries: Tries, plain: Case, stored: list[Record], progress: Progress, budget: Budget
+    ) -> None:
+        self.budget = budget
+        self.unaffordable: list[Combination] = []
         self._tries, self._plain, self._progress = tries, plain, progress
         self.length: Length = tries.length
         super().__init__({})
@@ -29,17 +36,29 @@ class LeverTries(JudgedTries):
             if record.id == self.case(names).id and (names or record.status == Status.OK):
                 self.records[names] = record
 
+    @property
+    def round_s(self) -> float:
+        """What one round of one try is likely to take."""
+        return self.budget.worker_s + self.length.seconds
+
     def case(self, combination: Combination) -> Case:
         return with_levers(self._plain, list(combination))
 
     def try_once(
         self,
         combinations: list[Combination],
+        seconds: float,
         host: Host | None = None,
         meanwhile: Meanwhile | None = None,
     ) -> None:
-        """Give a round to those that have none, in turns with the plain code."""
+        """Give a round to those that have none, in turns with the plain code. If they do not all
+        fit into `seconds`, those with the most levers go first. A search gets at least one try."""
         new = [one for one in combinations if one not in self.records]
+        room = max(int(seconds / self.round_s) - 1, 0 if self.tried else 1)
+        if room < len(new):
+            new.sort(key=lambda one: (not is_slow_to_build(one), -len(one)))
+            self.unaffordable += new[room:]
+            new = new[:room]
         if new or PLAIN not in self.records:
             self.add_rounds(new, 1, host, meanwhile)
 
@@ -59,7 +78,11 @@ class LeverTries(JudgedTries):
         self._progress.extend(count * len(group))
         extras = Extras(twin=False)  # the plain code is what each is compared with
         opened = self._progress.opened
-        add_rounds(host, [group] * count, self._keep, self.length, opened, extras, meanwhile)
+        with ExitStack() as stack:
+            if not any(map(is_slow_to_build, combinations)):
+                timed_s = self.length.seconds
+                stack.enter_context(self.budget.learning_from(count * len(group), timed_s))
+            add_rounds(host, [group] * count, self._keep, self.length, opened, extras, meanwhile)
         plain = self.records[PLAIN]
         if plain.status != Status.OK:
             raise CaseFailed(plain.status, str(plain.reason))

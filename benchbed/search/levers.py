@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from benchbed.analysis.time_split import split_time
 from benchbed.search import combinations
+from benchbed.search.budget import Budget
 from benchbed.search.combinations import Combination
 from benchbed.search.lever_finals import Finals
 from benchbed.search.lever_tries import CORES_A_COMPILER, MANY_CORES, PLAIN, LeverTries
@@ -45,7 +46,7 @@ _BUDGET_TO_TRY = 150  # a try is timed for this part of the budget
 _LEAST_TRY_S = 2.0
 _SAMPLED_S = 1.0
 _LOADING_MATTERS, _LOADING_RULES = 0.05, 0.5  # shares of a step's time
-_SHARE_FOR_TRIES = 0.6  # of the budget. The rest is for checking and confirming the winner
+_SHARE_FOR_FINALS = 0.4  # of the budget, at least, for checking and confirming the winner
 _LEAST_S_TO_COMPILE = 45
 
 
@@ -73,6 +74,7 @@ class Found:
     tries: LeverTries
     best: Combination | None = None
     best_same: Combination | None = None  # if the best is only `close`
+    unchecked: list[Combination] = field(default_factory=list)  # finalists, for want of time
     left_out: dict[str, str] = field(default_factory=dict)  # levers that apply, with the reason
 
 
@@ -94,13 +96,17 @@ def search_levers(sweep: Sweep, folder: RunFolder, resume: bool) -> Found:
             sweep.seconds or max(_LEAST_TRY_S, budget_s / _BUDGET_TO_TRY),
             is_limit=not sweep.seconds,
         )
+        budget = Budget(budget_s, began)
         try:
-            survey = host.fitted(plain, partial(_survey, host, plain, allowed))
+            with budget.learning_from(workers=1, timed_s=0):
+                survey = host.fitted(plain, partial(_survey, host, plain, allowed))
             with folder.lock(resume), Progress(0) as progress:
                 keeper = begin_run(folder, host, [], software, command="faster")
                 stored = list(folder.records([], warn))
-                tries = LeverTries(Tries(host, folder, keeper, length), plain, stored, progress)
-                return _Search(host, Found(survey, tries), began, budget_s).run()
+                tries = LeverTries(
+                    Tries(host, folder, keeper, length), plain, stored, progress, budget
+                )
+                return _Search(host, Found(survey, tries)).run()
         except CaseFailed as failure:
             reason = f"{plain.subject} cannot be timed as it is: {failure.reason}"
             raise CaseFailed(failure.status, reason) from None
@@ -141,27 +147,31 @@ def _survey(host: Host, plain: Case, allowed: list[str], worker: LiveWorker) -> 
 
 
 class _Search:
-    def __init__(self, host: Host, found: Found, began: float, budget_s: float) -> None:
+    def __init__(self, host: Host, found: Found) -> None:
         self._host, self._found, self._tries = host, found, found.tries
-        self._began = began
-        self._tries_end, self._end = began + _SHARE_FOR_TRIES * budget_s, began + budget_s
+        self._budget = found.tries.budget
+        self._finals = Finals(host, found.tries)
         offers = found.survey.offers.values()
         self._usable = [offer.name for offer in offers if not (offer.is_used or offer.why_not)]
 
     def run(self) -> Found:
         found, tries = self._found, self._tries
-        with Finals(self._host, tries, self._end) as finals:
+        with self._finals as finals:
             if loading := self._loading_tries():
-                tries.try_once(loading)
+                tries.try_once(loading, self._seconds_to_try())
             self._try_computing(tries.best(tries.tried) or PLAIN, finals)
             best = tries.best(tries.tried)
-            if best and not combinations.is_slow_to_build(best) and self._seconds_to_try() > 0:
-                tries.try_once(combinations.without_each(best))
+            if best and not combinations.is_slow_to_build(best):
+                tries.try_once(combinations.without_each(best), self._seconds_to_try())
             found.best, found.best_same = finals.choose()
+            found.unchecked = finals.unchecked
+        unaffordable = [name for one in tries.unaffordable for name in one]
+        self._leave_out(unaffordable, "the budget did not reach so far")
         return found
 
     def _seconds_to_try(self) -> float:
-        return self._tries_end - time.monotonic()
+        for_finals_s = max(_SHARE_FOR_FINALS * self._budget.seconds, self._finals.least_seconds)
+        return self._budget.left_s - for_finals_s
 
     def _leave_out(self, names: list[str], why: str) -> None:
         tried = {name for combination in self._tries.records for name in combination}
@@ -188,13 +198,13 @@ class _Search:
             self._keep_to_the_plain_steps()
         if waiting > _LOADING_RULES:
             self._leave_out(compilers, "the code spends most of its time waiting for data")
-            tries.try_once(quick)
+            tries.try_once(quick, self._seconds_to_try())
             return
 
         helpers = combinations.helpers(usable)
         if self._host.machine.cpus < MANY_CORES:
             # Compiling takes long on few cores, so those tries get only levers that did no harm.
-            tries.try_once(quick)
+            tries.try_once(quick, self._seconds_to_try())
             quick, par = [], tries.gain(base) / LEAST_GAIN
             gains = {name: self._gain_on(base, name) for name in usable}
             usable = [name for name in usable if name in compilers or gains[name] >= par]
@@ -203,16 +213,19 @@ class _Search:
         most = max(1, self._host.machine.cpus // CORES_A_COMPILER)
         slow = combinations.compiled_ones(usable, combinations.combine(base, helpers))[:most]
         if self._seconds_to_try() < _LEAST_S_TO_COMPILE:
-            needed = (time.monotonic() - self._began + 2 * _LEAST_S_TO_COMPILE) / _SHARE_FOR_TRIES
+            spent_s = self._budget.seconds - self._budget.left_s
+            needed = (spent_s + 2 * _LEAST_S_TO_COMPILE) / (1 - _SHARE_FOR_FINALS)
             self._leave_out(
                 compilers, f"compiling needs a --budget of about {round(needed, -1):.0f}"
             )
             slow = []
         # A lever that hangs or compiles without end must not take the rest of the budget.
         sweep = self._host.sweep
-        patience = min(sweep.start_timeout, max(self._seconds_to_try(), sweep.timeout))
+        patience = min(sweep.start_timeout, max(self._seconds_to_try(), _LEAST_S_TO_COMPILE))
         impatient = self._host.with_sweep(replace(sweep, start_timeout=patience))
-        tries.try_once([*slow, *quick], impatient, meanwhile=finals.record_plain_ahead)
+        tries.try_once(
+            [*slow, *quick], self._seconds_to_try(), impatient, finals.record_plain_ahead
+        )
 
     def _keep_to_the_plain_steps(self) -> None:
         """In the same time, a fast try could reach the script's end, and would cover other steps.

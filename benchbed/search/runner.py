@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from benchbed.search.accuracy import AccuracySearch
 from benchbed.search.batch_size import BatchSizeSearch
+from benchbed.search.budget import Budget
 from benchbed.search.tries import Tries, Tuning
 from benchbed.spec import Case
 from benchbed.spec.sweep import Sweep
@@ -18,6 +19,7 @@ from benchbed.sweep.runner import begin_run
 MOST_EPOCHS = 20
 _FIRST_SIZE, _LARGEST_SIZE, _TRY_SECONDS = 64, 2**24, 0.25
 _BUDGET_A_SEARCH_S, _USUAL_ROUNDS = 300, 20  # of a user's code: eight tries, then four finalists
+_NO_LIMIT_S = 1e9
 _SIZES = [16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
 _RATES = {
     "adam": [0.004 * 2**power for power in range(-5, 5)],
@@ -27,6 +29,7 @@ _RATES = {
 
 def tune(sweep: Sweep, folder: RunFolder, resume: bool) -> list[tuple[Case, Tuning]]:
     """With `epochs`, which is then the most that a try may take, it searches for the accuracy."""
+    began = time.monotonic()
     if not (sweep.epochs or is_long(sweep)):
         sweep = replace(sweep, seconds=sweep.seconds or _TRY_SECONDS)
     folder.check_usable(resume)
@@ -42,7 +45,12 @@ def tune(sweep: Sweep, folder: RunFolder, resume: bool) -> list[tuple[Case, Tuni
             }
             keeper = begin_run(folder, host, [], software, command="tune")
             tries = Tries(host, folder, keeper, round_length(sweep, budget_s, _USUAL_ROUNDS))
-            return [(host.settings.resolve(case), _search(tries, case, budget_s)) for case in cases]
+            answers = []
+            for number, case in enumerate(cases):
+                # A search also gets the time that the earlier ones have left over.
+                budget = Budget(budget_s, began + number * budget_s)
+                answers.append((host.settings.resolve(case), _search(tries, case, budget)))
+            return answers
 
 
 def _starting_points(host: Host) -> list[Case]:
@@ -57,19 +65,19 @@ def _starting_points(host: Host) -> list[Case]:
     return list(starts.values())
 
 
-def _search(tries: Tries, case: Case, budget_s: float) -> Tuning:
+def _search(tries: Tries, case: Case, budget: Budget) -> Tuning:
     sweep, rows = tries.host.sweep, tries.host.kind.rows(case, tries.host.inputs)
     given = sweep.axes.get("batch_size", [])
+    limit = budget if sweep.budget else Budget(_NO_LIMIT_S)  # for a search for an accuracy
     if sweep.epochs and rows:
         sizes = given or [size for size in _SIZES if size <= rows] or [rows]
         rates = sweep.axes.get("learning_rate") or _RATES[case.optimizer]
-        return AccuracySearch(tries, case, sizes, rates, rows).run()
+        return AccuracySearch(tries, case, sizes, rates, rows, limit).run()
     if sweep.epochs:
         # Its learning rate is its own affair. As an axis, each value gets a search.
-        return AccuracySearch(tries, case, given or _SIZES, [case.learning_rate], None).run()
-    end = time.monotonic() + budget_s
+        return AccuracySearch(tries, case, given or _SIZES, [case.learning_rate], None, limit).run()
     if len(given) > 1:
-        return BatchSizeSearch(tries, case, max(given), "the largest size given", end).run()
+        return BatchSizeSearch(tries, case, max(given), "the largest size given", budget).run()
     if rows:
-        return BatchSizeSearch(tries, case, rows, "data", end).run()
-    return BatchSizeSearch(tries, case, _LARGEST_SIZE, "the largest size tried", end).run()
+        return BatchSizeSearch(tries, case, rows, "data", budget).run()
+    return BatchSizeSearch(tries, case, _LARGEST_SIZE, "the largest size tried", budget).run()

@@ -40,6 +40,11 @@ def _sentence(found: Comparison) -> str:
     size = found.row.batch_size
     fastest = f"the fastest size, {found.other.batch_size}"
     value, low, high = found.ratio
+    if low is None or high is None:
+        return (
+            f"Batch {size} had {value:.0%} of the speed of {fastest}. The budget allowed too few "
+            "rounds for an interval."
+        )
     share = f"it has {value:.0%} of that speed ({low:.0%} to {high:.0%})"
     if found.standing == Standing.TIED:
         return f"Batch {size} is tied with {fastest}: {share}."

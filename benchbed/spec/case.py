@@ -1,8 +1,10 @@
 """A case: one point of a sweep. Its fields are the axes, the flags and the first columns."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -189,7 +191,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         own = [f"{name}={value}" for name, value in self.own_axes]
         main = [self.backend, self.device, self.weights, f"batch {self.batch_size}"]
         if self.subject:
-            main = [self.subject, self.backend, self.device, main[-1]]
+            main = [subject_name(self.axes), self.backend, self.device, main[-1]]
         if self.chooses_batch_size:
             main.pop()
         return " ".join(main + unusual + own)
@@ -202,3 +204,12 @@ AXES: dict[str, Axis] = {
     if isinstance(about, Axis)
 }
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in msgspec.structs.fields(Case)}
+
+
+def subject_name(axes: Mapping[str, Any]) -> str:
+    """For people. A script's own name may hold a placeholder, as in `python {script}`."""
+
+    def value(placeholder: re.Match) -> str:
+        return Path(str(axes.get(placeholder[1].replace("-", "_"), placeholder[0]))).name
+
+    return re.sub(r"\{([\w-]+)\}", value, str(axes.get("subject")))

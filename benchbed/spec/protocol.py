@@ -200,6 +200,7 @@ class MemoryLine(msgspec.Struct):
 
 
 OTHER_PHASE = "everything else"
+HOOKS_PHASE = "benchbed's hooks"
 
 
 class TimeSample(msgspec.Struct):

@@ -102,6 +102,7 @@ class GpuUse(msgspec.Struct, frozen=True, kw_only=True):
 
 class Usage(msgspec.Struct, kw_only=True):
     peak_rss_bytes: Positive | None = None
+    helpers_bytes: Count | None = None  # the part of that peak in the processes that it started
     device_memory: DeviceMemory | None = None
     gpu: GpuUse | None = None
     allocations: Allocations | None = None
@@ -272,6 +273,7 @@ class LeverSearch(msgspec.Struct, kw_only=True):
     best_same: str | None = None  # the best that trains the same, if the recommended one is close
     code: dict[str, str] = {}  # the lines that apply each try
     compiling: list[str] = []  # the tries that are slow to build
+    unchecked: list[str] = []  # the finalists for which the budget ended too soon
     has_levers: bool = True  # for the code's framework
     not_tried: dict[str, str] = {}  # the reason, by lever
     host_syncs: list[str] = []

@@ -16,6 +16,7 @@ ROUNDING = {
     "float16": 2.0**-11,
     "bfloat16": 2.0**-8,
 }
+TO_THE_END_S = 1e9  # stands for no limit on a script's time
 NOT_FINITE = 1e30  # stands for a NaN or an infinity, which JSON lacks
 
 
@@ -31,6 +32,7 @@ class Comparison(msgspec.Struct, frozen=True):
     note: str
     baseline: str | None = None  # the id of the case that it was compared with
     is_whole: bool = False  # both scripts were seen to their end
+    last_step: int | None = None  # up to which the two agree
 
 
 class Symptoms(msgspec.Struct, kw_only=True):
@@ -90,6 +92,13 @@ class Start(StrEnum):
 Settings = dict[str, str]  # an optimiser's class and hyperparameters, as text
 
 
+class Schedule(msgspec.Struct, kw_only=True):
+    """The learning rates that a scheduler will give."""
+
+    rates: list[tuple[int, float]]  # each with the step from which it holds
+    last_step: int  # up to which it was followed
+
+
 class Trace(msgspec.Struct, kw_only=True):
     """What one run showed. A follower's tensors have the leader's names, if they can be paired."""
 
@@ -118,6 +127,8 @@ class Trace(msgspec.Struct, kw_only=True):
     alike_in_workers: list[str] = []  # generators that had the same seed in two loader processes
     may_end: bool = False
     has_ended: bool = False  # the script ran to its end
+    planned_steps: int | None = None  # in all, if its trainer says so
+    schedule: Schedule | None = None  # after the last step, if the code has not ended
     # For every step, from `first_step` on:
     losses: list[float] = []
     learning_rates: list[float | None] = []

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from scipy.special import betaincinv
 
 from benchbed.stats.intervals import mean_interval, t_quantile
@@ -17,6 +18,7 @@ _NORMAL_DEGREES = 10**6  # With this many degrees of freedom, Student's t is nor
 # freedom describes the difference between two processes, where a normal distribution does not.
 _HEAVY_TAIL_DEGREES = 3
 _LARGEST_OUTLIER_TAIL = 0.005  # However many benchmarks agree, each must be at least this unusual.
+_LEAST_EARLY_SHARE = 0.05  # of all steps
 
 
 class Estimate(NamedTuple):
@@ -123,3 +125,18 @@ def _estimate(centre: float, error: float, degrees: int, alpha: float, drift: fl
     change_margin = t_quantile(degrees, alpha) * error + drift
     same_margin = t_quantile(degrees, _SAME_TAIL) * error + drift
     return Estimate(centre, change_margin, same_margin)
+
+
+def late_onset(steps: Sequence[int], old_s: Sequence[float], new_s: Sequence[float]) -> int | None:
+    """For two sides' times of the same blocks: the steps before the new side began to lose time.
+
+    None unless it loses far less in each of those steps than in the later ones.
+    """
+    extra = np.cumsum(np.subtract(new_s, old_s))
+    taken = np.cumsum(steps)
+    at = int(np.argmin(extra - extra[-1] * taken / taken[-1]))
+    if extra[-1] <= 0 or not _LEAST_EARLY_SHARE * taken[-1] <= taken[at] < taken[-1]:
+        return None
+    early = extra[at] / taken[at]
+    late = (extra[-1] - extra[at]) / (taken[-1] - taken[at])
+    return int(taken[at]) if early < late / 4 else None

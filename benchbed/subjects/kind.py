@@ -58,7 +58,8 @@ class Kind(ABC):
     takes_levers = False
     # The untimed passes that it gets beside the count of its allocations, as fields of `Extras`.
     further_passes: Sequence[str] = ()
-    step_overhead_s = 0.0  # roughly what watching it adds to each timed step
+    has_hooks = False  # in its timed steps
+    has_end = False  # it decides itself how many steps it takes
     sees_each_batch = False  # so its first batch is never several accumulated ones
     # Whether its axes come from the user's code or command, as declarations.
     declares_axes = False

@@ -75,9 +75,8 @@ class _Group:
         self._is_for_one = bool(self._sweep.epochs or self._sweep.memory_limit or is_exclusive)
         self._cores_each: int | None = None
         self._most_at_once = 1  # of the members that were built side by side
-        self._contention: str | None = None
-        if (card := host.cards.of(case)) and (others := gpu.process_count(card)):
-            self._contention = f"{others} other process(es) held the GPU"
+        self._card = host.cards.of(case)
+        self._earlier_holders = gpu.other_processes(self._card) if self._card else set()
         self.crowded_out: list[Record] = []  # out of memory in company, so owed a try alone
         self.cut_short: list[Record] = []  # to be repeated with fewer steps
 
@@ -190,10 +189,20 @@ class _Group:
             self.cut_short.append(member.record)
             return
         usage = member.round.usage
-        usage.contention = self._contention or usage.contention
+        usage.contention = self._gpu_contention() or usage.contention
         if not (self._sweep.epochs or member.is_first):
             usage.gpu = None  # NVML counts for the whole card, so the others' turns are in it
         self._release(member, in_company=len(self._members) > 1)
+
+    def _gpu_contention(self) -> str | None:
+        """A worker that has just been killed is listed for a while, and in a container the ids are
+        the host's. So only a process that was there both before and after the round counts."""
+        if not self._earlier_holders:
+            return None
+        count = len(self._earlier_holders & gpu.other_processes(self._card))
+        if not count:
+            return None
+        return f"{count} other {'process' if count == 1 else 'processes'} held the GPU"
 
     def _release(self, member: Member, in_company: bool) -> None:
         record = member.record

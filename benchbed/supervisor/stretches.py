@@ -25,6 +25,7 @@ class Length(NamedTuple):
     seconds: float
     is_limit: bool = False  # true for a long stretch, which is counted in steps and may end sooner
     most_steps: int = sys.maxsize  # of a long stretch
+    runs_on: bool = False  # it takes all its seconds, unless a script ends
 
 
 def is_long(sweep: Sweep) -> bool:

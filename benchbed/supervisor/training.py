@@ -3,16 +3,17 @@
 import contextlib
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from benchbed.spec import Case
+from benchbed.spec import BenchbedError, Case
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.sweep import Sweep
-from benchbed.spec.training import Comparison, Replay, Trace, Training, Variation
+from benchbed.spec.training import TO_THE_END_S, Comparison, Replay, Trace, Training, Variation
+from benchbed.subjects import kind_of
 from benchbed.subjects.base import Subject
 from benchbed.subjects.equivalence.inquiry import likely_variations
 from benchbed.subjects.equivalence.judge import judge, may_compensate
@@ -41,8 +42,18 @@ def curve_seconds(sweep: Sweep) -> float:
     return _CURVE_TO_ROUND * sweep.seconds if sweep.seconds else _CURVE_SECONDS
 
 
-def script_seconds(sweep: Sweep, most: float = math.inf) -> float:
-    return 0.0 if sweep.seconds else min(SCRIPT_SECONDS, max(_CURVE_SECONDS, most))
+def script_seconds(sweep: Sweep, whole: bool = False, most: float = math.inf) -> float:
+    if whole:
+        return TO_THE_END_S
+    return 0.0 if sweep.seconds else min(SCRIPT_SECONDS, most)
+
+
+def require_script(cases: Iterable[Case]) -> None:
+    """For `--whole`."""
+    if not any(kind_of(case).has_end for case in cases):
+        raise BenchbedError(
+            "--whole runs a script to its end, but a Step or the built-in model has no end"
+        )
 
 
 class _Run(NamedTuple):
@@ -58,6 +69,10 @@ class _Run(NamedTuple):
         return id(self.version.host), self.version.case, replay.folder, replay.is_candidate, options
 
 
+class OutOfTime(Exception):
+    """A comparison needs another run, for which there is no time."""
+
+
 class Baseline:
     """Compares candidates with one baseline, and reuses its runs. Use it in a `with` block."""
 
@@ -65,6 +80,7 @@ class Baseline:
         """`seconds` is the length of the baseline's loss curve, and `for_script` that of a script
         which is to be seen to its end."""
         self._script_seconds = for_script
+        self.has_time_for: Callable[[Case], bool] = lambda _: True  # a run of this case
         self._version, self._seconds = version, seconds
         self._folder = tempfile.TemporaryDirectory(dir=version.host.exchange)
         self._leads: dict[tuple, Replay] = {}
@@ -193,6 +209,8 @@ class Baseline:
 
     def _trace(self, run: _Run) -> Trace:
         if run.key not in self._traces:
+            if not self.has_time_for(run.version.case):
+                raise OutOfTime
             try:
                 self._traces[run.key] = run.version.record(run.replay)
             except CaseFailed as failure:

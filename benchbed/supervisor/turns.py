@@ -161,6 +161,8 @@ def _stretch(members: Sequence[Member], length: Length, least_blocks: int = 1) -
         return FixedStretch(step_s, members[0].record.rounds[0].steps)
     if reach := min(filter(None, (m.record.crashed_after for m in members)), default=None):
         return FixedStretch(step_s, max(1, (reach - members[0].worker.steps_taken) // 2))
+    if length.runs_on:
+        return TimedStretch(step_s, length.seconds, least_blocks, steps_left)
     has_passes = any(member.opening.restarts_batches for member in members)
     pass_steps = _longest([member.opening.pass_steps for member in members])
     most_steps = min(length.most_steps, steps_left)

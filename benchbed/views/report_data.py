@@ -24,7 +24,7 @@ from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import ratio
 from benchbed.analysis.time_split import phase_shares
 from benchbed.analysis.training import checks_passed
-from benchbed.spec.case import AXES
+from benchbed.spec.case import AXES, subject_name
 from benchbed.spec.levers import sets_threads
 from benchbed.spec.metrics import METRICS
 from benchbed.stats.intervals import t_quantile
@@ -210,7 +210,7 @@ def _percentage(share: float) -> str:
 
 
 def _evidence(row: Row) -> list[str]:
-    lines = [row.reason, row.description and f"{row.subject} {row.description}"]
+    lines = [row.reason, row.description and f"{subject_name(row.axes)} {row.description}"]
     if by := verified_by(row.verification, row.training):
         lines.append(f"Verified by: {by}")
     elif row.verification:

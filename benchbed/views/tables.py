@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from benchbed.analysis.answers import Section
-from benchbed.analysis.labels import heading, naming_axes, varying
+from benchbed.analysis.labels import heading, naming_axes, shown_value, varying
 from benchbed.analysis.row import Row
 from benchbed.analysis.summary import Summary
 from benchbed.spec.metrics import METRICS, Unit
@@ -62,7 +62,7 @@ def filled(columns: list[Column]) -> list[Column]:
 def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
     """The columns that have something in them. `wide` adds the less used ones."""
     axes = dict.fromkeys([*naming_axes(rows), *varying(rows, ["run"])])
-    columns = [_axis_column(axis, [row.get(axis) for row in rows]) for axis in axes]
+    columns = [_axis_column(axis, [shown_value(row, axis) for row in rows]) for axis in axes]
     compiles_long = any(row.verified and (row.compile_s or 0) >= 3 for row in rows)
     for name, metric in METRICS.items():
         matters = name == "compile_s" and compiles_long

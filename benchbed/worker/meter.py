@@ -58,7 +58,8 @@ class Meter:
             usage.unmeasured["statistics"] = "turned off"
             return usage
         own_peak = heap.peak_rss() if self._kernel_keeps_peak else self._largest_rss
-        usage.peak_rss_bytes = own_peak and own_peak + max(self._helpers_bytes, _helpers_bytes())
+        usage.helpers_bytes = max(self._helpers_bytes, _helpers_bytes())
+        usage.peak_rss_bytes = own_peak and own_peak + usage.helpers_bytes
         usage.device_memory = self._subject.toolkit.memory()
         if self._gpu:
             usage.gpu = self._gpu.read(self._samples, self._training_s, usage.unmeasured)

@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from benchbed import backends
 from benchbed.observer.program import untraced
 from benchbed.probes.software import is_users, original_path
-from benchbed.spec.protocol import OTHER_PHASE, TimeSample
+from benchbed.spec.protocol import HOOKS_PHASE, OTHER_PHASE, TimeSample
 from benchbed.subjects.base import Subject
 
 _INTERVAL_S = 0.001
@@ -29,6 +29,9 @@ _PHASES_IN_ANY_FRAMEWORK = (
 )
 # Models and their gradients also run inside these, as a transform or a recomputation does.
 _ENCLOSING_PHASES = ("loading", "backward")
+
+_HOOK_FILES = ("/benchbed/observer/", "/benchbed/subjects/script/loop.py")
+_HOOK_WRAPPER = "/torch/_dynamo/eval_frame.py"  # which keeps the compiler out of a hook
 
 # These count as part of the function around them.
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
@@ -127,6 +130,13 @@ def _seconds_to_next_signal() -> float:
     return signal.getitimer(signal.ITIMER_REAL)[0]
 
 
+def _is_in_hook(frame: FrameType) -> bool:
+    """The hooks call the functions that they watch, so only the innermost frame can tell."""
+    if frame.f_code.co_filename.endswith(_HOOK_WRAPPER) and frame.f_back:
+        frame = frame.f_back
+    return any(part in frame.f_code.co_filename for part in _HOOK_FILES)
+
+
 class _StackReader:
     def __init__(self) -> None:
         self._patterns = list(_PHASES_IN_ANY_FRAMEWORK)
@@ -136,11 +146,12 @@ class _StackReader:
 
     def place_of(self, frame: FrameType | None) -> Place:
         """The innermost phase, and the user's frames."""
-        phase, frames = None, []
+        phase, frames = HOOKS_PHASE if frame and _is_in_hook(frame) else None, []
         while frame:
             code = frame.f_code
             own_phase, is_users_frame = self._read(code)
-            if own_phase and (phase is None or own_phase in _ENCLOSING_PHASES):
+            encloses = own_phase in _ENCLOSING_PHASES and phase != HOOKS_PHASE
+            if own_phase and (phase is None or encloses):
                 phase = own_phase
             if is_users_frame and code.co_name not in _COMPREHENSIONS:
                 line = frame.f_lineno or code.co_firstlineno

@@ -19,6 +19,7 @@ import msgspec
 
 from benchbed import backends
 from benchbed.backends import choices
+from benchbed.observer import lines
 from benchbed.probes import environment, side_imports, sources
 from benchbed.sandbox.policy import Policy
 from benchbed.spec.errors import CaseFailed, failure_of
@@ -132,6 +133,7 @@ def become_worker(folder: str, connection: int, lifeline: int, log: int, stacks:
         faulthandler.enable()
         side_imports.install()
         sources.watch_imports()
+        lines.follow_if_asked()
         channel = Channel(socket.socket(fileno=connection))
         phases = Phases(partial(_announce, channel))
         choices.alone = partial(phases, "compiling", alone=True)

@@ -12,7 +12,8 @@ from helpers import ROOT, cli, made_up, results_of, store, stored_search
 import benchbed
 from benchbed.analysis.results import Results
 from benchbed.analysis.summary import summarize
-from benchbed.spec.record import Allocations, Churn, Epoch
+from benchbed.spec.protocol import HOOKS_PHASE
+from benchbed.spec.record import Allocations, Churn, Epoch, TimeSplit
 from benchbed.spec.text import format_bytes, format_count, format_interval, format_ratio
 from benchbed.stats.speedups import mean_speedup, pooled_noise
 from benchbed.views.tables import text_summary
@@ -322,10 +323,30 @@ def test_allocations_are_ranked_for_each_kind_of_weights():
     assert "dense: numpy allocates the most" in text and "sparse: jax allocates the most" in text
 
 
-def test_a_script_with_short_steps_is_told_of_the_hooks_overhead():
-    for name, seconds, is_told in (("short", 0.002, True), ("long", 0.02, False)):
-        run = store(name, [timed(seconds, subject="train.py", is_script=True)])
-        assert any("hooks add" in note for note in summarize(results_of(run)).notes) == is_told
+@pytest.mark.parametrize(
+    ("seconds", "hooks_share", "words"),
+    [
+        (0.0002, 0.4, "hooks take about 40% of a step's 200 µs"),
+        (0.0002, 0.01, None),
+        (0.0002, None, "Their share was not measured"),
+        (0.02, None, None),
+    ],
+)
+def test_a_script_with_short_steps_is_told_of_the_hooks_overhead(seconds, hooks_share, words):
+    record = timed(seconds, subject="train.py", is_script=True)
+    if hooks_share:
+        phases = {HOOKS_PHASE: hooks_share * seconds, "forward": (1 - hooks_share) * seconds}
+        record.time_split = TimeSplit(100, phases)
+    notes = [one for one in summarize(results_of(store("run", [record]))).notes if "hooks" in one]
+    assert words in notes[0] if words else not notes
+
+
+def test_a_script_that_a_placeholder_names_is_shown_by_its_value():
+    axes = {"subject": "{script}", "is_script": True, "own_axes": (("script", "jobs/a.py"),)}
+    record = timed(0.02, **axes)
+    record.description = "trains a model."
+    text = cli("show", store("run", [record])).stdout
+    assert "a.py trains a model" in text and "{script}" not in text + str(record.case)
 
 
 def test_the_reason_of_a_lone_crash_is_printed_once_and_in_full():

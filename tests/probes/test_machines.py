@@ -1,6 +1,7 @@
 """Other people's machines, from made-up system files and NVML answers."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -67,8 +68,15 @@ def test_doctor_names_the_card_that_is_really_busy(two_cards, monkeypatch):
     from benchbed.diagnose import doctor
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    monkeypatch.setattr(gpu, "process_count", lambda card: int(card[0] == "T4"))
+    monkeypatch.setattr(gpu, "other_processes", lambda card: {7} if card[0] == "T4" else set())
     assert "1 process(es) already hold T4" in list(doctor._noise())
+
+
+def test_our_own_processes_do_not_count_as_holding_a_card(monkeypatch):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
+        holders = [SimpleNamespace(pid=pid) for pid in (os.getpid(), worker.pid, os.getppid())]
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: holders)
+        assert gpu.other_processes("card") == {os.getppid()}
 
 
 def not_supported(card):

@@ -136,7 +136,9 @@ def test_a_subjects_own_axis_may_still_be_named_levers():
 
 def test_code_that_waits_for_its_data_gets_workers_and_the_search_resumes(capsys):
     options = QUICK | {"loading_s": 0.004, "levers": "workers,compile", "out": "run"}
-    tried = benchbed.faster(SLEEPY, **options)
+    assert not benchbed.faster(SLEEPY, budget=0.01, **options).recommended.any()
+    assert "the budget ended before its training and its gain" in capsys.readouterr().out
+    tried = benchbed.faster(out="run", resume=True, budget=300)
     (best,) = tried.query("recommended").itertuples()
     assert (best.levers, best.training) == ("workers", "same") and best.speedup_low > 1
     assert best.lines == "loader = torch.utils.data.DataLoader(..., num_workers=2)"

@@ -66,3 +66,32 @@ def test_a_target_accuracy_searches_the_rate_too():
     hopeless = benchbed.tune(target_accuracy=0.99, **options | {"learning_rate": 1e-9}).iloc[0]
     assert hopeless.recommended_batch_size is None
     assert "nothing reached 99.00%" in hopeless.reason
+
+
+SLOWING = """
+import time, numpy as np, benchbed
+
+@benchbed.subject(backend="numpy", batch_size=64)
+def train(batch_size):
+    weight = np.ones(3)
+
+    def step():
+        time.sleep(0.001 * {seconds})
+        weight[...] += 1
+        return 1.0
+
+    return benchbed.Step(step, [weight], samples=batch_size)
+"""
+
+
+def test_it_stops_doubling_once_the_throughput_has_fallen_far():
+    Path("bench.py").write_text(SLOWING.format(seconds="(1 if batch_size <= 128 else 8)"))
+    row = benchbed.tune("bench.py", **QUICK).iloc[0]
+    assert (row.recommended_batch_size, row.largest_batch_size) == (128, 256)
+
+
+def test_a_spent_budget_ends_it_with_what_is_known():
+    Path("bench.py").write_text(SLOWING.format(seconds=1))
+    done = cli("tune", "bench.py", out="run", budget=0.01, **QUICK)
+    assert done.returncode == 0 and "the budget ended the search" in done.stdout
+    assert list(benchbed.load("run").rounds) == [1]

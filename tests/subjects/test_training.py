@@ -24,12 +24,12 @@ FLAGS = {"device": "cpu", "threads": 1, "rounds": 1, "seconds": 0.02}
 QUICK = FLAGS | {"stats": False}
 
 
-def assert_verdicts(subject, expected, base="plain", for_script=0, **options):
+def assert_verdicts(subject, expected, base="plain", for_script=0, seconds=0.1, **options):
     """`expected` gives each variant's verdict, and some words of its note."""
     sweep = read_sweep(subject, QUICK | {"variant": [base, *expected]} | options)
     with Host(sweep) as host:
         first, *others = plan(host)
-        with Baseline(Version(host, first), 0.1, for_script) as baseline:
+        with Baseline(Version(host, first), seconds, for_script) as baseline:
             found = {one.axes["variant"]: baseline.compare(Version(host, one)) for one in others}
     for variant, (verdict, words) in expected.items():
         assert found[variant].verdict == verdict, (variant, found[variant].note)
@@ -113,6 +113,67 @@ def test_state_seeds_and_late_steps_are_compared_in_a_script_that_is_seen_to_its
     assert_verdicts(script, expected, for_script=600, backend="torch")
     expected = {"late-stop": ("same", "This covers the script only up to step")}
     assert_verdicts(script, expected, backend="torch")
+
+
+@needs("torch")
+@pytest.mark.internals
+def test_schedulers_are_run_ahead_to_their_end():
+    script = benchbed.script(["python", ROOT / "tests/scripts/scheduled.py", "{variant}"])
+    expected = {
+        "by-step": ("same", "the schedules agree up to step 8,001"),
+        "earlier": ("different", "step 7,001, its scheduler gives a learning rate of 0.0001"),
+        "sequence": ("different", "step 5,001, its scheduler gives a learning rate of 0.01 "),
+        "none": ("unknown", "Only the baseline has a scheduler"),
+    }
+    assert_verdicts(script, expected, for_script=0.01, seconds=3, backend="torch")
+    expected = {"clamped-cosine": ("same", "the schedules agree up to step 9,001")}
+    assert_verdicts(script, expected, "cosine", for_script=0.01, seconds=3, backend="torch")
+
+
+@needs("keras", "jax")
+def test_a_keras_schedule_and_the_planned_steps_are_compared(keras_preloaded):
+    Path("fit.py").write_text("""
+import sys, keras, numpy as np
+boundary, epochs = {"plain": (5e4, 9000), "later": (6e4, 9000),
+                    "longer": (5e4, 9001), "copy": (5e4, 9000)}[sys.argv[1]]
+keras.utils.set_random_seed(0)
+rate = keras.optimizers.schedules.PiecewiseConstantDecay([int(boundary)], [0.01, 0.001])
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+model.compile(keras.optimizers.SGD(rate), "mse")
+inputs = np.random.randn(40, 4)
+model.fit(inputs, inputs[:, :1], batch_size=4, epochs=epochs, verbose=0, shuffle=False)
+""")
+    expected = {
+        "copy": ("same", ", of 90,000 planned."),
+        "later": ("different", "a learning rate of 0.01 against 0.001."),
+        "longer": ("different", "It is set to take 90,010 steps, and the baseline 90,000."),
+    }
+    assert_verdicts(benchbed.script("python fit.py {variant}"), expected, backend="jax")
+
+
+def test_a_first_update_that_is_larger_than_the_weights_is_not_taken_for_another_start():
+    Path("train.py").write_text("""
+import sys, numpy as np, benchbed
+weight = np.zeros(3) + (50 if sys.argv[1] == "elsewhere" else 0)
+for _ in range(50):
+    weight += 0.5 if sys.argv[1] == "quicker" else 0.1
+    benchbed.mark(1 / (1 + weight[0]), samples=4, weights=[weight])
+""")
+    expected = {"quicker": ("different", "5 times as large"), "elsewhere": ("unknown", "")}
+    assert_verdicts(benchbed.script("python train.py {variant}"), expected, backend="numpy")
+
+
+def test_verify_sees_a_late_fault_with_whole():
+    Path("train.py").write_text("""
+import numpy as np, benchbed
+weight = np.ones(3)
+for step in range(1, 501):
+    weight += 1
+    benchbed.mark(np.inf if step == 490 else 1.0, samples=4, weights=[weight])
+""")
+    script = benchbed.script("python train.py")
+    assert benchbed.verify(script).status[0] == "ok"
+    assert benchbed.verify(script, whole=True).reason[0] == "the loss is inf at step 490"
 
 
 @needs("torch")

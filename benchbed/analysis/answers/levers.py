@@ -43,7 +43,7 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
     """The recommendation, the lines for it, what still limits the speed, and what was left out."""
     tries = JudgedTries({_combination(one.case.axes.get(AXIS)): one for one in records})
     best = _combination(search.recommended)
-    untold = _untold(tries, best)
+    untold = _untold(tries, best) + _unchecked(tries, search, best)
     if best:
         about = _about(tries, best, search.recommended in search.compiling)
         parts = [Part("Recommended", _headline(tries, best), about)]
@@ -103,6 +103,20 @@ def _untold(tries: JudgedTries, best: Combination) -> list[str]:
             lines.append(f"The search cannot tell {question} ({short_ratio(speedup)}).")
     if lines:
         lines.append("To settle that, search again with a larger --budget, on a quiet machine.")
+    return lines
+
+
+def _unchecked(tries: JudgedTries, search: LeverSearch, best: Combination) -> list[str]:
+    to_beat = tries.gain(best) if best else 1
+    lines = []
+    for name in search.unchecked:
+        if (gain := tries.gain(_combination(name))) > to_beat:
+            lines.append(
+                f"{name} seemed {format_ratio(gain)} times as fast, but the budget ended before "
+                "its training and its gain could be checked."
+            )
+    if lines:
+        lines.append("To check that, give --resume with this run's --out and a larger --budget.")
     return lines
 
 

@@ -72,3 +72,8 @@ def watching_operators(note: Callable[[Any, tuple], None]) -> AbstractContextMan
 def is_in_custom_function() -> bool:
     """Its forward pass runs without forward-mode gradients too, which `no_grad` leaves on."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Those that a sequence or a chain of schedulers steps itself."""
+    return getattr(scheduler, "_schedulers", [])

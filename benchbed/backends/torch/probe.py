@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from benchbed.backends.probe import Probe
+from benchbed.backends.torch.schedules import Schedulers, mean_learning_rate
 from benchbed.observer.events import subscribe
 from benchbed.observer.torch import events, private, randomness
 from benchbed.observer.torch.loaders import loading
@@ -97,6 +98,9 @@ class TorchProbe(Probe):
                 copies.append(weakref.ref(other))
         return copies
 
+    def schedulers(self) -> Schedulers:
+        return Schedulers()
+
     def _note_gpu_generator(self) -> None:
         self.has_gpu_generator = True
 
@@ -120,7 +124,7 @@ class TorchProbe(Probe):
         if self._promotion:
             self._promotion.is_paused = True  # an optimiser's counters must stay as they are
         if self._learning_rate is None and "lr" in optimizer.param_groups[0]:
-            self._learning_rate = _mean_learning_rate(optimizer)
+            self._learning_rate = mean_learning_rate(optimizer)
         weights = [weight for weight in parameters_of(optimizer) if weight.grad is not None]
         if self.withholds_updates:
             self.has_withheld = True
@@ -140,7 +144,7 @@ class TorchProbe(Probe):
     def _note_capture(self, optimizer: Optimizer) -> None:
         rates = [group.get("lr") for group in optimizer.param_groups]
         if self._captured_rate is None and all(isinstance(rate, float) for rate in rates):
-            self._captured_rate = _mean_learning_rate(optimizer)
+            self._captured_rate = mean_learning_rate(optimizer)
 
     def _exchange(self, weight: Tensor, scale: float) -> None:
         assert self.on_gradient and weight.grad is not None
@@ -229,15 +233,6 @@ def _lower_first_scale(_: None, scaler: Any, *given: Any, **named: Any) -> None:
     if scaler.is_enabled():
         state = scaler.state_dict()
         scaler.load_state_dict(state | {"scale": min(state["scale"], _HIGHEST_FIRST_SCALE)})
-
-
-def _mean_learning_rate(optimizer: Optimizer) -> float:
-    """Over all its numbers, so that it does not matter how they are grouped."""
-    total, count = 0.0, 0
-    for group in optimizer.param_groups:
-        size = sum(weight.numel() for weight in group["params"] if weight.requires_grad)
-        total, count = total + size * float(group["lr"] or 0), count + size
-    return total / max(count, 1)
 
 
 def _as_text(value: Any) -> str:

@@ -1,6 +1,7 @@
 """Finds the steps of a Keras 3 `fit`, on any of its backends."""
 
 import math
+import weakref
 from typing import Any
 
 import keras
@@ -25,6 +26,7 @@ class KerasSteps(StepFinder):
         super().__init__(steps)
         self.framework = keras.backend.backend()
         self._model: Any = None
+        self._first_fit: weakref.ref | None = None  # its list of callbacks
         self._last_batch = -1
         self._is_in_epoch = False
         self._epoch_samples = self._unreported_samples = 0
@@ -37,7 +39,7 @@ class KerasSteps(StepFinder):
             }
         )
 
-    def _begin_epoch(self, callbacks: Any, *_: Any, **__: Any) -> None:
+    def _begin_epoch(self, callbacks: Any, epoch: int, logs: Any = None) -> None:
         if callbacks.model is None:
             return
         self.steps.offer_lead(self)
@@ -47,6 +49,12 @@ class KerasSteps(StepFinder):
         self._is_in_epoch = True
         if batches := (callbacks.params or {}).get("steps"):
             self.pass_steps = math.ceil(batches / model.steps_per_execution)
+        if self._first_fit is None:
+            self._first_fit = weakref.ref(callbacks)
+        self.planned_steps = None
+        epochs = (callbacks.params or {}).get("epochs")
+        if epochs and self.pass_steps and self._first_fit() is callbacks:
+            self.planned_steps = self.steps.count + (epochs - epoch) * self.pass_steps
         if not type(model).train_step.__module__.startswith("keras."):
             self.why_uncounted = "the model has a train_step of its own"
 

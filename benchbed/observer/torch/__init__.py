@@ -7,6 +7,6 @@ from types import ModuleType
 def __getattr__(name: str) -> ModuleType:
     # Python's own way to `from` a package `import` a module needs the top package, `benchbed`,
     # which an observed interpreter may not have.
-    if name in ("events", "loaders", "models", "private"):
+    if name in ("events", "loaders", "models", "private", "trainers"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(name)

@@ -13,7 +13,7 @@ from benchbed.observer.events import subscribe
 from benchbed.observer.finder import StepFinder, Steps
 from benchbed.observer.losses import keep
 from benchbed.observer.seen import Call, Fetch, Training
-from benchbed.observer.torch import events, models, private
+from benchbed.observer.torch import events, models, private, trainers
 from benchbed.observer.torch.calls import model_calls
 from benchbed.observer.torch.loaders import loading
 
@@ -130,6 +130,7 @@ class TorchSteps(StepFinder):
     def _note_optimizer(self, *_: Any, **__: Any) -> None:
         self._has_optimizer = True
         self._last_weights = None  # the program may be done with that model
+        self.planned_steps = None
 
     def _note_scaling(self, scaled: Any, scaler: Any, outputs: Any) -> None:
         if isinstance(outputs, Tensor):
@@ -137,6 +138,8 @@ class TorchSteps(StepFinder):
 
     def _begin_update(self, *_: Any, **__: Any) -> None:
         self._update_depth += 1
+        if not self._optimizers and not self.steps.count:
+            self.planned_steps = trainers.planned_steps()
 
     def _end_scaler_step(self, _: Any, scaler: Any, optimizer: Any, *__: Any, **___: Any) -> None:
         self._end_update(optimizer)

@@ -15,6 +15,7 @@ from benchbed.subjects.equivalence.inquiry import (
     Vary,
 )
 from benchbed.subjects.equivalence.later_steps import judge_later_steps
+from benchbed.subjects.equivalence.schedules import other_schedule
 from benchbed.subjects.equivalence.seeding import other_seeding
 from benchbed.subjects.equivalence.state import other_state
 
@@ -32,18 +33,19 @@ def judge(leader: Trace, candidate: Trace, vary: Vary, across_frameworks: bool) 
         difference = difference or other_state(leader, candidate, inquiry.is_exact)
     difference = difference or other_seeding(leader, candidate)
     difference = difference or judge_later_steps(inquiry, has_tensors)
-    difference = difference or _other_length(leader, candidate)
+    difference = difference or _other_length(leader, candidate) or other_schedule(inquiry)
     if difference:
         return Comparison(Training.DIFFERENT, difference)
     if candidate.start == Start.COPIED:
         inquiry.remarks.append("It starts from other weights, so it was given the baseline's.")
     is_whole = leader.has_ended and candidate.has_ended
     sentences = [*_agreement(inquiry, has_tensors), *inquiry.remarks]
+    last = last_common_step(leader, candidate)
     if leader.may_end and inquiry.verdict != Training.UNKNOWN:
-        last = last_common_step(leader, candidate)
-        covered = f"This covers the script only up to step {last:,}."
+        planned = f", of {leader.planned_steps:,} planned" if leader.planned_steps else ""
+        covered = f"This covers the script only up to step {last:,}{planned}."
         sentences.insert(0, "This covers the whole script." if is_whole else covered)
-    return Comparison(inquiry.verdict, " ".join(sentences), is_whole=is_whole)
+    return Comparison(inquiry.verdict, " ".join(sentences), is_whole=is_whole, last_step=last)
 
 
 def _other_length(leader: Trace, candidate: Trace) -> str | None:
@@ -51,6 +53,9 @@ def _other_length(leader: Trace, candidate: Trace) -> str | None:
         return f"It ends after {candidate.last_step:,} steps, and the baseline goes on."
     if leader.has_ended and len(leader.losses) < len(candidate.losses):
         return f"The baseline ends after {leader.last_step:,} steps, and this version goes on."
+    theirs, mine = leader.planned_steps, candidate.planned_steps
+    if theirs and mine and theirs != mine and not (leader.has_ended and candidate.has_ended):
+        return f"It is set to take {mine:,} steps, and the baseline {theirs:,}."
     return None
 
 

@@ -9,6 +9,7 @@ import math
 import pickle
 import random
 import shutil
+import sys
 import time
 import zlib
 from typing import Any
@@ -21,10 +22,19 @@ from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import Phase
 from benchbed.spec.text import format_bytes
-from benchbed.spec.training import NOT_FINITE, ROUNDING, Replay, Start, StepReadings, Trace
+from benchbed.spec.training import (
+    NOT_FINITE,
+    ROUNDING,
+    Replay,
+    Schedule,
+    Start,
+    StepReadings,
+    Trace,
+)
 from benchbed.subjects.base import Phases
 from benchbed.subjects.equivalence.arrays import LeaderArrays, finite, norm, sample
 from benchbed.subjects.equivalence.pairing import pair_weights
+from benchbed.subjects.equivalence.schedules import keras_schedule
 from benchbed.subjects.equivalence.seeding import SeedingWatch
 from benchbed.subjects.equivalence.start import Weights
 from benchbed.subjects.equivalence.state import StateWatch
@@ -35,8 +45,9 @@ _UPDATES, _UPDATES_IF_LARGE = 5, 2
 _LARGE_MODEL = 20e6  # trainable parameters
 _MOST_FIRST_STEPS = 32  # gradients may accumulate over several steps
 _LEAST_CURVE_STEPS, _MOST_CURVE_STEPS = 20, 500
-_MOST_SCRIPT_STEPS = 50_000
 _OVERTIME = 4  # times a curve's seconds, for a slow follower or for the fewest steps
+_SHARE_FOR_SCHEDULE = 0.1  # of the curve's seconds
+_LONGEST_SCHEDULE_S = 3.0
 _LARGEST_WATCHED = 2**18  # numbers in the tensor whose update is measured in every step
 
 
@@ -64,6 +75,7 @@ class Recorder:
         with self._phase("compiling"):
             state = StateWatch(self._weights, self._toolkit, self.probe)
             self._begin()
+            self._schedulers = self.probe.schedulers()
             state.begin(weights_were_replaced=trace.start == Start.COPIED)
         self._take_first_steps()
         with self._phase("compiling"):
@@ -75,7 +87,21 @@ class Recorder:
         trace.alike_in_workers = self.probe.alike_in_workers()
         trace.may_end = runner.may_end
         trace.has_ended = runner.has_ended
+        trace.planned_steps = runner.planned_steps
+        is_yardstick = self._leader and not self._replay.is_candidate
+        if self._replay.curve_seconds and not (trace.has_ended or is_yardstick):
+            with self._phase("compiling"):
+                trace.schedule = self._schedule_ahead()
         return trace
+
+    def _schedule_ahead(self) -> Schedule | None:
+        if self._runner.keras_dtypes():
+            return keras_schedule(self._number)
+        if self._schedulers is None:
+            return None
+        seconds = _SHARE_FOR_SCHEDULE * max(self._replay.curve_seconds, self._replay.script_seconds)
+        seconds = min(seconds, _LONGEST_SCHEDULE_S)
+        return self._schedulers.run_ahead(self._number, self._runner.pass_steps, seconds)
 
     def _begin(self) -> None:
         trace, weights, leader = self._trace, self._weights, self._leader
@@ -122,7 +148,7 @@ class Recorder:
 
     def _take_first_steps(self) -> None:
         trace, probe = self._trace, self.probe
-        is_compared = trace.start != Start.OWN
+        is_compared = trace.start != Start.OWN or self._weights.late_distance is not None
         self._names = {id(weight.tensor): name for name, weight in self._weights.now().items()}
         self._watched = self._watched_tensor() if trace.is_paired else None
         self._watched_values = self._read_watched()
@@ -140,6 +166,8 @@ class Recorder:
             elif is_compared:
                 before = self._read_updates(step, before)
         probe.on_gradient = None
+        if self._may_have_started_alike():
+            trace.start = Start.SAME
 
         has_gradients = any(step.gradients for step in trace.steps)
         trace.used_leaders_gradients = has_gradients and not probe.has_unforced_update
@@ -152,6 +180,17 @@ class Recorder:
             if key in self._names:
                 trace.settings[self._names[key]] = settings
         trace.precision = self._lowest_precision()
+
+    def _may_have_started_alike(self) -> bool:
+        """For weights that were first seen after an update: whether the two versions' own updates
+        are large enough to explain the distance between them."""
+        distance, leader = self._weights.late_distance, self._leader
+        if distance is None or not (leader and leader.steps and self._trace.steps):
+            return False
+        reach = 0.0
+        for trace in (leader, self._trace):
+            reach += math.hypot(*(update.norm for update in trace.steps[0].updates.values()))
+        return distance <= reach
 
     def _wants_first_step(self) -> bool:
         steps = self._trace.steps
@@ -205,8 +244,8 @@ class Recorder:
             self.probe.restore_tf32()
         most_steps = _MOST_CURVE_STEPS
         if self._runner.may_end and self._replay.script_seconds:
-            most_steps = _MOST_SCRIPT_STEPS
             seconds = self._replay.script_seconds
+            most_steps = sys.maxsize
         if leader:  # one step more shows whether it ends where the leader did
             most_steps = len(leader.losses) + leader.has_ended
         began = time.perf_counter()
@@ -232,6 +271,9 @@ class Recorder:
             return False
         self._number += 1
         self._seeding.end_step(self._number)
+        if self._schedulers:
+            # A Step ends after its scheduler's step, so the new rate is that of the next one.
+            self._schedulers.note_step(self._number + (not self._runner.may_end))
         loss, learning_rate = self.probe.end_step()
         self._trace.losses.append(finite(float(done.losses[0]) if loss is None else loss))
         self._trace.learning_rates.append(None if learning_rate is None else finite(learning_rate))

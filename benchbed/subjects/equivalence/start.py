@@ -22,6 +22,7 @@ class Weights:
     def __init__(self, runner: Stepper) -> None:
         self._runner, self._toolkit = runner, runner.toolkit
         self.renamed: dict[str, str] | None = None
+        self.late_distance: float | None = None  # from the leader's, if it could not follow them
         self._first = self._find()
         # Parameters are changed in place. Other tensors may be replaced, and must be found again.
         self._stay = all(
@@ -74,8 +75,11 @@ class Weights:
         distances = self._distances(arrays, leader)
         if is_late:
             total = math.hypot(*(leader.weights[name].norm for name in distances))
-            is_near = math.hypot(*distances.values()) <= _ONE_UPDATE_APART * total
-            return Start.SAME if is_near else Start.OWN
+            distance = math.hypot(*distances.values())
+            if distance <= _ONE_UPDATE_APART * total:
+                return Start.SAME
+            self.late_distance = distance
+            return Start.OWN
         differing = self._differing(distances, leader)
         if not differing:
             return Start.SAME

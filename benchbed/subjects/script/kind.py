@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 class ScriptKind(StepKind):
     worker_modules = (__name__, "benchbed.subjects.script.subject")
-    step_overhead_s = 0.0001
+    has_hooks = True
+    has_end = True
     sees_each_batch = True
 
     def source_file(self, sweep: Sweep) -> Path | None:

@@ -33,6 +33,10 @@ class ScriptRunner(Stepper):
         return self._loop.steps.are_over
 
     @property
+    def planned_steps(self) -> int | None:
+        return self._loop.steps.best_informed().planned_steps
+
+    @property
     def has_fixed_task(self) -> bool:
         """A script without passes may make its own data, as in reinforcement learning. A Keras
         model with a `train_step` of its own may train two networks against each other."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchbed.spec import BenchbedError, Case
+from benchbed.spec.case import subject_name
 from benchbed.spec.protocol import Declaration, Job
 from benchbed.spec.sweep import MLP_SETTINGS, SETTINGS, Sweep, split_subject
 from benchbed.spec.text import user_path
@@ -111,7 +112,7 @@ class StepKind(Kind):
                 raise BenchbedError(f"{subject.name} has no {lacks}, so there is nothing to tune")
 
     def describe(self, axes: Mapping[str, Any], has_own_data: bool) -> str:
-        return ":".join(filter(None, [axes["source"], axes["subject"]]))
+        return ":".join(filter(None, [axes["source"], subject_name(axes)]))
 
     def how_to_state_samples(self, has_batches: bool) -> str:
         if has_batches:

@@ -80,6 +80,10 @@ class Runner(Stepper):
         # If work goes on in the background, stopping the clock between steps would hide it.
         self.works_in_background = toolkit.is_asynchronous()
 
+    @property
+    def pass_steps(self) -> int | None:
+        return self.feed.pass_steps if self.feed else None
+
     def holder(self) -> Any:
         return self.step.weights
 

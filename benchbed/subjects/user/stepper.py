@@ -33,6 +33,15 @@ class Stepper(ABC):
         return False
 
     @property
+    def planned_steps(self) -> int | None:
+        return None
+
+    @property
+    def pass_steps(self) -> int | None:
+        """The steps in one pass over its batches, where that is known."""
+        return None
+
+    @property
     def has_fixed_task(self) -> bool:
         """Whether it is known to train one loss on a fixed data set."""
         return True
