@@ -8,9 +8,11 @@ very same steps, on the same core, so that the machine's drift cancels.
 
 `--samples` is the hand count of a full step's samples. `--rows` gives the samples in a pass, if its
 last batch is short. `--step-at` says which call ends a step, and `--calls` how many make one.
+For a loop in TensorFlow or JAX, `--step-line` gives the line of the statement that begins a step.
 """
 
 import argparse
+import ast
 import contextlib
 import io
 import math
@@ -21,6 +23,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -42,6 +46,8 @@ def serve_plain_script(given: argparse.Namespace) -> None:
             return
         if given.device == "gpu":
             sys.modules["torch"].cuda.synchronize()
+        if given.step_line and (jax := sys.modules.get("jax")):
+            jax.block_until_ready(jax.live_arrays())
         print(time.perf_counter() - began, file=answers)
         calls_left = given.calls * int(sys.stdin.readline())
         began = time.perf_counter()
@@ -50,7 +56,12 @@ def serve_plain_script(given: argparse.Namespace) -> None:
         original = getattr(owner, name)
         setattr(owner, name, lambda *words, **named: (original(*words, **named), count())[0])
 
-    if given.step_at == "keras":
+    sys.argv = given.command[1:]
+    sys.path[0] = str(Path(sys.argv[0]).absolute().parent)
+    if given.step_line:
+        calls_left += 1  # the first one begins a step, and ends none
+        run_with_counter(sys.argv[0], given.step_line, count)
+    elif given.step_at == "keras":
         import keras
 
         after(keras.callbacks.CallbackList, "on_train_batch_end")
@@ -62,9 +73,22 @@ def serve_plain_script(given: argparse.Namespace) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         register_optimizer_step_post_hook(count)
-    sys.argv = given.command[1:]
-    sys.path[0] = str(Path(sys.argv[0]).absolute().parent)
     runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def run_with_counter(file: str, line: int, count: Callable) -> None:
+    """Run the script with a call of `count` before the statement that begins on this line."""
+
+    class Inserter(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> object:
+            if isinstance(node, ast.stmt) and node.lineno == line:
+                return [ast.copy_location(ast.parse("count_step()").body[0], node), node]
+            return self.generic_visit(node)
+
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__file__=file, count_step=count)
+    exec(compile(Inserter().visit(ast.parse(Path(file).read_text())), file, "exec"), vars(main))
+    sys.exit()
 
 
 class Stopwatch:
@@ -166,6 +190,7 @@ if __name__ == "__main__":
     parser.add_argument("--samples", type=int, required=True)
     parser.add_argument("--rows", type=int)
     parser.add_argument("--step-at", choices=["update", "backward", "keras"], default="update")
+    parser.add_argument("--step-line", type=int)
     parser.add_argument("--calls", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--rounds", type=int, default=2)

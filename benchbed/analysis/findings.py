@@ -8,6 +8,7 @@ from typing import NamedTuple
 from benchbed.analysis.answers.phrases import ratio_interval, speed_interval
 from benchbed.analysis.heap_luck import STEADY_HEAP_VARIABLES
 from benchbed.analysis.labels import alike_but_for, case_name, naming_axes
+from benchbed.analysis.recompiles import recompile_sentences
 from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import beats, ratio, speed_half_width
 from benchbed.analysis.symptoms import NEXT_STEPS, symptom_sentences
@@ -190,8 +191,18 @@ def _host_sync(row: Row) -> str | None:
 
 
 def _recompiles(row: Row) -> str | None:
-    if (row.recompile_share or 0) >= 0.01:
-        return f"{row.recompile_share:.0%} of the timed blocks' time goes to compiling."
+    if (row.recompile_share or 0) < 0.01:
+        return None
+    rounds = row.record.rounds if row.record else []
+    causes = recompile_sentences([found for one in rounds for found in one.recompiles])
+    return f"{row.recompile_share:.0%} of the timed blocks' time goes to compiling. {causes}"
+
+
+def _validation_heavy(row: Row) -> str | None:
+    rounds = row.record.rounds if row.record and row.verified else []
+    evaluation_s = sum(one.evaluation_s or 0 for one in rounds)
+    if evaluation_s and (share := evaluation_s / sum(one.seconds for one in rounds)) >= 0.2:
+        return f"{share:.0%} of the time is spent in validation."
     return None
 
 
@@ -352,11 +363,13 @@ DETECTORS = {
     "handicapped": Detector(
         _each(_handicapped), "`benchbed doctor` lists the variables that can cause this."
     ),
-    "recompiles": Detector(
-        _each(_recompiles), "Keep shapes fixed: pad them, and drop a short last batch."
+    "recompiles": Detector(_each(_recompiles), ""),  # each cause has a next step of its own
+    "validation-heavy": Detector(
+        _each(_validation_heavy), "Raise validation_freq, or validate on fewer or larger batches."
     ),
     "input-bound": Detector(
-        _each(_input_bound), "Give the loader more workers, or prepare the data beforehand."
+        _each(_input_bound),
+        "Load with more workers or parallel calls, prefetch, or prepare the data beforehand.",
     ),
     "host-sync": Detector(
         _each(_host_sync),

@@ -245,7 +245,9 @@ def _problems(results: Results, findings: list[Finding]) -> Iterator[str]:
         if found := [finding for finding in findings if finding.code == code]:
             # A search gives only some of its findings here, but the table has those of every try.
             count = sum(code in row.findings for row in results.rows)
-            yield line(code, count, found[0].case, f"{found[0].sentence} {detector.next_step}")
+            yield line(
+                code, count, found[0].case, f"{found[0].sentence} {detector.next_step}".strip()
+            )
 
 
 def others_too(count: int) -> str:

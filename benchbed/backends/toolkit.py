@@ -16,6 +16,7 @@ from benchbed.observer.levers import Conditions, Site
 from benchbed.observer.seen import Call
 from benchbed.probes.cpu import widest_vectors
 from benchbed.spec import Case, DeviceMemory
+from benchbed.spec.record import Recompile
 from benchbed.spec.training import Replay
 
 # The widest vectors that OpenBLAS's x86 kernels use. Its older ones use SSE.
@@ -153,6 +154,10 @@ class Toolkit:
         """A clock that runs while the framework compiles."""
         return None
 
+    def take_recompiles(self) -> list[Recompile]:
+        """Those since the last call."""
+        return []
+
     def host_syncs(self, work: Callable[[], object]) -> list[str]:
         """The places where `work` makes the host wait for a result, if the framework tells."""
         return []
@@ -170,6 +175,12 @@ class Toolkit:
 
     def use_cache(self, folder: Path) -> None:
         """Keep compiled code here, where setting a variable comes too late."""
+
+    def cache_start_up(self, folder: Path) -> None:
+        """In place of `use_cache`, for a user's code, if `end_start_up` can switch that off."""
+
+    def end_start_up(self) -> None:
+        """Undo the settings that would make a user's later steps differ from plain Python's."""
 
     def threads(self) -> int | None:
         """The size of the pool that the framework computes in."""

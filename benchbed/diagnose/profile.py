@@ -1,5 +1,6 @@
 """Runs one case under a profiler of its time or of its memory."""
 
+import linecache
 import subprocess
 import sys
 from collections.abc import Callable
@@ -41,6 +42,8 @@ def profile_case(sweep: Sweep, trace: Path) -> tuple[Case, int, dict[str, Any]]:
             samples = worker.sample_time(sampled)
             worker.require_more_steps()
             split = split_time(samples, sampled)
+            for line in split["lines"]:
+                line["source"] = _source_line(line["file"], line["line"])
         worker.profile(str(capture), steps)
         return steps, split, capture.read_bytes()
 
@@ -49,6 +52,11 @@ def profile_case(sweep: Sweep, trace: Path) -> tuple[Case, int, dict[str, Any]]:
     if description:
         split["description"] = description
     return hide((case, steps, split))
+
+
+def _source_line(file: str, number: int) -> str:
+    linecache.checkcache(file)
+    return linecache.getline(file, number).strip()
 
 
 def profile_memory(sweep: Sweep, flame_graph: Path) -> tuple[Case, list[MemoryLine]]:

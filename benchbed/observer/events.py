@@ -40,7 +40,7 @@ class Event:
         # A tuple, because a script may be suspended in one handler while others come and go.
         self.handlers: tuple[Callable, ...] = ()
 
-    def publish(self, *arguments: Any, **keywords: Any) -> None:
+    def publish(self, /, *arguments: Any, **keywords: Any) -> None:
         for handler in self.handlers:
             handler(*arguments, **keywords)
 
@@ -83,3 +83,26 @@ class FunctionCalls(Source):
         result = original(*arguments, **keywords)
         self.after.publish(result, *arguments, **keywords)
         return result
+
+
+class NestedCalls(Source):
+    """Like FunctionCalls, but `ended` also follows an exception, with None for the result."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        super().__init__()
+        self.began = Event(self)
+        self.ended = Event(self)
+        self._owner = owner
+        self._name = name
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(self._owner, self._name, self._call_through)
+
+    def _call_through(self, original: Callable, /, *arguments: Any, **keywords: Any) -> Any:
+        self.began.publish(*arguments, **keywords)
+        result = None
+        try:
+            result = original(*arguments, **keywords)
+            return result
+        finally:
+            self.ended.publish(result, *arguments, **keywords)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from benchbed.observer.events import Event
-from benchbed.observer.seen import SeenStep, Training
+from benchbed.observer.seen import Fetch, SeenStep, Training
 
 
 class StepFinder:
@@ -16,13 +16,32 @@ class StepFinder:
     why_uncounted: str | None = None
     pass_steps: int | None = None
     planned_steps: int | None = None  # of the whole program, if its one trainer says so
+    states_everything = False  # the program gives the loss and the samples itself
+    may_change_task = False  # so that an honest loss may rise
 
     def __init__(self, steps: "Steps") -> None:
         self.steps = steps
         self.subscriptions = ExitStack()
+        self.is_stopped = False
 
     def stop(self) -> None:
+        self.is_stopped = True
         self.subscriptions.close()
+
+    @property
+    def has_unfinished_step(self) -> bool:
+        """For a finder that ends a step only where the next one begins."""
+        return False
+
+    @property
+    def has_seen_training(self) -> bool:
+        return self.weights() is not None
+
+    def give_up_counting(self, reason: str) -> None:
+        self.why_uncounted = self.why_uncounted or reason
+
+    def watch_keras(self) -> None:
+        """Keras has been imported, beside this finder's framework."""
 
     def weights(self) -> Any:
         """The models or tensors that are trained. It is asked only between steps."""
@@ -51,6 +70,10 @@ class Steps:
         self.current = SeenStep()
         self.count = 0
         self.are_over = False  # the program has ended
+        self.last_fetch: Fetch | None = None  # from any loader, until a finder takes it
+        # For a program that shows no step:
+        self.model_calls = 0
+        self.has_optimizer = False
         self.batches_a_step = 1  # at least, for a comparison with a `fit` that takes several
         self.finders: list[StepFinder] = []
         self.leader = StepFinder(self)  # the one that ends the steps
@@ -63,6 +86,12 @@ class Steps:
         for other in self.finders:
             if finder.replaces_others and other.priority < finder.priority:
                 other.stop()
+
+    def take_last_fetch(self) -> None:
+        """At a gradient: the batch that came last is the one that is trained on."""
+        if self.last_fetch:
+            self.current.fetches.append(self.last_fetch)
+            self.last_fetch = None
 
     def end(self, finder: StepFinder, may_continue_last: bool = False) -> None:
         """`may_continue_last` is for a step whose only update is by a new optimiser. After the
@@ -83,7 +112,7 @@ class Steps:
         if self.leader.framework:
             return self.leader
         for finder in sorted(self.finders, key=lambda finder: -finder.priority):
-            if finder.framework and finder.weights() is not None:
+            if finder.framework and finder.has_seen_training:
                 return finder
         return self.leader
 

@@ -36,7 +36,10 @@ class MarkedSteps(StepFinder):
                 return
             self._loss_types.add(type(loss))
             step.losses = [keep(loss)]
-        step.samples = samples
+        if samples is not None:  # otherwise those count that another finder has seen
+            step.samples = samples
+            step.batches = None
+        self.states_everything = samples is not None and loss is not None
         step.tokens = tokens
         if weights is not None:
             self._weights = list(weights) if hasattr(weights, "__next__") else weights

@@ -23,6 +23,7 @@ class Observer:
         self.ended = Event()
         self.steps = Steps()
         self._undoing = ExitStack()
+        self._has_keras = False
 
     def start(self) -> None:
         self._marks = MarkedSteps(self.steps)
@@ -35,6 +36,7 @@ class Observer:
     def end(self) -> None:
         """The program has run to its end."""
         self.steps.are_over = True
+        self.steps.count += self.steps.leader.has_unfinished_step
         self.ended.publish()
 
     def stop(self) -> None:
@@ -56,6 +58,17 @@ class Observer:
         elif name == "keras" and not sys.modules[name].__version__.startswith("2."):
             found = import_module("benchbed.observer.keras.steps")
             self.steps.finders.append(found.KerasSteps(self.steps))
+            self._has_keras = True
+        elif name == "tensorflow":
+            found = import_module("benchbed.observer.tensorflow.steps")
+            self.steps.finders.append(found.TapeSteps(self.steps))
+        elif name == "jax":
+            found = import_module("benchbed.observer.jax.steps")
+            self.steps.finders.append(found.JaxSteps(self.steps))
+        if self._has_keras:
+            for finder in self.steps.finders if name == "keras" else self.steps.finders[-1:]:
+                if not finder.is_stopped:
+                    finder.watch_keras()
 
 
 def untraced(function: Callable, framework: str) -> Callable:

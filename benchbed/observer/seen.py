@@ -56,6 +56,7 @@ class SeenStep:
     fetches: list[Fetch] = field(default_factory=list)  # those that were trained on
     updates: list[int] = field(default_factory=list)  # an id for each optimiser's step
     input_wait_s: float = 0.0
+    evaluation_s: float = 0.0
     # Counts that are stated, and need not be inferred:
     samples: Any = None
     tokens: Any = None

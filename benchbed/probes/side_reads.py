@@ -1,10 +1,11 @@
 """Notes which settings and data files a worker of the gate opens."""
 
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from benchbed.observer.events import subscribe
+from benchbed.probes import reads
 from benchbed.probes.software import is_users, original_path
 
 _MOST_UNCHANGED = 100  # past these, it is a data set, whose reading must not be slowed
@@ -16,15 +17,11 @@ def watch(changed: Iterable[str]) -> None:
     """Only opens through Python are seen. Python files are left to the watchers of imports."""
     names = {Path(file).name for file in changed if not file.endswith(".py")}
 
-    def note(event: str, arguments: tuple) -> None:
-        if event != "open" or isinstance(arguments[0], int):
-            return
-        path, _, flags = arguments
-        file = os.fsdecode(path)
-        if flags & os.O_WRONLY or file.endswith((".py", ".pyc")):
+    def note(file: str) -> None:
+        if file.endswith((".py", ".pyc")):
             return
         is_among_first = len(opened) < _MOST_UNCHANGED and is_users(file)
         if is_among_first or os.path.basename(file) in names:  # noqa: PTH119
             opened.add(original_path(os.path.realpath(file)))
 
-    sys.addaudithook(note)
+    subscribe({reads.opened: note})

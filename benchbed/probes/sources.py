@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from benchbed.observer.events import subscribe
+from benchbed.probes import reads
 from benchbed.probes.software import is_users, original_path
 
 _LARGEST_READ_BYTES = 2**20
@@ -45,12 +47,11 @@ def watch_reads(left_out: list[str]) -> None:
     folder = os.getcwd()  # noqa: PTH109
     seen: set[str] = set()
 
-    def note_open(event: str, arguments: tuple) -> None:
-        if event != "open" or len(seen) >= _MOST_READ_FILES or isinstance(arguments[0], int):
+    def note_open(path: str) -> None:
+        if len(seen) >= _MOST_READ_FILES:
             return
-        file = os.path.abspath(os.fsdecode(arguments[0]))  # noqa: PTH100
-        is_read = arguments[2] & os.O_ACCMODE == os.O_RDONLY
-        if file in seen or not (is_read and _may_be_settings(file, folder)):
+        file = os.path.abspath(path)  # noqa: PTH100
+        if file in seen or not _may_be_settings(file, folder):
             return
         seen.add(file)
         with suppress(OSError):
@@ -64,7 +65,7 @@ def watch_reads(left_out: list[str]) -> None:
             ):
                 note(file)
 
-    sys.addaudithook(note_open)
+    subscribe({reads.opened: note_open})
 
 
 def _may_be_settings(file: str, folder: str) -> bool:

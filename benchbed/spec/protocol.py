@@ -8,18 +8,18 @@ import msgspec
 from benchbed.spec import Case, Device, Evidence, Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.record import Check, Churn, Level, Software, Uncounted
+from benchbed.spec.record import Check, Churn, Level, Recompile, Software, Uncounted
 from benchbed.spec.text import format_bytes
 from benchbed.spec.training import Comparison, Symptoms
 
-PROTOCOL = 8  # raise it when two releases could misread each other
+PROTOCOL = 9  # raise it when two releases could misread each other
 
 # Taking steps is "running". The others get the longer timeout. A script is "starting" until it has
 # taken its first step.
 Phase = Literal["running", "starting", "compiling", "checking"]
 STEP_MARK = "The current step is "  # a stalled worker writes this after its stacks
 NO_STEP_ADVICE = (
-    "benchbed sees torch's optimisers and backward passes, and Keras's fit. In any other loop, "
+    "benchbed finds steps by the gradients of torch, TensorFlow, Keras and JAX. In any other loop, "
     "call benchbed.mark(loss, samples=n) after each step"
 )
 # Names the folder in which a worker's `multiprocessing` keeps its sockets.
@@ -36,6 +36,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
     # It needs the cores to itself. The driver pauses the other workers and sends an empty object.
     # They stay paused until the next reply.
     wants_quiet: bool = False
+    slow_start: tuple[str, bool] | None = None  # a sentence, and whether waiting on is of no use
     sources: dict[str, str] = {}  # digests of the user's files imported since the last reply
 
 
@@ -96,6 +97,7 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     case: Case
     code: SubjectCode | None
     command: list[str] | None = None  # of a script, with its placeholders filled in
+    keras_backend: str | None = None  # the script's value of KERAS_BACKEND
     by_epochs: bool
     data: str | None  # the folder of prepared arrays
     init: str | None
@@ -182,7 +184,9 @@ class Block(msgspec.Struct, kw_only=True):
     pass_steps: int | None = None
     ends_epoch: bool = False
     input_wait_s: float | None = None
+    evaluation_s: float = 0.0
     recompile_s: float | None = None
+    recompiles: list[Recompile] = []
     rss_bytes: int | None = None
     device_bytes: int | None = None
     churn: Churn | None = None

@@ -114,6 +114,15 @@ class Usage(msgspec.Struct, kw_only=True):
     unmeasured: dict[str, str] = {}  # why a figure is null
 
 
+class Recompile(msgspec.Struct, frozen=True):
+    """Why a function was compiled during the timed steps."""
+
+    function: str
+    place: str | None  # the user's file and line
+    cause: Literal["shape", "number", "object", "closure", "keras", "first"]
+    argument: str | None = None
+
+
 class Round(msgspec.Struct, kw_only=True):
     """One process. The `block_` lists run in step, with an entry for each timed block."""
 
@@ -136,6 +145,8 @@ class Round(msgspec.Struct, kw_only=True):
     call_seconds: list[float] = []  # of single steps, each synchronised, for latency
     input_wait_s: float | None = None  # of the timed blocks, spent waiting for a subject's batches
     recompile_s: float | None = None  # and spent compiling
+    recompiles: list[Recompile] = []  # the first few distinct ones
+    evaluation_s: float | None = None  # of the timed blocks, spent in Keras's `evaluate`
     epochs: list[Epoch] = []
     curve: list[tuple[int, float, float]] = []  # steps, seconds and accuracy, within the epochs
     # In a case's first round: a step, and the mean loss since the point before.

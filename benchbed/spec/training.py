@@ -126,7 +126,7 @@ class Trace(msgspec.Struct, kw_only=True):
     reseeded: dict[str, tuple[int, int]] = {}  # generators, with two steps that had the same seed
     alike_in_workers: list[str] = []  # generators that had the same seed in two loader processes
     may_end: bool = False
-    has_ended: bool = False  # the script ran to its end
+    ended_after: int | None = None  # the steps of a script that ran to its end
     planned_steps: int | None = None  # in all, if its trainer says so
     schedule: Schedule | None = None  # after the last step, if the code has not ended
     # For every step, from `first_step` on:

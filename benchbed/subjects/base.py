@@ -27,6 +27,7 @@ class Done:
     samples: int
     ends_epoch: bool = False
     input_wait_s: float | None = None
+    evaluation_s: float = 0.0
     tokens: int | None = None
     first_step: int | None = None
     pass_steps: int | None = None
@@ -48,8 +49,12 @@ def timed(work: Work) -> tuple[float, Done]:
 class Phases:
     """Reports the current phase to the driver, so that compiling gets a longer timeout."""
 
-    def __init__(self, announce: Callable[[Phase, bool], None]) -> None:
-        """`announce` is also told whether the other workers must be paused until its next call."""
+    def __init__(
+        self, announce: Callable[[Phase, bool], None], report: Callable[[str, bool], None]
+    ) -> None:
+        """`announce` is also told whether the other workers must be paused until its next call.
+        `report` is given a sentence on a slow start, and whether waiting on is of no use."""
+        self.report = report
         self._announce = announce
         self._current: Phase = "running"
         self.capped = False  # under a memory limit, what a check used must be given back

@@ -186,6 +186,7 @@ class Host:
         if script and script.command:
             job.command = self._scripts.command_for(script, job.case.axes, job.adapter)
             job.code = None
+            job.keras_backend = self._scripts.keras_backend(self.servers, script, case.backend)
             job.writable = list(self._scripts.protection.allowed)
         return job
 

@@ -19,6 +19,7 @@ from benchbed.supervisor.stretches import Length
 from benchbed.worker.session import Session
 
 _LATE_CRASH_S = 0.5
+_MOST_RECOMPILES = 20
 _PASS_TOLERANCE = 0.1  # batches that are packed at random vary a little in number
 
 
@@ -222,6 +223,11 @@ class Member:
             measured.input_wait_s = (measured.input_wait_s or 0) + block.input_wait_s
         if block.recompile_s is not None:
             measured.recompile_s = (measured.recompile_s or 0) + block.recompile_s
+        if block.recompiles:
+            distinct = dict.fromkeys([*measured.recompiles, *block.recompiles])
+            measured.recompiles = list(distinct)[:_MOST_RECOMPILES]
+        if block.evaluation_s:
+            measured.evaluation_s = (measured.evaluation_s or 0) + block.evaluation_s
 
     def read(self, extras: Extras) -> None:
         """Read the statistics, and take the measurements that need the others to be paused."""
@@ -235,7 +241,7 @@ class Member:
                 usage.freed_by_collection_bytes = worker.call(Session.freed_by_collection)
             passes = Passes(worker, self.record, usage, extras)
             passes.measure_energy()
-            passes.measure_growth()
+            passes.measure_growth(self.round)
             passes.split_time(self.round.steps)
             worker.check_waiting()
 
@@ -266,7 +272,7 @@ class Member:
                 if self.is_first:
                     passes.add_symptoms()
                 passes.count_allocations()
-                passes.measure_growth()
+                passes.measure_growth(self.round)
                 passes.split_time(self.round.steps)
                 passes.observe()
         self.end()

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from benchbed.analysis.time_split import split_time
 from benchbed.spec.protocol import Observation
-from benchbed.spec.record import Record, TimeSplit, Usage
+from benchbed.spec.record import Record, Round, TimeSplit, Usage
 from benchbed.subjects.base import Subject
 from benchbed.supervisor.live import LiveWorker
 from benchbed.worker.session import Session
 
 _SAMPLED_S, _MOST_SAMPLED_STEPS = 0.5, 1000
 _LEAST_SAMPLED_S = 0.04  # with fewer than about 40 samples, the shares would be mostly chance
+_LONGEST_GROWTH_PASS_S = 0.75
 _TOO_SOON = "the script ends too soon"
 
 
@@ -49,15 +50,22 @@ class Passes:
             self.usage.gpu = None
             self.usage.unmeasured["gpu_utilization"] = _TOO_SOON
 
-    def measure_growth(self) -> None:
-        if self.extras.growth and self.usage.held_bytes_per_step is None:
-            steps = self.worker.affordable(min(32, max(2, self.worker.block_steps(0.03))), parts=24)
-            self.usage.held_bytes_per_step = self.worker.untimed_pass(Session.held_per_step, steps)
+    def measure_growth(self, timed: Round) -> None:
+        if not self.extras.growth or self.usage.held_bytes_per_step is not None:
+            return
+        steps = self.worker.affordable(min(32, max(2, self.worker.block_steps(0.03))), parts=24)
+        # What is kept once a pass shows only from the end of one pass to that of the next.
+        pass_steps = timed.pass_steps or 0
+        is_short = steps < pass_steps and pass_steps * timed.step_s <= _LONGEST_GROWTH_PASS_S
+        if is_short and self.worker.affordable(pass_steps, parts=24) == pass_steps:
+            steps = pass_steps
+        self.usage.held_bytes_per_step = self.worker.untimed_pass(Session.held_per_step, steps)
 
     def split_time(self, timed_steps: int) -> None:
         if not self.extras.time_split or self.record.crashed_after or self.record.time_split:
             return
-        wanted = min(timed_steps, self.worker.block_steps(_SAMPLED_S), _MOST_SAMPLED_STEPS)
+        most_steps = max(_MOST_SAMPLED_STEPS, self.worker.block_steps(2 * _LEAST_SAMPLED_S))
+        wanted = min(timed_steps, self.worker.block_steps(_SAMPLED_S), most_steps)
         steps = self.worker.affordable(wanted, parts=3)
         if samples := self.worker.sample_time(steps):
             phases = split_time(samples, steps)["phases"]

@@ -19,7 +19,9 @@ from benchbed.probes.machine import available_memory, oom_kills
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import PROTOCOL, Fork, Phase, Reply, over_limit
+from benchbed.spec.sweep import Sweep
 from benchbed.spec.text import format_bytes
+from benchbed.supervisor.console import warn
 from benchbed.supervisor.stalls import describe_stall, read_stacks
 from benchbed.worker.channel import Channel
 from benchbed.worker.requests import Request, result_of
@@ -85,6 +87,7 @@ class Server:
         self.timed_cases: set[str] = set()  # the ids of those that have had a round from it
         self._workers: set[int] = set()  # that have not been reaped
         self._is_retired = False
+        self.has_warned = False  # of a script's slow start
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._channel, self._log = Channel(ours), _Log()
@@ -297,6 +300,9 @@ class Child:
                 slices_left -= 1
             if line := self._channel.receive(interval):
                 reply = msgspec.json.decode(line, type=Reply)
+                if reply.slow_start:
+                    self._note_slow_start(*reply.slow_start)
+                    continue
                 self.sources |= self._on_import(reply.sources)
                 return reply
             rss = self._rss()
@@ -310,6 +316,16 @@ class Child:
                 reason = f"stopped at {format_bytes(rss)}, with the machine's memory nearly full"
                 raise CaseFailed(Status.OUT_OF_MEMORY, reason)
         raise self._stall(phase, patience)
+
+    def _note_slow_start(self, sentence: str, is_hopeless: bool) -> None:
+        """A user who has chosen a timeout knows how long the start takes."""
+        if is_hopeless and self._limits.start_timeout == Sweep().start_timeout:
+            self.end()
+            advice = "If it only starts slowly, give a --start-timeout, such as 900"
+            raise CaseFailed(Status.STALLED, f"{sentence}. {advice}")
+        if not self._server.has_warned:
+            self._server.has_warned = True
+            warn(f"warning: {sentence}. benchbed waits up to {self._limits.start_timeout:g} s.")
 
     def _rss(self) -> int | None:
         with contextlib.suppress(psutil.Error):

@@ -25,6 +25,7 @@ class Scripts:
         self.protection = Protection(sweep, place.scratch)
         self._place = place
         self._has_gpus = has_gpus
+        self._given_backend: set[str] = set()  # the scripts for which the user has named one
         self._trials: dict[tuple, ScriptTrial] = {}
 
     def complete(self, servers: Servers, script: Declaration) -> None:
@@ -41,6 +42,8 @@ class Scripts:
         values = {name: given[name][0] for name in given}
         axes.require_values(script, [*given, "batch_size"])
         label = values.get("backend")
+        if label:
+            self._given_backend.add(script.name)
         adapter = label and servers.workspace.adapter(label)
         takes_device = "device" in script.parameters
         knows_device = takes_device or "device" in given or not self._has_gpus
@@ -95,6 +98,14 @@ class Scripts:
         trial.framework = stepped.framework or trial.framework
         trial.device = stepped.device
         return trial
+
+    def keras_backend(self, servers: Servers, script: Declaration, label: str) -> str | None:
+        """A script may train in one framework and use Keras in another. So the variable follows
+        only a backend that the user has asked for."""
+        adapter = servers.workspace.adapter(label)
+        if script.name in self._given_backend and adapter in backends.FRAMEWORKS:
+            return adapter
+        return servers.variables(label).get("KERAS_BACKEND")
 
     def command_for(
         self, script: Declaration, values: Mapping[str, Any], adapter: str | None

@@ -1,6 +1,7 @@
 """What `benchbed verify` and `benchbed profile` print."""
 
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from benchbed.analysis.answers import Section
@@ -21,6 +22,7 @@ _SCORES = {
 }
 _TOP_OPERATORS, _TOP_LINES = 15, 10
 _LONGEST_NAME = 80
+_LONGEST_SOURCE = 60
 
 
 def verification_text(cases: list[Verification]) -> str:
@@ -137,7 +139,9 @@ def _time_split_tables(totals: dict[str, Any]) -> list[str]:
         tables.append(text_table(time_columns(phases)))
     if lines := totals.get("lines", [])[:_TOP_LINES]:
         places = [f"{Path(one['file']).name}:{one['line']} in {one['function']}" for one in lines]
-        tables.append(text_table([*time_columns(lines), Column("your line", places)]))
+        sources = [shorten(one["source"], _LONGEST_SOURCE, placeholder=" …") for one in lines]
+        columns = [*time_columns(lines), Column("your line", places), Column("source", sources)]
+        tables.append(text_table(columns))
     return tables
 
 

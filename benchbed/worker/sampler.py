@@ -17,20 +17,25 @@ from benchbed.subjects.base import Subject
 
 _INTERVAL_S = 0.001
 _LATE_S = 0.0001  # about the time that a thread needs to wake
+_OFF_THE_CLOCK = "benchbed's reading of a script's steps"
 _PHASES_IN_ANY_FRAMEWORK = (
+    ("/benchbed/subjects/script/runner.py:_read", _OFF_THE_CLOCK),
     ("/benchbed/subjects/step/feed.py", "loading"),
     ("/keras/src/trainers/data_adapters/", "loading"),
     ("/keras/src/trainers/epoch_iterator.py", "loading"),
     ("/keras/src/optimizers/", "optimiser"),
     ("/keras/src/layers/layer.py:__call__", "forward"),
+    ("/keras/src/callbacks/callback_list.py", "callbacks"),
+    ("/trainer.py:evaluate", "validation"),
     # One program does the forward pass, the backward pass and the update.
     ("/tensorflow/python/eager/polymorphic_function/", "compiled step"),
     ("/keras/src/backend/jax/trainer.py:iterator_step", "compiled step"),
 )
 # Models and their gradients also run inside these, as a transform or a recomputation does.
-_ENCLOSING_PHASES = ("loading", "backward")
+_ENCLOSING_PHASES = ("loading", "backward", "validation", "callbacks", _OFF_THE_CLOCK)
 
 _HOOK_FILES = ("/benchbed/observer/", "/benchbed/subjects/script/loop.py")
+
 _HOOK_WRAPPER = "/torch/_dynamo/eval_frame.py"  # which keeps the compiler out of a hook
 
 # These count as part of the function around them.
@@ -100,6 +105,8 @@ class _Sampler:
         elapsed = perf_counter() - self._last
         places = self._places(frame, is_late)
         for (phase, frames), count in Counter(places).items():
+            if phase == _OFF_THE_CLOCK:
+                continue
             if phase == "forward" and not toolkit.records_gradients():
                 phase = _WITHOUT_GRADIENTS
             self.seconds[phase, frames] += elapsed * count / len(places)
@@ -112,12 +119,25 @@ class _Sampler:
         """Where the time has gone. While all cores are busy the second thread often misses its
         turn, so a late signal goes to what it last saw on the way to the same instruction."""
         here = self._reader.place_of(frame)
+        if (is_late or here[0] == "callbacks") and (callback := self._running_callback()):
+            self._seen_meanwhile = []
+            return [callback]
         instruction = here, frame and (frame.f_code, frame.f_lasti)
         seen, self._seen_meanwhile = self._seen_meanwhile, []
         if seen:
             self._seen_before[instruction] = seen
             return seen
         return self._seen_before.get(instruction, [here]) if is_late else [here]
+
+    def _running_callback(self) -> Place | None:
+        """Keras may run a callback on another thread, which then takes its time from this one."""
+        if "keras" in sys.modules:
+            for thread, frame in sys._current_frames().items():
+                if thread != threading.get_ident():
+                    phase, frames = self._reader.place_of(frame)
+                    if phase == "callbacks" and frames:
+                        return phase, frames
+        return None
 
     def _watch(self, thread: int) -> None:
         while not self._is_done:
@@ -134,7 +154,9 @@ def _is_in_hook(frame: FrameType) -> bool:
     """The hooks call the functions that they watch, so only the innermost frame can tell."""
     if frame.f_code.co_filename.endswith(_HOOK_WRAPPER) and frame.f_back:
         frame = frame.f_back
-    return any(part in frame.f_code.co_filename for part in _HOOK_FILES)
+    code = frame.f_code
+    is_ours = any(part in code.co_filename for part in _HOOK_FILES)
+    return is_ours and code.co_name != "run_transformed"  # which waits for JAX
 
 
 class _StackReader:

@@ -44,7 +44,7 @@ class Scout:
         from benchbed.subjects.script.trial import try_script
 
         with self._phase("starting"):
-            return try_script(command, keras_backend, until_first_step)
+            return try_script(command, keras_backend, until_first_step, self._phase)
 
     def measure_peak(self, job: Job, precisions: list[str]) -> float | None:
         with self._phase("compiling"):

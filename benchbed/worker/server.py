@@ -135,7 +135,7 @@ def become_worker(folder: str, connection: int, lifeline: int, log: int, stacks:
         sources.watch_imports()
         lines.follow_if_asked()
         channel = Channel(socket.socket(fileno=connection))
-        phases = Phases(partial(_announce, channel))
+        phases = Phases(partial(_announce, channel), partial(_report_slow_start, channel))
         choices.alone = partial(phases, "compiling", alone=True)
         worker = Worker(channel, phases, stacks)
         _serve(channel, worker.answer, worker.session.ended_after)
@@ -188,6 +188,10 @@ def _announce(channel: Channel, phase: Phase, alone: bool) -> None:
     _send(channel, Reply(phase=phase, wants_quiet=alone))
     if alone:
         channel.receive()  # the driver has now paused the other workers
+
+
+def _report_slow_start(channel: Channel, sentence: str, is_hopeless: bool) -> None:
+    channel.send(Reply(slow_start=(sentence, is_hopeless)))
 
 
 def _serve(

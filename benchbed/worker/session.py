@@ -125,7 +125,10 @@ class Session:
                 self._set_threads()
                 backends.import_framework(job.adapter)
                 for toolkit in backends.toolkits():
-                    toolkit.use_cache(job.compile_cache)
+                    if kind_of(case).allows_process_settings:
+                        toolkit.use_cache(job.compile_cache)
+                    else:
+                        toolkit.cache_start_up(job.compile_cache)
                 self.subject = kind_of(case).load(job, self._phase)
         if job.sets_threads:  # again, since the user's file may have set other values
             os.environ.update(process.thread_variables(case.threads or 1))
@@ -177,6 +180,7 @@ class Session:
         if lead_in:
             subject.run(lead_in)
         compiled_before = subject.toolkit.compile_seconds()
+        subject.toolkit.take_recompiles()
         began, cpu_before = perf_counter(), process_time()
         with measure_churn() if job.stats else nullcontext() as churn:
             seconds, done = subject.run(steps, counted=True)
@@ -195,12 +199,14 @@ class Session:
             pass_steps=done.pass_steps,
             ends_epoch=done.ends_epoch,
             input_wait_s=done.input_wait_s,
+            evaluation_s=done.evaluation_s,
             churn=churn,
         )
         if subject.ended_after:  # these would hold what the script did after its last step
             block.churn = None
         elif compiled_before is not None:
             block.recompile_s = (subject.toolkit.compile_seconds() or 0) - compiled_before
+            block.recompiles = subject.toolkit.take_recompiles()
         if job.stats or job.memory_limit:
             memory = subject.toolkit.memory()
             block.rss_bytes, block.device_bytes = heap.rss(), memory.in_use if memory else None

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -213,7 +214,9 @@ def test_ctrl_c_while_a_side_opens_is_no_regression(tmp_path_factory):
     started = tmp_path_factory.mktemp("marks") / "started"
     write(f"Path({str(started)!r}).touch(); time.sleep(1)")
     words = [*BENCHBED, "gate", "bench.py", "--base=main", "--device=cpu"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+    # A test run that a shell has put in the background inherits an ignored SIGINT.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         assert eventually(started.exists)
         process.send_signal(signal.SIGINT)
         errors = process.communicate(timeout=60)[1]

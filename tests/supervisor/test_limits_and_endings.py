@@ -39,7 +39,7 @@ def test_the_limit_holds_while_checking():
 def test_the_checks_add_at_most_48_bytes_a_weight():
     case = Case(backend="numpy", workload="shuffle-parity", hidden="1000x1000", batch_size=20)
     settings = dict.fromkeys(Job.__struct_fields__) | {"adapter": "numpy", "case": case}
-    subject = subjects.kind_of(case).load(Job(**settings), Phases(lambda *_: None))
+    subject = subjects.kind_of(case).load(Job(**settings), Phases(print, print))
     tracemalloc.start()
     subject.open()
     subject.close(4)

@@ -6,10 +6,7 @@ FRAMEWORK = Framework(
     name="jax",
     adapter=f"{__name__}.backend:JaxBackend",
     module="jax",
-    variables={
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    },
+    variables={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
     sources=("*.txtpb",),
     preloads=("jax",),
     libraries=("jax", "jaxlib"),

@@ -8,19 +8,31 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 from numpy.typing import NDArray
 
+from benchbed.backends.jax import private
 from benchbed.backends.probe import Probe
+from benchbed.backends.recompiles import Compilations
 from benchbed.backends.toolkit import Toolkit, xla_flags
 from benchbed.backends.traces import Span, write_trace, xla_category
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
+from benchbed.spec.record import Recompile
 from benchbed.spec.training import Replay
+
+_compilations = Compilations()
+_replaced_settings: dict[str, tuple[Any, Any]] = {}  # the earlier value, and ours
 
 
 class JaxToolkit(Toolkit):
     waits_for_each_tensor = True
-    phases = (("/optax/", "optimiser"),)
+    phases = (
+        ("/optax/", "optimiser"),
+        ("/benchbed/observer/jax/events.py:run_transformed", "compiled step"),
+        ("/jax/_src/compiler.py", "compiling"),
+        ("/jax/_src/interpreters/mlir.py", "compiling"),
+    )
     _compile_s: float | None = None
 
     def use(self, case: Case) -> None:
@@ -101,7 +113,11 @@ class JaxToolkit(Toolkit):
         write_trace(path, spans)
 
     def compile_seconds(self) -> float:
-        def add(event: str, seconds: float, **_: Any) -> None:
+        def add(event: str, seconds: float, fun_name: str = "", **_: Any) -> None:
+            if event.endswith("/jaxpr_to_mlir_module_duration"):
+                function, arguments = private.call_being_compiled()
+                name = fun_name.removeprefix("jit(").removesuffix(")")
+                _compilations.note(function, name, arguments)
             # Not tracing, whose spans nest, and which eager code does all the time.
             if event.endswith(("/backend_compile_duration", "/jaxpr_to_mlir_module_duration")):
                 self._compile_s = (self._compile_s or 0) + seconds
@@ -111,6 +127,9 @@ class JaxToolkit(Toolkit):
             jax.monitoring.register_event_duration_secs_listener(add)
         return self._compile_s
 
+    def take_recompiles(self) -> list[Recompile]:
+        return _compilations.take()
+
     def products(self, size: int, precision: str) -> list[Callable[[], object]]:
         self.set_precision(precision)
         values = np.random.default_rng(0).random((size, size), np.float32)
@@ -119,7 +138,21 @@ class JaxToolkit(Toolkit):
         return [lambda: product(matrix, matrix).block_until_ready()]
 
     def use_cache(self, folder: Path) -> None:
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+        for name, value in _cache_settings(folder).items():
+            jax.config.update(name, value)
+
+    def cache_start_up(self, folder: Path) -> None:
+        for name, value in _cache_settings(folder).items():
+            _replaced_settings[name] = getattr(jax.config, name), value
+            jax.config.update(name, value)
+
+    def end_start_up(self) -> None:
+        """With a cache on disk, a step that compiles again would seem several times as fast."""
+        while _replaced_settings:
+            name, (earlier, ours) = _replaced_settings.popitem()
+            if getattr(jax.config, name) == ours:  # and not one that the code has set since
+                jax.config.update(name, earlier)
+        compilation_cache.reset_cache()
 
     def threads(self) -> None:
         return None
@@ -129,6 +162,15 @@ class JaxToolkit(Toolkit):
 
     def handicaps(self) -> list[str]:
         return []
+
+
+def _cache_settings(folder: Path) -> dict[str, Any]:
+    # Any time will do. This one can be told from the zero that a user's code may set.
+    least_s = 1e-9
+    return {
+        "jax_compilation_cache_dir": str(folder),
+        "jax_persistent_cache_min_compile_time_secs": least_s,
+    }
 
 
 class _JaxProbe(Probe):

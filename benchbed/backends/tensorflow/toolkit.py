@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from benchbed.backends.probe import Probe
+from benchbed.backends.recompiles import Argument, Compilations
 from benchbed.backends.tensorflow import private
 from benchbed.backends.tensorflow.profiler import recording, spans
 from benchbed.backends.toolkit import Toolkit, xla_flags
@@ -17,7 +19,10 @@ from benchbed.backends.traces import write_trace
 from benchbed.probes.cpu import widest_vectors
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
+from benchbed.spec.record import Recompile
 from benchbed.spec.training import Replay
+
+_OWN_SEEDS = 2**40  # so that a seed of ours can be told from one that the user's code has set
 
 
 class TensorFlowToolkit(Toolkit):
@@ -39,7 +44,12 @@ class TensorFlowToolkit(Toolkit):
         self.device = "/GPU:0" if case.on_gpu else f"/CPU:{case.device_index}"
 
     def seed(self, seed: int) -> None:
-        tf.random.set_seed(seed)
+        tf.random.set_seed(_OWN_SEEDS + seed)
+
+    def end_start_up(self) -> None:
+        """Under a global seed, each eager random operator leaves a kernel in TensorFlow's cache."""
+        if (private.global_seed() or 0) >= _OWN_SEEDS:
+            tf.random.set_seed(None)
 
     def probe(self, replay: Replay, seed: int) -> Probe:
         return _TensorFlowProbe(replay, seed)
@@ -103,6 +113,9 @@ class TensorFlowToolkit(Toolkit):
     def compile_seconds(self) -> float:
         return private.tracing_seconds()
 
+    def take_recompiles(self) -> list[Recompile]:
+        return _compilations().take()
+
     def products(self, size: int, precision: str) -> list[Callable[[], object]]:
         tf.config.experimental.enable_tensor_float_32_execution(precision == "tf32")
         matrix = tf.cast(tf.random.uniform((size, size)), precision.replace("tf32", "float32"))
@@ -127,6 +140,24 @@ class TensorFlowToolkit(Toolkit):
         if widest_vectors() == 512 and not private.uses_onednn():
             return ["TensorFlow runs without oneDNN on a CPU with 512-bit vectors"]
         return []
+
+
+@cache
+def _compilations() -> Compilations:
+    found = Compilations()
+
+    def note(function: Any, name: str, types: dict[str, Any]) -> None:
+        found.note(function, name, {key: _assumption(kind) for key, kind in types.items()})
+
+    private.watch_tracing(note)
+    return found
+
+
+def _assumption(kind: Any) -> Argument:
+    if isinstance(getattr(kind, "value", None), int | float):
+        return Argument("number", kind.value)
+    text = repr(kind)
+    return Argument("shape" if "TensorSpec" in text else "object", text)
 
 
 class _TensorFlowProbe(Probe):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from benchbed.backends.probe import Probe
+from benchbed.backends.recompiles import from_guard
 from benchbed.backends.toolkit import SymptomWatch, Toolkit
 from benchbed.backends.torch import flops, private
 from benchbed.backends.torch.probe import TorchProbe
@@ -26,6 +27,7 @@ from benchbed.probes.cpu import widest_vectors
 from benchbed.probes.software import users_line
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
+from benchbed.spec.record import Recompile
 from benchbed.spec.training import Replay
 
 _UPLOADS = ("to", "cuda", "tensor", "as_tensor", "copy_")
@@ -168,6 +170,9 @@ class TorchToolkit(Toolkit):
 
     def compile_seconds(self) -> float:
         return private.compile_seconds()
+
+    def take_recompiles(self) -> list[Recompile]:
+        return [from_guard(*failure) for failure in private.take_guard_failures()]
 
     def host_syncs(self, work: Callable[[], object]) -> list[str]:
         places: dict[str | None, None] = {}

@@ -18,8 +18,13 @@ def _compile_with(site: Site, **options: Any) -> None:
     site.keras_options |= options
 
 
+def _why_not_compiled(site: Site) -> str | None:
+    is_compiled = site.keras_model is None or getattr(site.keras_model, "compiled", False)
+    return None if is_compiled else "it needs a model that is trained through its compile()"
+
+
 def _why_not_several_steps(site: Site) -> str | None:
-    if site.has_step_function:
+    if site.has_step_function or _why_not_compiled(site):
         return "it needs a script that calls fit"
     return "Keras does not offer it on torch" if site.library == "torch" else None
 
@@ -33,6 +38,7 @@ JIT_COMPILE = Lever(
     name="jit-compile",
     library="keras",
     is_used=lambda site: bool(getattr(site.keras_model, "jit_compile", False)),
+    why_not=_why_not_compiled,
     apply=lambda site: _compile_with(site, jit_compile=True),
     lines="model.compile(..., jit_compile=True)",
     comes_first=True,

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,12 +12,12 @@ from torch import Tensor
 from benchbed.observer.events import subscribe
 from benchbed.observer.finder import StepFinder, Steps
 from benchbed.observer.losses import keep
+from benchbed.observer.rhythm import MOST_UPDATES_A_STEP
 from benchbed.observer.seen import Call, Fetch, Training
 from benchbed.observer.torch import events, models, private, trainers
 from benchbed.observer.torch.calls import model_calls
 from benchbed.observer.torch.loaders import loading
 
-_MOST_UPDATES_A_STEP = 64  # beyond this, the optimiser that ended the steps is no longer in use
 _MOST_PASSES_A_STEP = 4096
 _GRAPHS_READ = 4
 _SEVERAL_RANKS = (
@@ -45,7 +45,7 @@ class _WaitingBatches:
     """The batches that were fetched since the last backward pass."""
 
     def __init__(self) -> None:
-        self._fetches: list[Fetch] = []
+        self._fetches: deque[Fetch] = deque(maxlen=_MOST_PASSES_A_STEP)
 
     def add(self, fetch: Fetch) -> None:
         self._fetches.append(fetch)
@@ -59,8 +59,8 @@ class _WaitingBatches:
 
     def take_trained(self) -> list[Fetch]:
         """At a backward pass: those that were for training."""
-        waiting = self._fetches
-        self._fetches = []
+        waiting = list(self._fetches)
+        self._fetches.clear()
         if len(waiting) < 2:
             return waiting
         likely = [fetch for fetch in waiting if not fetch.may_be_evaluation] or waiting
@@ -94,13 +94,13 @@ class TorchSteps(StepFinder):
         self._has_begun = self._is_lone_model_known = False
         self.subscriptions = subscribe(
             {
-                loading.fetched: self._batches.add,
+                loading.fetched: self._note_fetch,
                 loading.pass_ended: self._batches.doubt,
                 # Transforms are modules too, and are called for each sample.
                 loading.wait_began: model_calls.pause_search,
                 loading.wait_ended: self._end_wait,
                 model_calls.trained: self._note_call,
-                model_calls.evaluated: self._batches.doubt,
+                model_calls.evaluated: self._note_evaluation,
                 events.backward.began: self._begin_backward,
                 events.backward.ended: self._end_backward,
                 events.optimizer_creation.before: self._note_optimizer,
@@ -122,13 +122,23 @@ class TorchSteps(StepFinder):
         model_calls.resume_search()
         self.steps.current.input_wait_s += seconds
 
+    def _note_fetch(self, fetch: Fetch) -> None:
+        self.steps.last_fetch = fetch
+        if self.steps.leader.framework in (None, self.framework):  # JAX may use torch's loader
+            self._batches.add(fetch)
+
+    def _note_evaluation(self, _: Any) -> None:
+        self.steps.model_calls += 1
+        self._batches.doubt()
+
     def _note_call(self, call: Call) -> None:
+        self.steps.model_calls += 1
         if not self._is_repeating:
             call.updates_before = len(self.steps.current.updates)
             self.steps.current.calls.append(call)
 
     def _note_optimizer(self, *_: Any, **__: Any) -> None:
-        self._has_optimizer = True
+        self._has_optimizer = self.steps.has_optimizer = True
         self._last_weights = None  # the program may be done with that model
         self.planned_steps = None
 
@@ -156,7 +166,7 @@ class TorchSteps(StepFinder):
             step.fetches += self._batches.take_trained()
         is_new = id(optimizer) not in self._optimizers
         self._has_new_optimizer_alone = is_new and len(step.updates) == 1
-        if is_new or step.updates.count(id(optimizer)) > _MOST_UPDATES_A_STEP:
+        if is_new or step.updates.count(id(optimizer)) > MOST_UPDATES_A_STEP:
             self._optimizers[id(optimizer)] = optimizer
             self._last_optimizer = id(optimizer)
         if id(optimizer) != self._last_optimizer:

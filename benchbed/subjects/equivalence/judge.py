@@ -38,7 +38,7 @@ def judge(leader: Trace, candidate: Trace, vary: Vary, across_frameworks: bool) 
         return Comparison(Training.DIFFERENT, difference)
     if candidate.start == Start.COPIED:
         inquiry.remarks.append("It starts from other weights, so it was given the baseline's.")
-    is_whole = leader.has_ended and candidate.has_ended
+    is_whole = bool(leader.ended_after and candidate.ended_after)
     sentences = [*_agreement(inquiry, has_tensors), *inquiry.remarks]
     last = last_common_step(leader, candidate)
     if leader.may_end and inquiry.verdict != Training.UNKNOWN:
@@ -49,12 +49,12 @@ def judge(leader: Trace, candidate: Trace, vary: Vary, across_frameworks: bool) 
 
 
 def _other_length(leader: Trace, candidate: Trace) -> str | None:
-    if candidate.has_ended and len(candidate.losses) < len(leader.losses):
-        return f"It ends after {candidate.last_step:,} steps, and the baseline goes on."
-    if leader.has_ended and len(leader.losses) < len(candidate.losses):
-        return f"The baseline ends after {leader.last_step:,} steps, and this version goes on."
+    if candidate.ended_after and candidate.ended_after < (leader.ended_after or leader.last_step):
+        return f"It ends after {candidate.ended_after:,} steps, and the baseline goes on."
+    if leader.ended_after and leader.ended_after < (candidate.ended_after or candidate.last_step):
+        return f"The baseline ends after {leader.ended_after:,} steps, and this version goes on."
     theirs, mine = leader.planned_steps, candidate.planned_steps
-    if theirs and mine and theirs != mine and not (leader.has_ended and candidate.has_ended):
+    if theirs and mine and theirs != mine and not (leader.ended_after and candidate.ended_after):
         return f"It is set to take {mine:,} steps, and the baseline {theirs:,}."
     return None
 

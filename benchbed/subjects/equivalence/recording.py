@@ -86,10 +86,10 @@ class Recorder:
         trace.reseeded = self._seeding.repeats()
         trace.alike_in_workers = self.probe.alike_in_workers()
         trace.may_end = runner.may_end
-        trace.has_ended = runner.has_ended
+        trace.ended_after = runner.ended_after
         trace.planned_steps = runner.planned_steps
         is_yardstick = self._leader and not self._replay.is_candidate
-        if self._replay.curve_seconds and not (trace.has_ended or is_yardstick):
+        if self._replay.curve_seconds and not (trace.ended_after or is_yardstick):
             with self._phase("compiling"):
                 trace.schedule = self._schedule_ahead()
         return trace
@@ -246,8 +246,10 @@ class Recorder:
         if self._runner.may_end and self._replay.script_seconds:
             seconds = self._replay.script_seconds
             most_steps = sys.maxsize
-        if leader:  # one step more shows whether it ends where the leader did
-            most_steps = len(leader.losses) + leader.has_ended
+        if leader:
+            most_steps = len(leader.losses)
+        if leader and leader.ended_after:  # one step more shows whether it ends there too
+            most_steps = leader.ended_after - trace.first_step + 2
         began = time.perf_counter()
         while len(trace.losses) < most_steps and NOT_FINITE not in trace.losses[-1:]:
             may_overrun = leader or len(trace.losses) < _LEAST_CURVE_STEPS
@@ -278,7 +280,9 @@ class Recorder:
         self._trace.losses.append(finite(float(done.losses[0]) if loss is None else loss))
         self._trace.learning_rates.append(None if learning_rate is None else finite(learning_rate))
         before, after = self._watched_values, self._read_watched()
-        self._trace.update_sizes.append(None if after is None else norm(after - before))
+        self._trace.update_sizes.append(
+            None if after is None or before is None else norm(after - before)
+        )
         self._watched_values = after
         return True
 

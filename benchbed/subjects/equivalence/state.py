@@ -28,7 +28,8 @@ class StateWatch:
         self._weights = weights
         self._toolkit = toolkit
         self._copies: dict[int, list[Callable[[], Any]]] = {}  # weak references, by a weight's id
-        matrices = [w.tensor for w in weights.now().values() if w.trainable and w.tensor.ndim > 1]
+        trained = [weight.tensor for weight in weights.now().values() if weight.trainable]
+        matrices = [tensor for tensor in trained if len(tensor.shape) > 1]
         for tensor in matrices[:_MATRICES_FOLLOWED]:
             self._copies[id(tensor)] = probe.copies_of(tensor)
         self._first: dict[str, NDArray] = {}

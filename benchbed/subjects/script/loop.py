@@ -5,7 +5,6 @@ second thread would not do, since profilers and FLOP counters watch only their o
 """
 
 import os
-import sys
 import threading
 from typing import Any
 
@@ -13,26 +12,26 @@ from greenlet import getcurrent, greenlet
 
 from benchbed import backends
 from benchbed.observer.events import subscribe
-from benchbed.observer.program import Observer
+from benchbed.observer.program import FRAMEWORKS, Observer
 from benchbed.observer.seen import SeenStep
 from benchbed.probes import allocations
 from benchbed.spec import Status
-from benchbed.spec.errors import CaseFailed
-from benchbed.spec.protocol import NO_STEP_ADVICE
+from benchbed.spec.errors import CaseFailed, too_few_steps
+from benchbed.subjects.base import Phases
 from benchbed.subjects.script.command import Program
+from benchbed.subjects.script.patience import watch_start, what_was_seen
 from benchbed.subjects.script.program import run_program
 from benchbed.subjects.user.stepper import now
 from benchbed.subjects.user.tensors import find_weights
-
-# For where nothing shows which one trains. The last is often there only to load data.
-_LIKELY_FRAMEWORKS = ("jax", "torch", "tensorflow")
 
 
 class Loop:
     """Subscribe to the events of `observer` before the first call of `advance`."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, phase: Phases) -> None:
         self._program = program
+        self._phase = phase
+        self.imported: list[str] = []  # the frameworks, in the order in which the script began to
         self.observer = Observer()
         self.steps = self.observer.steps
         self.last_step_ended = 0.0  # by the clock of `now`
@@ -45,11 +44,17 @@ class Loop:
         self._thread = threading.get_ident()
         subscribe(
             {
+                self.observer.importing: self._note_import,
+                self.observer.imported: self._note_import,
                 self.steps.ended: self._end_step,
                 self.steps.misused: lambda why: self.refuse(CaseFailed(Status.CRASHED, why)),
                 self.steps.unsupported: self._refuse_as_unsupported,
             }
         )
+
+    def _note_import(self, name: str) -> None:
+        if name in FRAMEWORKS and name not in self.imported:
+            self.imported.append(name)
 
     def advance(self, steps: int) -> list[SeenStep]:
         """Let the script take so many steps, or fewer if it ends. Raises CaseFailed if it fails."""
@@ -65,8 +70,12 @@ class Loop:
     def _run(self) -> None:
         try:
             self.observer.start()
+            watch_start(self.steps, self.imported, self._phase.report)
             run_program(self._program, self.refuse)
-            if not self.steps.count:
+            if any(finder.has_unfinished_step for finder in self.steps.finders):
+                if not self.steps.count:
+                    raise too_few_steps(1)
+            elif not self.steps.count:
                 raise self._never_stepped()
             self.observer.end()
         except CaseFailed as failure:
@@ -76,9 +85,9 @@ class Loop:
 
     def _never_stepped(self) -> CaseFailed:
         reason = "the script ended without taking a training step"
-        usual = f"If it resumed from a finished checkpoint, give it more epochs. {NO_STEP_ADVICE}"
-        details = (finder.why_no_step() for finder in self.steps.finders)
-        return CaseFailed(Status.CRASHED, f"{reason}. {next(filter(None, details), usual)}")
+        seen = what_was_seen(self.steps, self.imported)
+        advice = "If it resumed from a finished checkpoint, give it more epochs"
+        return CaseFailed(Status.UNSUPPORTED, f"{reason}. {seen}. {advice}")
 
     def _end_step(self, step: SeenStep) -> None:
         if threading.get_ident() != self._thread:
@@ -104,14 +113,10 @@ class Loop:
         """The one that trains, going by the finders, the loss and the weights."""
         if framework := self.steps.best_informed().framework:
             return framework
-        for name in [*imported_frameworks(), "numpy"]:
+        for name in [*self.imported, "numpy"]:
             toolkit = backends.toolkit_of(name)
             if toolkit.is_tensor(loss) and name != "numpy":
                 return name
             if find_weights(toolkit, self.steps.weights()):
                 return name
         return None
-
-
-def imported_frameworks() -> list[str]:
-    return [name for name in _LIKELY_FRAMEWORKS if name in sys.modules]

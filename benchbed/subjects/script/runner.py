@@ -1,5 +1,6 @@
 """A script's steps, timed and counted."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,10 @@ from benchbed.subjects.script.tally import Passes, Tally
 from benchbed.subjects.user.stepper import Stepper, now
 
 _LARGEST_DOUBT = 0.02  # of a block's time
+_SHORT_STEP_S = 0.003
+_OBJECTS_A_PART = 600  # the collector starts at 700
+_OBJECTS_A_STEP = 6  # and as many again for each call of a model
+_FEWEST_STEPS_A_PART = 32
 
 
 class ScriptRunner(Stepper):
@@ -24,6 +29,7 @@ class ScriptRunner(Stepper):
         self._loop, self.case, self.toolkit = loop, case, toolkit
         self.tally: Tally | None = None
         self.passes = Passes()
+        self._part_steps = sys.maxsize
         self.first_steps: list[SeenStep] = []  # until there is a tally
         self.result = first.losses[-1] if first.losses else None
         self.first_loss = float(self._read([first], 0.0).losses[0])
@@ -33,19 +39,32 @@ class ScriptRunner(Stepper):
         return self._loop.steps.are_over
 
     @property
+    def ended_after(self) -> int | None:
+        return self._loop.steps.count if self.has_ended else None
+
+    @property
     def planned_steps(self) -> int | None:
         return self._loop.steps.best_informed().planned_steps
 
     @property
     def has_fixed_task(self) -> bool:
-        """A script without passes may make its own data, as in reinforcement learning. A Keras
-        model with a `train_step` of its own may train two networks against each other."""
-        return bool(self.pass_steps) and not self._loop.steps.leader.why_uncounted
+        """A script without passes may make its own data, as in reinforcement learning."""
+        return bool(self.pass_steps) and not self._loop.steps.leader.may_change_task
 
     def holder(self) -> Any:
         return self._loop.steps.weights()
 
     def take(self, steps: int, to_end_of_pass: bool = False) -> Done:
+        """What is seen of a step is kept until the clock has stopped. Python's collector counts
+        those objects, so short steps are taken in parts that are too small to set it off."""
+        parts = [self._take_part(min(steps, self._part_steps))]
+        taken = len(parts[0].losses)
+        while taken < steps and not self.has_ended:
+            parts.append(self._take_part(min(steps - taken, self._part_steps)))
+            taken += len(parts[-1].losses)
+        return _joined(parts)
+
+    def _take_part(self, steps: int) -> Done:
         """The clock covers all that the script does, and the wait for the device."""
         began = now()
         seen = self._loop.advance(steps)
@@ -55,6 +74,10 @@ class ScriptRunner(Stepper):
         done = self._read(seen, self._wait() - began)
         if self.has_ended:
             self._leave_out_ending(done, self._loop.last_step_ended - began)
+        self._part_steps = sys.maxsize
+        if (done.seconds or 0) < _SHORT_STEP_S * len(seen):
+            objects = _OBJECTS_A_STEP * (1 + len(seen[-1].calls)) + len(seen[-1].fetches)
+            self._part_steps = max(_FEWEST_STEPS_A_PART, _OBJECTS_A_PART // objects)
         return done
 
     def _leave_out_ending(self, done: Done, steps_s: float) -> None:
@@ -72,8 +95,10 @@ class ScriptRunner(Stepper):
         self.passes.add(seen)
         done = Done(self._losses(seen), samples=len(seen), seconds=seconds)
         done.pass_steps = self.pass_steps
-        if self.passes.has_loader:
-            done.input_wait_s = sum(step.input_wait_s for step in seen)
+        waited_s = sum(step.input_wait_s for step in seen)
+        if waited_s or self.passes.has_loader:
+            done.input_wait_s = waited_s
+        done.evaluation_s = sum(step.evaluation_s for step in seen)
         if self.tally:
             done.samples, done.tokens = self.tally.samples(seen), self.tally.tokens(seen)
         else:
@@ -90,3 +115,19 @@ class ScriptRunner(Stepper):
         parts = [part[0] if getattr(part, "ndim", 0) else part for part in parts]
         values = iter(self.toolkit.numbers(parts) if parts else ())
         return np.array([sum(next(values) for _ in step.losses) for step in seen], np.float64)
+
+
+def _joined(parts: list[Done]) -> Done:
+    """A last part whose time is not known is left out of the timing, if there are others."""
+    timed = [part for part in parts if part.is_timed] or parts
+    if len(timed) == 1:
+        return timed[0]
+    done = Done(np.concatenate([part.losses for part in timed]), sum(p.samples for p in timed))
+    done.seconds = sum(part.seconds or 0 for part in timed)
+    done.evaluation_s = sum(part.evaluation_s for part in timed)
+    done.pass_steps = timed[-1].pass_steps
+    if all(part.tokens is not None for part in timed):
+        done.tokens = sum(part.tokens or 0 for part in timed)
+    if any(part.input_wait_s is not None for part in timed):
+        done.input_wait_s = sum(part.input_wait_s or 0 for part in timed)
+    return done

@@ -1,6 +1,5 @@
 """A script as a subject."""
 
-import os
 import threading
 import time
 
@@ -9,6 +8,7 @@ import psutil
 
 from benchbed import backends
 from benchbed.observer.events import subscribe
+from benchbed.probes import environment
 from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, too_few_steps, wrong
@@ -20,7 +20,7 @@ from benchbed.subjects.equivalence.recording import Recorder
 from benchbed.subjects.script import surroundings
 from benchbed.subjects.script.command import read_program
 from benchbed.subjects.script.description import describe_training
-from benchbed.subjects.script.loop import Loop, imported_frameworks
+from benchbed.subjects.script.loop import Loop
 from benchbed.subjects.script.runner import ScriptRunner
 from benchbed.subjects.script.tally import Tally
 from benchbed.subjects.step.loading import seed_host
@@ -44,9 +44,8 @@ class ScriptSubject(UsersSubject):
         surroundings.enter(job.case.device)
         if self.case.on_gpu:  # it is now the only one that this process sees
             self.case = msgspec.structs.replace(self.case, device="gpu")
-        if job.adapter in backends.FRAMEWORKS:
-            os.environ["KERAS_BACKEND"] = job.adapter
-        self._loop = Loop(read_program(job.command))
+        environment.update({"KERAS_BACKEND": job.keras_backend})  # the server may have set another
+        self._loop = Loop(read_program(job.command), phase)
         subscribe({self._loop.observer.imported: self._set_up_framework})
 
     @property
@@ -60,7 +59,7 @@ class ScriptSubject(UsersSubject):
                 self._recorder.probe.replace_keras_dropout()
             return
         toolkit = backends.toolkit_of(name)
-        toolkit.use_cache(self.job.compile_cache)
+        toolkit.cache_start_up(self.job.compile_cache)
         toolkit.seed(self.case.seed)
         if self.job.sets_threads and self.case.threads:
             toolkit.set_threads(self.case.threads)
@@ -128,13 +127,13 @@ class ScriptSubject(UsersSubject):
         # The very first steps are unlike the others, until every model and optimiser has appeared.
         steps = runner.first_steps[max(1, len(runner.first_steps) // 3) :]
         told = None if self.case.chooses_batch_size else self.case.batch_size
-        tally = runner.tally = Tally(steps, told, self._loop.steps.best_informed().why_uncounted)
+        tally = runner.tally = Tally(steps, told, self._loop.steps.leader)
         runner.first_steps = []
         counted_model = tally.rule.place.model if tally.rule and tally.rule.place else None
         for finder in self._loop.steps.finders:
             finder.watch_only(counted_model)
         self._check_first_movement()
-        self._collect_garbage()
+        self._end_start_up()
 
         batches = tally.usual_step(steps)
         batch_size = max(batches, default=None)
@@ -173,7 +172,7 @@ class ScriptSubject(UsersSubject):
         with self.phase("compiling"):
             used = self._loop.framework(first.losses[-1] if first.losses else None)
             adapter = self.job.adapter
-            if used not in (None, adapter) or adapter not in [*imported_frameworks(), "numpy"]:
+            if used not in (None, adapter) or adapter not in [*self._loop.imported, "numpy"]:
                 reason = f"the script trains in {used or 'another framework'}, not in {adapter}"
                 raise CaseFailed(Status.UNSUPPORTED, reason)
             self.toolkit = backends.toolkit_of(adapter)

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from benchbed.observer.finder import StepFinder
 from benchbed.observer.seen import Call, SeenStep
 from benchbed.spec.record import Uncounted
 from benchbed.subjects.script.counting import Counting, find_rule, token_shape
@@ -14,20 +15,23 @@ class Tally:
     """`steps` are some of the first ones. `batch_size` is what the script was told, if anything."""
 
     def __init__(
-        self, steps: Sequence[SeenStep], batch_size: int | None, why_uncounted: str | None
+        self, steps: Sequence[SeenStep], batch_size: int | None, leader: StepFinder
     ) -> None:
+        self._leader = leader
         self.rule: Counting | None = None
         self.uncounted: Uncounted | None = None
         self.is_assumed = False
         self._told = batch_size
         self._layout = str([tuple(i.shape) for c in steps[-1].calls for i in c.inputs.values()])
         self._is_stated = any(step.samples is not None for step in steps)
-        found = why_uncounted or find_rule(steps, batch_size)
-        if isinstance(found, Counting):
+        found = find_rule(steps, batch_size)
+        if leader.why_uncounted:
+            self._give_up(leader.why_uncounted)
+        elif isinstance(found, Counting):
             self.rule = found
         elif not self._is_stated:
             # As for a Step, batch_size is believed where there are no shapes to contradict it.
-            is_blind = not (why_uncounted or any(step.calls or step.fetches for step in steps))
+            is_blind = not any(step.calls or step.fetches for step in steps)
             self.is_assumed = bool(batch_size and is_blind)
             if not self.is_assumed:
                 self._give_up(found)
@@ -39,6 +43,9 @@ class Tally:
 
     def samples(self, steps: Sequence[SeenStep]) -> int:
         """Where they are unknown, it gives a stand-in."""
+        if self._leader.why_uncounted:
+            self._give_up(self._leader.why_uncounted)
+            return len(steps) * (self._told or 1)
         total = 0.0
         for step in steps:
             if step.samples is not None:

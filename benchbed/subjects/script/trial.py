@@ -8,14 +8,15 @@ from benchbed.probes import environment
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import ScriptTrial
+from benchbed.subjects.base import Phases
 from benchbed.subjects.script import surroundings
 from benchbed.subjects.script.command import read_program
-from benchbed.subjects.script.loop import Loop, imported_frameworks
+from benchbed.subjects.script.loop import Loop
 from benchbed.subjects.user.tensors import find_weights
 
 
 def try_script(
-    command: list[str], keras_backend: str | None, until_first_step: bool
+    command: list[str], keras_backend: str | None, until_first_step: bool, phase: Phases
 ) -> ScriptTrial:
     """A failure is left for the cases to report, since other values may not meet it."""
     trial = ScriptTrial()
@@ -31,7 +32,7 @@ def try_script(
         if not until_first_step:
             loop.refuse(CaseFailed(Status.OK, "the trial is over"))
 
-    loop = Loop(read_program(command))
+    loop = Loop(read_program(command), phase)
     subscribe({loop.observer.importing: note_first_framework})
     try:
         (first,) = loop.advance(1)
@@ -43,7 +44,7 @@ def try_script(
     if not trial.framework:
         trial.early_variables = environment.changes_since(variables_before)
     loss = first.losses[-1] if first.losses else None
-    trial.framework = loop.framework(loss) or [*imported_frameworks(), "numpy"][0]
+    trial.framework = loop.framework(loss) or [*loop.imported, "numpy"][0]
     if trial.framework in backends.BUILT_IN:
         toolkit = backends.toolkit_of(trial.framework)
         weights = find_weights(toolkit, loop.steps.weights).values()

@@ -24,9 +24,9 @@ from benchbed.subjects.user.stepper import Stepper, now
 
 def seed_everything(toolkit: Toolkit, seed: int) -> None:
     seed_host(seed)
-    toolkit.seed(seed)
     if keras := sys.modules.get("keras"):
         keras.utils.set_random_seed(seed)
+    toolkit.seed(seed)
 
 
 def _require_function(step: Step) -> None:

@@ -75,7 +75,7 @@ class StepSubject(UsersSubject):
         has_helpers = bool(psutil.Process().children()) or threading.active_count() > threads_before
         prefetches = has_helpers or self.toolkit.prefetches(runner.step.batches)
         runner.works_in_background |= prefetches
-        self._collect_garbage()
+        self._end_start_up()
         return Opening(
             verification=Level.INVARIANTS,
             first_batch=runner.inferred.first_batch if runner.inferred else first.samples,

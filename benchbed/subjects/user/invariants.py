@@ -29,6 +29,11 @@ def moved(before: Digests, after: Digests) -> list[str]:
     return [name for name, digest in after.items() if before.get(name, digest) != digest]
 
 
+def is_other_model(before: Digests, after: Digests) -> bool:
+    """A script may train one model after another, as in cross-validation."""
+    return bool(after) and not before.keys() & after.keys()
+
+
 def check_weights_device(runner: Stepper) -> bool:
     """False if there are no weights to tell by."""
     tensors = {name: w.tensor for name, w in runner.weights().items() if not w.is_state}

@@ -33,6 +33,10 @@ class Stepper(ABC):
         return False
 
     @property
+    def ended_after(self) -> int | None:
+        return None
+
+    @property
     def planned_steps(self) -> int | None:
         return None
 

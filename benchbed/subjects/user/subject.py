@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchbed import backends
 from benchbed.probes import sources
 from benchbed.spec.errors import CaseFailed, wrong
 from benchbed.spec.levers import Offer
@@ -54,8 +55,10 @@ class UsersSubject(Subject):
     def open(self) -> Opening:
         return self._open()
 
-    def _collect_garbage(self) -> None:
-        """The first full collection after a fork copies every page that it visits."""
+    def _end_start_up(self) -> None:
+        for toolkit in backends.toolkits():
+            toolkit.end_start_up()
+        # The first full collection after a fork copies every page that it visits.
         if gc.isenabled():
             with self.phase("compiling"):
                 gc.collect()
@@ -63,7 +66,9 @@ class UsersSubject(Subject):
     def _moves_from(self, earlier: invariants.Digests) -> bool:
         """Whether a weight has moved since then, or does so in some more steps."""
         taken = 0
-        while not invariants.moved(earlier, invariants.digests(self._runner)):
+        while not invariants.moved(earlier, now := invariants.digests(self._runner)):
+            if invariants.is_other_model(earlier, now):
+                earlier = now
             if taken >= _STEPS_TO_MOVE:
                 return False
             # Few steps at a time while that is likely to do, since each wait has its timeout.
@@ -111,7 +116,8 @@ class UsersSubject(Subject):
     def _check_timed_updates(self, closing: Closing) -> None:
         if not (self._before_timing and self._after_timing):
             return
-        moved_while_timed = bool(invariants.moved(self._before_timing, self._after_timing))
+        timed = self._before_timing, self._after_timing
+        moved_while_timed = bool(invariants.moved(*timed)) or invariants.is_other_model(*timed)
         still_moves = self._moves_from(self._after_timing)
         has_converged = abs(self._last_loss) < _CONVERGED * abs(self._first_loss)
         if still_moves:
