@@ -195,3 +195,98 @@ SKIPS = planted_lever("SKIPS", lambda call: lambda inputs: call(inputs[:2]))
 HURRIES = planted_lever("HURRIES", mock.patch("time.sleep", lambda _: None))
 CRASHES = planted_lever("CRASHES", lambda call: lambda inputs: 1 / 0)
 HANGS = planted_lever("HANGS", lambda call: lambda inputs: time.sleep(600))
+
+
+def watched(model, loss, trained=None, before_update=lambda: None):
+    """The layers that each finding would name after a few steps in this process."""
+    import torch
+
+    from benchbed.observer.torch.symptoms import watch_symptoms
+
+    weights = dict(model.named_parameters())
+    start = copy.deepcopy(weights)
+    optimizer = torch.optim.SGD((trained or model).parameters(), 0.1)
+    with watch_symptoms(weights, model) as watch:
+        for step in range(16):
+            model.zero_grad()
+            loss(torch.randn(8, 4), step).backward()
+            before_update()
+            optimizer.step()
+            if watch.has_seen_enough:
+                break
+        seen = watch.symptoms()
+    unmoved = {name for name in weights if torch.equal(weights[name], start[name])}
+    found = {
+        "unmoved": unmoved - set(seen["may_rest"]),
+        "zero-gradients": seen["zero_gradients"],
+        "eval-mode": seen["in_eval_mode"],
+    }
+    return {
+        code: sorted({name.split(".")[0] for name in names})
+        for code, names in found.items()
+        if names
+    }
+
+
+def watched_habits():
+    """Honest habits and their faulty twins. Models are lists, so a layer's name is its place."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    found = {}
+
+    def stack(count):
+        return nn.Sequential(*(nn.Linear(4, 4) for _ in range(count)))
+
+    layers = nn.ModuleList(stack(3))
+    for name, loss in {
+        "experts chosen by row": lambda x, _: layers[0](x[:3]).sum() + layers[1](x[3:]).sum(),
+        "experts chosen by step": lambda x, step: layers[step // 5 % 2](x).sum(),
+        "skipped last layer": lambda x, step: layers[1](layers[0](x[step % 4 :])).mean(),
+    }.items():
+        found[name] = watched(layers, loss)
+
+    critic = stack(1)
+    found["cancelled bias"] = watched(critic, lambda x, _: (critic(x) - critic(x + 1)).mean())
+    found["loss times zero"] = watched(critic, lambda x, _: 0 * critic(x).mean())
+
+    probe = nn.ModuleList([nn.TransformerEncoderLayer(4, 1, 4), nn.Linear(4, 1)])
+
+    def probe_loss(inputs, _):
+        return probe[1](torch.no_grad()(probe[0])(inputs)).square().mean()
+
+    found["linear probe"] = watched(probe, probe_loss, trained=probe[1])
+    found["optimised under no_grad"] = watched(probe, probe_loss)
+
+    student = stack(1).append(nn.Dropout())
+    student[0].bias.register_hook(lambda gradient: 1e-7 * gradient)  # as before a batch norm
+    teacher = copy.deepcopy(student).eval()
+    pair = nn.ModuleList([student, teacher])
+
+    def pair_loss(inputs, _):
+        return (student(inputs) - torch.no_grad()(teacher)(inputs)).square().mean()
+
+    def follow():
+        teacher[0].weight.data.lerp_(student[0].weight.data, 0.1)
+
+    found["teacher"] = watched(pair, pair_loss, before_update=follow)
+    found["teacher that never follows"] = watched(pair, pair_loss)
+    student.eval()
+    found["student in eval"] = watched(pair, pair_loss, before_update=follow)
+
+    two = stack(2)
+
+    def whole(inputs, _):
+        return two(inputs).square().mean()
+
+    def first(inputs, _):
+        return two[0](inputs).square().mean()
+
+    found["some gradients dropped"] = watched(two, whole, before_update=two[1].zero_grad)
+    found["all gradients dropped"] = watched(two, whole, before_update=two.zero_grad)
+    found["unused layer"] = watched(two, first, trained=two[0])
+    two[1].optimizer = torch.optim.SGD(two[1].parameters(), 0.1)
+    found["layer that waits for its turn"] = watched(two, first, trained=two[0])
+    found["optimiser that never steps"] = watched(two, whole, trained=two[0])
+    return found

@@ -1,5 +1,9 @@
 """Bugs that raise no error, the loss curve, and a Step's own accuracy."""
 
+import json
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from helpers import ROOT, cli, needs
@@ -71,6 +75,30 @@ def test_honest_training_that_looks_like_a_bug_is_told_from_the_bug():
     notes = dict(zip(frame.variant, map(" ".join, frame.notes), strict=True))
     assert "the gradients of router.weight are" in notes["cancelled router"]
     assert [name for name in notes if "never moved" in notes[name]] == ["rate of zero"]
+
+
+@needs("torch")
+@pytest.mark.internals
+def test_weights_that_are_left_alone_on_purpose_are_told_from_forgotten_ones():
+    # They share one process, since this one may not import torch.
+    program = "import json, planted_trainings as p; print(json.dumps(p.watched_habits()))"
+    assert json.loads(subprocess.check_output([sys.executable, "-c", program])) == {
+        "experts chosen by row": {},
+        "experts chosen by step": {},
+        "skipped last layer": {"unmoved": ["2"]},
+        "cancelled bias": {},
+        "loss times zero": {"unmoved": ["0"], "zero-gradients": ["0"]},
+        "linear probe": {},
+        "optimised under no_grad": {"unmoved": ["0"]},
+        "teacher": {},
+        "teacher that never follows": {"unmoved": ["1"]},
+        "student in eval": {"eval-mode": ["0"]},
+        "some gradients dropped": {},
+        "all gradients dropped": {"unmoved": ["0", "1"]},
+        "unused layer": {"unmoved": ["1"]},
+        "layer that waits for its turn": {},
+        "optimiser that never steps": {"unmoved": ["1"]},
+    }
 
 
 def test_the_built_in_model_stores_its_loss_curve(tiny):
