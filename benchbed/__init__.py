@@ -11,11 +11,13 @@ if TYPE_CHECKING:
         load,
         load_epochs,
         load_samples,
+        load_timeline,
         profile,
         report,
         run,
         tune,
         verify,
+        watch,
     )
     from benchbed.spec import BenchbedError
     from benchbed.spec.script import mark, script
@@ -31,6 +33,7 @@ __all__ = [
     "load",
     "load_epochs",
     "load_samples",
+    "load_timeline",
     "mark",
     "plot",
     "profile",
@@ -40,6 +43,7 @@ __all__ = [
     "subject",
     "tune",
     "verify",
+    "watch",
 ]
 _HOMES = {
     "BenchbedError": "spec",

@@ -4,6 +4,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,7 @@ from benchbed.supervisor.console import warn
 from benchbed.sweep.options import describe_option, parse_baseline, read_sweep
 from benchbed.sweep.progress import in_notebook
 from benchbed.views.tables import terminal_width, text_summary
+from benchbed.watching.block import WatchedRun, watch_block
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -288,6 +290,51 @@ def load_epochs(*paths: PathLike) -> "DataFrame":
     >>> benchbed.plot.accuracy(benchbed.load_epochs("results/first"))
     """
     return Results(paths, _warning).epochs()
+
+
+def load_timeline(*paths: PathLike) -> "DataFrame":
+    """Read watched runs over time.
+
+    Parameters
+    ----------
+    *paths : path
+        Runs that `watch` has made, or is still making.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each stretch of steps and each rank, with its time, samples, loss, learning rate
+        and memory. The columns from `start_up_s` to `other_s` add up to `seconds`.
+
+    Examples
+    --------
+    >>> benchbed.load_timeline("results/night").plot(x="last_step", y="step_s")
+    """
+    results = Results(paths, _warning)
+    if not any(source.is_watched for source in results.sources):
+        raise BenchbedError("only a run that `benchbed watch` has made has a timeline")
+    return results.timeline()
+
+
+def watch(out: PathLike | None = None) -> AbstractContextManager[WatchedRun]:
+    """Record the training inside a `with` block, which runs as it would anyway.
+
+    Parameters
+    ----------
+    out : path, optional
+        The folder for the run. The default is a new one under `results/`.
+
+    Returns
+    -------
+    A context manager. Its result has the run's `folder`, and a `frame` with a row for each model.
+
+    Examples
+    --------
+    >>> with benchbed.watch() as run:
+    ...     model.fit(x, y, epochs=20)
+    >>> benchbed.plot.timeline(run.folder)
+    """
+    return watch_block(out)
 
 
 def compare(

@@ -4,6 +4,8 @@ Each takes the frame, filtered as you like, and returns a Figure. Given `ax=`, i
 there, with line styles in place of panels, and returns that Axes.
 """
 
+import os
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,6 +16,7 @@ from benchbed.spec import BenchbedError
 from benchbed.views import charts
 from benchbed.views.canvas import draw
 from benchbed.views.levers import draw_levers
+from benchbed.views.timeline import draw_timeline
 
 __all__ = [
     "accuracy",
@@ -31,6 +34,7 @@ __all__ = [
     "speedup",
     "throughput",
     "time_to_target",
+    "timeline",
 ]
 
 
@@ -333,12 +337,7 @@ def loss(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
     --------
     >>> benchbed.plot.loss(benchbed.load("results/first"))
     """
-    if not frame.attrs.get("paths") or not {"run", "id"} <= set(frame.columns):
-        raise BenchbedError("this plot needs the rows of one frame from run or load")
-    wanted = set(zip(frame["run"], frame["id"], strict=True))
-    stored = Results(frame.attrs["paths"], lambda _: None).rows
-    rows = [row for row in stored if (row.run, row.id) in wanted]
-    return draw(charts.LOSS, charts.loss_points(rows), ax)
+    return draw(charts.LOSS, charts.loss_points(_stored_rows(frame)), ax)
 
 
 def levers(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
@@ -362,6 +361,40 @@ def levers(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
     if "recommended" not in frame:
         raise BenchbedError("this plot needs the rows of benchbed.faster")
     return draw_levers(_records(frame), ax)
+
+
+def timeline(run: str | os.PathLike | pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Plot where a watched run's wall clock went, and its time a step, loss and memory.
+
+    Parameters
+    ----------
+    run : path or pandas.DataFrame
+        The folder of a watched run, or rows of its frame.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure. They show only the time a step.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.timeline("results/night")
+    """
+    rows = (
+        _stored_rows(run) if isinstance(run, pd.DataFrame) else Results([run], lambda _: None).rows
+    )
+    if not any(row.course for row in rows):
+        raise BenchbedError("this plot needs a run in which `benchbed watch` has seen steps")
+    return draw_timeline(rows, ax)
+
+
+def _stored_rows(frame: pd.DataFrame) -> list[Row]:
+    if not frame.attrs.get("paths") or not {"run", "id"} <= set(frame.columns):
+        raise BenchbedError("this plot needs the rows of one frame from run or load")
+    wanted = set(zip(frame["run"], frame["id"], strict=True))
+    stored = Results(frame.attrs["paths"], lambda _: None).rows
+    return [row for row in stored if (row.run, row.id) in wanted]
 
 
 def _records(frame: pd.DataFrame) -> list:

@@ -13,10 +13,9 @@ from unittest import mock
 import psutil
 import pytest
 
-# Imported early, since pytester unloads the modules that were first imported during its test.
-import benchbed.cli.commands  # noqa: F401
 from benchbed.analysis.results import Results
 from benchbed.cli import main
+from benchbed.cli.commands import create_app
 from benchbed.spec import Case, Evidence, Status
 from benchbed.spec.record import (
     Allocations,
@@ -38,6 +37,9 @@ from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.rounds import lone_round
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
+
+# Imported early, since pytester unloads the modules that were first imported during its test.
+create_app()
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]

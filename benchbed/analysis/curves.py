@@ -21,7 +21,7 @@ def curves_of(row: Row) -> dict[str, Curve]:
         "device": _known(block_ends, first.block_device_bytes) if row.on_gpu else [],
         "loss": _loss(first, steps_before),
     }
-    if row.verified:
+    if row.verified or row.course:
         blocks = zip(first.block_seconds, first.block_steps, strict=True)
         curves["step"] = _known(block_ends, [seconds / steps for seconds, steps in blocks])
         elapsed = list(accumulate(epoch.seconds for epoch in first.epochs))

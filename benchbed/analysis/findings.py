@@ -13,7 +13,7 @@ from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import beats, ratio, speed_half_width
 from benchbed.analysis.symptoms import NEXT_STEPS, symptom_sentences
 from benchbed.spec import Status
-from benchbed.spec.text import format_bytes, format_count, format_seconds, listed
+from benchbed.spec.text import format_bytes, format_count, format_duration, format_seconds, listed
 from benchbed.subjects import kind_of
 
 _PAGE_BYTES = 4096
@@ -26,6 +26,11 @@ class Finding(NamedTuple):
     code: str
     case: str
     sentence: str
+    next_step: str
+
+    @property
+    def with_next_step(self) -> str:
+        return f"{self.sentence} {self.next_step}".strip()
 
 
 class Detector(NamedTuple):
@@ -37,10 +42,15 @@ class Detector(NamedTuple):
 def find(rows: list[Row]) -> list[Finding]:
     """The findings, worst first. Also sets each row's `findings` to its codes."""
     axes, findings = naming_axes(rows), []
+    measured = [row for row in rows if not row.course]
     for code, detector in DETECTORS.items():
-        for row, sentence in detector.search(rows):
+        found = [(row, text, detector.next_step) for row, text in detector.search(measured)]
+        for row in rows:
+            if row.course and (change := row.course.changes.get(code)):
+                found.append((row, change.sentence, change.next_step))
+        for row, sentence, next_step in found:
             row.findings.append(code)
-            findings.append(Finding(code, case_name(row, axes), sentence))
+            findings.append(Finding(code, case_name(row, axes), sentence, next_step))
     return findings
 
 
@@ -63,7 +73,7 @@ def _memory_growth(row: Row) -> str | None:
     if row.status == Status.OUT_OF_MEMORY:
         sentence += f", and ran out after about {row.steps:,.0f} steps"
     elif left is not None:
-        when = f" ({_duration(left * row.step_s)})" if row.step_s else ""
+        when = f" (about {format_duration(left * row.step_s)})" if row.step_s else ""
         sentence += f", and would run out in {format_count(left)} more steps{when}"
     freed = row.freed_by_collection_bytes
     if freed is not None and freed > rate * (row.steps or 0) / 3:
@@ -71,13 +81,6 @@ def _memory_growth(row: Row) -> str | None:
     elif freed is not None:
         sentence += ". A collection does not free it"
     return sentence + "."
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"about {seconds / length:,.0f} {unit}"
-    return format_seconds(seconds)
 
 
 def _gpu_idle(rows: list[Row]) -> Found:
@@ -317,6 +320,7 @@ DETECTORS = {
         code: Detector(_each(partial(_symptom, code)), step, is_serious=True)
         for code, step in NEXT_STEPS.items()
     },
+    "stall": Detector(lambda _: iter(()), "", is_serious=True),  # only a watched run can have it
     "failed-resume": Detector(_each(_failed_resume), "Fix that, and resume again."),
     "crashes-later": Detector(
         _each(_crashes_later),

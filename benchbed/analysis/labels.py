@@ -142,6 +142,8 @@ def differing(rows: Sequence[Row], *but: str) -> list[str]:
 
     An axis says more than a run's name, so the run comes first only if that makes names shorter.
     """
+    if all(row.course for row in rows):  # their other axes were not chosen
+        return _splitting(rows, ["run", "subject", *own_axes(rows)], but)
     axes = causes_first(identity(rows))
     choices = [_splitting(rows, order, but) for order in ([*axes, "run"], ["run", *axes])]
     return min(choices, key=len)

@@ -14,6 +14,7 @@ from benchbed.analysis.row import COLUMNS, SAMPLES, Row
 from benchbed.analysis.rows import source_rows
 from benchbed.analysis.speedups import add_speedups, check_baseline, share_noise
 from benchbed.analysis.training import add_training
+from benchbed.analysis.watched.rows import STRETCH_COLUMNS, stretch_rows
 from benchbed.spec.metrics import METRICS
 from benchbed.spec.record import Epoch, Record, Round
 from benchbed.store.sources import Source, Warn, read_sources
@@ -42,7 +43,8 @@ class Results:
             share_noise(rows)
             stored = source.manifest.sweep.baseline if source.manifest else {}
             self.baseline = dict(baseline or stored)
-            add_speedups(rows, self.baseline)
+            if self.baseline or not source.is_watched:  # its models are no rivals
+                add_speedups(rows, self.baseline)
             is_search = bool(source.manifest and source.manifest.command == "faster")
             if is_as_searched := is_search and self.baseline == stored:
                 use_judged_rounds(rows)
@@ -89,6 +91,16 @@ class Results:
                 timing = {"steps": steps, "seconds": seconds, "samples_per_s": speed}
                 rows.append(keys | {"block": block} | timing)
         return to_frame(rows, (*self._keys, "block", "steps", "seconds", "samples_per_s"))
+
+    def timeline(self) -> "pd.DataFrame":
+        keys = ("run", "id", "subject", *own_axes(self.rows))
+        rows = []
+        for row in self.rows:
+            if row.course:
+                names = row.to_columns(keys)
+                rows += [names | stretch for stretch in stretch_rows(row.course.timeline)]
+        paths = [str(source.path.absolute()) for source in self.sources]
+        return to_frame(rows, (*keys, *STRETCH_COLUMNS), paths=paths)
 
     def epoch_columns(self) -> list[dict[str, Any]]:
         rows = []

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchbed.analysis.heap_luck import HeapLuck
 from benchbed.spec.case import AXES, Case
 from benchbed.spec.metrics import Figures
 from benchbed.spec.record import Record
 from benchbed.stats.speedups import LogSpeeds, Noise
+
+if TYPE_CHECKING:
+    from benchbed.analysis.watched.course import Course
 
 _NO_COLUMN = {"column": False}
 SAMPLES = "samples"
@@ -51,6 +54,7 @@ class Row(Figures):
     training: str | None = None  # whether it trains like its baseline
     training_note: str | None = None
     levers: str | None = None  # where the case has that axis, `axes` holds it too
+    ranks: int = 1
 
     # What findings and comparisons need, and is no column:
     heap_luck: HeapLuck | None = field(default=None, metadata=_NO_COLUMN)
@@ -61,6 +65,7 @@ class Row(Figures):
     grows_on_device: bool | None = field(default=None, metadata=_NO_COLUMN)  # None if not known
     noise: Noise = field(default=Noise(), metadata=_NO_COLUMN)
     baseline: "Row | None" = field(default=None, metadata=_NO_COLUMN, repr=False)
+    course: "Course | None" = field(default=None, metadata=_NO_COLUMN, repr=False)  # if watched
     record: Record | None = field(default=None, metadata=_NO_COLUMN, repr=False)
 
     @classmethod
@@ -137,6 +142,9 @@ ADDED_COLUMNS = (
     "training_note",
     "levers",
     "block_size",
+    "wall_s",
+    "training_share",
+    "ranks",
 )
 FIRST_COLUMNS = tuple(
     name

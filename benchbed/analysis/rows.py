@@ -6,6 +6,7 @@ from typing import Any
 from benchbed.analysis.heap_luck import heap_luck
 from benchbed.analysis.row import Row
 from benchbed.analysis.speeds import add_speed
+from benchbed.analysis.watched.rows import add_timeline
 from benchbed.spec import BenchbedError, Status, levers
 from benchbed.spec.metrics import LEAST_LEAK_BYTES, METRICS
 from benchbed.spec.record import Manifest, Record, Round
@@ -23,6 +24,8 @@ def source_rows(source: Source, samples: float | None = None) -> list[Row]:
     rows += [record_row(record, source.manifest) for record in source.records]
     for row in rows:
         row.run = source.name
+        if row.id in source.timelines:
+            add_timeline(row, source.timelines[row.id])
     return rows
 
 

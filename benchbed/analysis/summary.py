@@ -13,6 +13,7 @@ from benchbed.analysis.labels import case_name, differing, group, naming_axes
 from benchbed.analysis.lever_rounds import HOW_TRIES_COMPARE
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
+from benchbed.analysis.watched.answers import watched_answers
 from benchbed.spec import Status
 from benchbed.spec.case import subject_name
 from benchbed.spec.errors import FAILURES
@@ -40,7 +41,10 @@ def summarize(results: Results) -> Summary:
     rows = results.rows
     if not rows:
         return Summary([], ["No case has been measured yet."])
-    timed = [row for row in rows if row.verified]
+    if all(source.is_watched for source in results.sources):
+        return _summarize_watched(results)
+    measured = [row for row in rows if not row.course]
+    timed = [row for row in measured if row.verified]
     rankable = [row for row in timed if row.is_ranked and "stopped-updating" not in row.findings]
     counted = [row for row in rankable if row.samples_per_s]
     sized = [row for row in counted if "other-batch-size" not in row.findings]
@@ -53,7 +57,8 @@ def summarize(results: Results) -> Summary:
         *answers.best_batch_size(sized),
         *answers.comparisons(rankable, results.baseline),
     ]
-    block += [*answers.allocations(timed), *answers.checks(rows, results.baseline)]
+    block += [*answers.allocations(timed), *answers.checks(measured, results.baseline)]
+    block += watched_answers(rows)
 
     notes = [_scope(rows), *_descriptions(rows), *mixture_warnings(rows)]
     own_modes = {row.get("mode") for row in timed} - {None}
@@ -71,6 +76,16 @@ def summarize(results: Results) -> Summary:
         rest = ", ".join(line.partition(":")[0] for line in problems[_MOST_PROBLEMS - 1 :])
         problems[_MOST_PROBLEMS - 1 :] = [f"Also: {rest}. The table names the cases."]
     return Summary(block, notes + problems)
+
+
+def _summarize_watched(results: Results) -> Summary:
+    rows = results.rows
+    block = list(watched_answers(rows))
+    if unseen := [row for row in rows if not row.course and row.status not in FAILURES]:
+        block.append(Section("Result", [f"{row.subject}: {row.reason}." for row in unseen]))
+    machines = [f"It ran on {one}." for one in {row.machine for row in rows} if one]
+    notes = [*_descriptions(rows), *(mixture_warnings(rows) or machines), *_uncounted(rows)]
+    return Summary(block, [*_problems(results, results.findings), *notes])
 
 
 def answer_of_search(results: Results) -> list[Part]:
@@ -116,7 +131,7 @@ def _descriptions(rows: list[Row]) -> Iterator[str]:
 
 
 def _coverage(results: Results) -> Iterator[str]:
-    rows = [row for row in results.rows if row.first_timed_step]
+    rows = [row for row in results.rows if row.first_timed_step and not row.course]
     if not rows:
         return
     axes = differing(rows)
@@ -241,13 +256,11 @@ def _problems(results: Results, findings: list[Finding]) -> Iterator[str]:
             case_name(lacking[0], axes),
             f"{lacking[0].verification_note}.",
         )
-    for code, detector in DETECTORS.items():
+    for code in DETECTORS:
         if found := [finding for finding in findings if finding.code == code]:
             # A search gives only some of its findings here, but the table has those of every try.
             count = sum(code in row.findings for row in results.rows)
-            yield line(
-                code, count, found[0].case, f"{found[0].sentence} {detector.next_step}".strip()
-            )
+            yield line(code, count, found[0].case, found[0].with_next_step)
 
 
 def others_too(count: int) -> str:
@@ -264,9 +277,10 @@ def details(rows: list[Row]) -> list[Section]:
     axes, sections = naming_axes(rows), []
     # The summary gives the whole reason of a case that is alone with its status.
     counts = Counter(row.status for row in rows)
+    explained = [row for row in rows if row.backend or row.status in FAILURES]
     repeated = {status for status in FAILURES if counts[status] > 1}
     for title, statuses in (("Failed", repeated), ("Unsupported", {Status.UNSUPPORTED})):
-        alike = group((row for row in rows if row.status in statuses), ("status", "reason"))
+        alike = group((row for row in explained if row.status in statuses), ("status", "reason"))
         lines = [
             f"{_and_others(case_name(first, axes), len(rest))}: {first.status}: {first.reason}"
             for first, *rest in alike.values()
@@ -274,6 +288,9 @@ def details(rows: list[Row]) -> list[Section]:
         if len(lines) > _MOST_DETAILS + 1:
             lines[_MOST_DETAILS:] = [f"and {len(lines) - _MOST_DETAILS:,} more."]
         sections += [Section(title, lines)] if lines else []
+    for row in rows:
+        if "stall" in row.findings and row.record and row.record.stacks:
+            sections.append(Section("Stacks during the stall", row.record.stacks.splitlines()))
     compared = [row for row in rows if row.training]
     if compared:
         axes = differing(rows)

@@ -13,10 +13,10 @@ from threadpoolctl import threadpool_info
 from benchbed.backends.probe import Probe
 from benchbed.backends.traces import trace_python
 from benchbed.observer.levers import Conditions, Site
+from benchbed.observer.recompiles import Recompile
 from benchbed.observer.seen import Call
 from benchbed.probes.cpu import widest_vectors
 from benchbed.spec import Case, DeviceMemory
-from benchbed.spec.record import Recompile
 from benchbed.spec.training import Replay
 
 # The widest vectors that OpenBLAS's x86 kernels use. Its older ones use SSE.

@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 
+STARTING_ENVIRONMENT = dict(os.environ)  # a watched command gets it as it was
+
 
 def main() -> None:
     os.environ["MPLBACKEND"] = "Agg"
@@ -18,7 +20,7 @@ def main() -> None:
 
 def _run() -> None:
     # Imported here, so that Ctrl-C during the imports is as quiet as at any other time.
-    from benchbed.cli.commands import app
+    from benchbed.cli.commands import create_app
     from benchbed.spec import BenchbedError
     from benchbed.store.secrets import remember_words
     from benchbed.supervisor.console import warn
@@ -27,7 +29,7 @@ def _run() -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # for terminals without ± or µ
     try:
-        app(prog_name="benchbed")
+        create_app(sys.argv[1:2])(prog_name="benchbed")
     except (BenchbedError, OSError) as error:
         warn(f"error: {error}")
         sys.exit(2)

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 _MEMBERS_READ = 16  # of a list. A longer one holds samples, not the parts of a batch
+_data_sets: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def shapes_in(value: Any) -> list[tuple]:
@@ -25,3 +27,14 @@ def shared_rows(shapes: Iterable[tuple]) -> int | None:
 
 def rows_in(batch: Any) -> int | None:
     return shared_rows(shapes_in(batch))
+
+
+def is_new(data_set: Any) -> bool:
+    """Whether it is asked about for the first time. A plain list cannot be followed."""
+    if id(data_set) in _data_sets:
+        return False
+    try:
+        _data_sets[id(data_set)] = data_set
+    except TypeError:
+        return False
+    return True

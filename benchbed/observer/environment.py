@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from pkgutil import resolve_name
@@ -23,4 +24,5 @@ def observe_this_process() -> None:
         observer = Observer()
         resolve_name(subscriber)(observer)
         observer.start()
-        atexit.register(observer.end)
+        # Python keeps the exception that has ended the program.
+        atexit.register(lambda: observer.end(getattr(sys, "last_value", None)))

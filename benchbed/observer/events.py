@@ -10,6 +10,25 @@ from typing import Any
 
 from benchbed.observer.patches import Patches
 
+_on_fault: Callable[[Exception], None] | None = None
+
+
+def divert_faults(handler: Callable[[Exception], None] | None) -> None:
+    """The handler is given each exception in the observer's code, and the program never sees it."""
+    global _on_fault
+    _on_fault = handler
+
+
+def shielded(function: Callable, *arguments: Any) -> Any:
+    """For the observer's work outside a handler. It gives None after a fault."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        if _on_fault is None:
+            raise
+        _on_fault(error)
+        return None
+
 
 class Source:
     """The patches behind some events."""
@@ -42,7 +61,12 @@ class Event:
 
     def publish(self, /, *arguments: Any, **keywords: Any) -> None:
         for handler in self.handlers:
-            handler(*arguments, **keywords)
+            try:
+                handler(*arguments, **keywords)
+            except Exception as error:
+                if _on_fault is None:
+                    raise
+                _on_fault(error)
 
 
 def subscribe(handlers: Mapping[Event, Callable]) -> ExitStack:

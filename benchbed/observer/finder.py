@@ -1,5 +1,6 @@
 """Cuts a program's run into steps. Each framework has a finder, and one of them ends the steps."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -37,6 +38,22 @@ class StepFinder:
     def has_seen_training(self) -> bool:
         return self.weights() is not None
 
+    @property
+    def is_evaluating(self) -> bool:
+        """It is asked from another thread."""
+        return False
+
+    def learning_rate(self, is_cheap: bool) -> Any:
+        """A number or a tensor. With `is_cheap`, only if finding it takes next to no time."""
+        return None
+
+    def add_late_samples(self, stretch: Any) -> None:
+        """Add to its `samples` those that were counted only after their steps had ended."""
+
+    def begin_training(self) -> None:
+        """The current step trains another model than the earlier ones."""
+        self.steps.current.begins_training = bool(self.steps.count)
+
     def give_up_counting(self, reason: str) -> None:
         self.why_uncounted = self.why_uncounted or reason
 
@@ -63,13 +80,17 @@ class StepFinder:
 class Steps:
     """Finders add what they see to `current`, and call `end` where a step ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, end_program: Callable[[], None] = lambda: None) -> None:
+        self.end_program = end_program
         self.ended = Event()  # with the SeenStep. A handler may suspend the program
         self.misused = Event()  # with a sentence on the program's mistake
         self.unsupported = Event()  # with a sentence on why its steps cannot be followed
         self.current = SeenStep()
         self.count = 0
+        self.is_under_way = False  # the program began before the observer did
         self.are_over = False  # the program has ended
+        self.error: BaseException | None = None  # that has ended it
+        self.may_wait = True  # for the device. False where the program's real run is followed
         self.last_fetch: Fetch | None = None  # from any loader, until a finder takes it
         # For a program that shows no step:
         self.model_calls = 0
@@ -82,6 +103,10 @@ class Steps:
         """From now on this finder ends the steps, unless one of a higher priority does."""
         if finder is self.leader or finder.priority < self.leader.priority:
             return
+        if self.count and self.leader.has_unfinished_step:  # of an earlier training
+            begins_training, self.current.begins_training = self.current.begins_training, False
+            self.end(self.leader)
+            self.current.begins_training = begins_training
         self.leader = finder
         for other in self.finders:
             if finder.replaces_others and other.priority < finder.priority:
@@ -115,6 +140,10 @@ class Steps:
             if finder.framework and finder.has_seen_training:
                 return finder
         return self.leader
+
+    @property
+    def best_known_plan(self) -> int | None:
+        return next(filter(None, (finder.planned_steps for finder in self.finders)), None)
 
     def weights(self) -> Any:
         given = self.leader.weights()

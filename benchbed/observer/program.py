@@ -4,9 +4,10 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 
-from benchbed.observer.events import Event
+from benchbed.observer.events import Event, shielded
 from benchbed.observer.finder import Steps
 from benchbed.observer.imports import ImportWatcher
 from benchbed.observer.marks import MarkedSteps
@@ -21,21 +22,31 @@ class Observer:
         self.importing = Event()  # with the name of a framework, or "keras"
         self.imported = Event()  # the same, before the program can use it
         self.ended = Event()
-        self.steps = Steps()
+        self.steps = Steps(self.end)
         self._undoing = ExitStack()
         self._has_keras = False
 
     def start(self) -> None:
         self._marks = MarkedSteps(self.steps)
         self.steps.finders.append(self._marks)
-        watcher = ImportWatcher([*FRAMEWORKS, "keras"], self.importing.publish, self._watch)
+        watcher = ImportWatcher(
+            [*FRAMEWORKS, "keras"], self.importing.publish, partial(shielded, self._watch)
+        )
         self._undoing.callback(watcher.remove)
-        # The steps of a forked process, such as a loader's, are not the program's own.
-        os.register_at_fork(after_in_child=self._stop_finders)
+        os.register_at_fork(after_in_child=self._continue_in_child)
 
-    def end(self) -> None:
-        """The program has run to its end."""
+    def _continue_in_child(self) -> None:
+        """A process that is forked during the training, such as a loader's, takes no steps."""
+        if self.steps.count:
+            self._stop_finders()
+            self.steps.count = self.steps.model_calls = 0
+
+    def end(self, error: BaseException | None = None) -> None:
+        """The program has run to its end, or has been ended by this exception."""
+        if self.steps.are_over:
+            return
         self.steps.are_over = True
+        self.steps.error = error
         self.steps.count += self.steps.leader.has_unfinished_step
         self.ended.publish()
 

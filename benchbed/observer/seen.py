@@ -44,6 +44,7 @@ class Fetch:
     batches_a_pass: int | None
     starts_pass: bool
     has_mask: bool
+    has_new_data: bool  # it is the first batch that its data set has ever given
     may_be_evaluation: bool = False
 
 
@@ -57,6 +58,7 @@ class SeenStep:
     updates: list[int] = field(default_factory=list)  # an id for each optimiser's step
     input_wait_s: float = 0.0
     evaluation_s: float = 0.0
+    begins_training: bool = False  # of another model than the earlier steps
     # Counts that are stated, and need not be inferred:
     samples: Any = None
     tokens: Any = None

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from benchbed.observer.places import is_users
 from benchbed.probes.allocations import tracking
-from benchbed.probes.software import is_users
 from benchbed.spec.protocol import MemoryLine
 
 Place = tuple[str, str, int]  # function, file and line

@@ -14,9 +14,10 @@ from typing import Any
 
 import msgspec
 
+from benchbed.observer.places import is_installed
 from benchbed.probes import side_reads
 from benchbed.probes.git import git
-from benchbed.probes.software import is_installed, original_path
+from benchbed.probes.software import original_path
 from benchbed.spec import BenchbedError
 
 VARIABLE = "BENCHBED_SIDE"

@@ -1,21 +1,15 @@
 """Which code and library versions this process really imported."""
 
 import hashlib
-import os
 import platform
 import sys
-import sysconfig
-import traceback
 from pathlib import Path
 
+from benchbed.observer.places import is_installed
 from benchbed.spec import Framework
 from benchbed.spec.record import Software
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-
-
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
 shadow_root: str | None = None  # set where a script may run in a copy of its folder
@@ -24,26 +18,6 @@ shadow_root: str | None = None  # set where a script may run in a copy of its fo
 def original_path(file: str) -> str:
     """The path that the user knows a file by, although this process may have read a copy."""
     return file.removeprefix(shadow_root) if shadow_root else file
-
-
-def is_installed(file: str) -> bool:
-    return file.startswith(_INSTALLED) or any(folder in file for folder in _PACKAGE_FOLDERS)
-
-
-def is_ours(file: str) -> bool:
-    return file.startswith(f"{_PACKAGE}{os.sep}")
-
-
-def is_users(file: str) -> bool:
-    """Whether a frame's file is neither a library's nor ours, nor generated code."""
-    is_generated = file.startswith("<") and not file.startswith("<ipython")
-    return not (is_generated or is_installed(file) or is_ours(file) or file.endswith(".pyx"))
-
-
-def users_line() -> str | None:
-    """The innermost place on this thread's stack that is in the user's code."""
-    frames = [frame for frame in traceback.extract_stack() if is_users(frame.filename)]
-    return f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else None
 
 
 def own_modules(adapter_module: str) -> dict[str, str]:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from benchbed.observer.events import subscribe
+from benchbed.observer.places import is_users
 from benchbed.probes import reads
-from benchbed.probes.software import is_users, original_path
+from benchbed.probes.software import original_path
 
 _LARGEST_READ_BYTES = 2**20
 # Settings are read first. Past so many files it is a data set, whose reading must not be slowed.

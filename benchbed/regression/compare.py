@@ -176,6 +176,8 @@ def _judge(rule: Rule, name: str, base: _Entry | None, head: _Entry | None) -> l
             doubt = base.row.speed_note or head.row.speed_note
             if doubt and base.row.first_timed_step != head.row.first_timed_step:
                 one = one._replace(verdict=Verdict.INCONCLUSIVE, note=f"{doubt}; {one.note}")
+        if base.row.course or head.row.course:
+            one = one._replace(low=None, high=None)
         judgements.append(one)
     return judgements
 
@@ -244,9 +246,15 @@ def _notes(base: _Entry, head: _Entry) -> Iterator[str]:
         yield f"What sets the speed differs: {difference}."
     if old.commit and new.commit and old.commit != new.commit:
         yield f"The commits differ: {str(old.commit)[:12]} → {str(new.commit)[:12]}."
-    elif old.code != new.code:
+    elif old.code != new.code and not (old.course or new.course):
         yield "The code of benchbed, of the adapter or of the subject differs."
-    if _is_lone((base, head)):
+    if old.course or new.course:
+        yield (
+            "A watched run is one run, so there is no interval. Runs are assumed to differ by "
+            f"{GATES['time'].lone_noise:.0%} on their own, and only a far larger change gets a "
+            "verdict. Over many runs, `benchbed history` finds smaller ones."
+        )
+    elif _is_lone((base, head)):
         yield (
             "One process a side proves little: the interval assumes that processes differ by "
             f"{GATES['time'].lone_noise:.0%} on their own, and now and then by far more. In a "

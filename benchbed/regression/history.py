@@ -9,6 +9,7 @@ import numpy as np
 from benchbed.analysis.labels import group, identity, in_order, label, naming_axes, warm_rows
 from benchbed.analysis.row import Row
 from benchbed.spec import BenchbedError
+from benchbed.spec.errors import FAILURES
 from benchbed.spec.record import version_differences
 from benchbed.stats.steps import (
     FEWEST_RUNS,
@@ -76,7 +77,7 @@ def trace_history(rows: list[Row], threshold: float) -> list[BenchmarkHistory]:
     run_index: dict[Row, int] = {}
     for at, run in enumerate(in_order(rows)):
         for row in warm_rows(run):
-            if row.seconds:
+            if row.seconds and row.status not in FAILURES:
                 run_index[row] = at
     if not run_index:
         raise BenchbedError("nothing to follow: no run has a timing")

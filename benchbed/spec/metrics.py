@@ -307,6 +307,10 @@ class Figures:
     )
     steps_until_full: float | None = _metric("steps until memory is full", "count")
     freed_by_collection_bytes: float | None = _metric("freed by a collection", "bytes")
+    wall_s: float | None = _metric("wall clock", "seconds", heading="wall clock")
+    training_share: float | None = _metric(
+        "share of the wall clock in training steps", "share", heading="in training"
+    )
 
 
 METRICS: dict[str, Metric] = {one.name: one.metadata["metric"] for one in fields(Figures)}

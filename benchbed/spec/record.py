@@ -304,7 +304,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     cases: list[str]  # ids, in the order of the axes
     inputs: dict[str, str] = {}  # digests of the user's data and starting weights
     data: DataReading | None = None
-    command: Literal["run", "tune", "faster"] = "run"  # a search chooses its cases as it goes
+    # A search chooses its cases as it goes. A watched run has timelines in place of case files.
+    command: Literal["run", "tune", "faster", "watch"] = "run"
     search: LeverSearch | None = None  # of a finished `faster`
     machine: Machine | None = None  # none on a cluster, where each record names its own
     software: dict[str, Software] = {}  # by backend

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -65,6 +66,15 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e9:.3g} ns" if seconds else "0 s"
 
 
+def format_duration(seconds: float) -> str:
+    """For times that may be long, as in 42.1 s, 12 min 5 s and 31 h 20 min."""
+    if seconds < 120:
+        return format_seconds(seconds)
+    if seconds < 3599.5:
+        return "{} min {} s".format(*divmod(round(seconds), 60))
+    return "{:,} h {} min".format(*divmod(round(seconds / 60), 60))
+
+
 def format_count(count: float) -> str:
     """Three significant figures, as in 94,300, 12 and 0.0123."""
     if abs(count) >= 99.95:
@@ -121,3 +131,9 @@ def joined(names: Sequence[str], most: int = 4) -> str:
     if len(names) > most or len(names) < 2:
         return listed(names, most)
     return f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def counted_names(names: Sequence[str], most: int = 3) -> str:
+    """The same for names that may repeat: "2 × Adam and SGD"."""
+    counted = [f"{count} × {name}" if count > 1 else name for name, count in Counter(names).items()]
+    return joined(counted, most)

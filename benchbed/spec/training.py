@@ -128,6 +128,7 @@ class Trace(msgspec.Struct, kw_only=True):
     may_end: bool = False
     ended_after: int | None = None  # the steps of a script that ran to its end
     planned_steps: int | None = None  # in all, if its trainer says so
+    is_first_steps_only: bool = False  # so its schedule was not run ahead
     schedule: Schedule | None = None  # after the last step, if the code has not ended
     # For every step, from `first_step` on:
     losses: list[float] = []

@@ -10,12 +10,17 @@ from typing import Any
 from benchbed.spec import BenchbedError
 from benchbed.spec.record import Manifest, Record
 from benchbed.spec.text import read_text, user_path
+from benchbed.spec.timeline import FOLDER as TIMELINE_FOLDER
+from benchbed.spec.timeline import Timeline
 from benchbed.store.folder import MANIFEST, NewerFormat, RunFolder
 from benchbed.store.hiding import hide, remember, remember_cases
 from benchbed.store.julia import read_julia
 from benchbed.store.pytest_benchmark import read_pytest_benchmark
+from benchbed.store.timeline_records import watched_records
+from benchbed.store.timelines import read_watched
 
 Warn = Callable[[str], None]
+_RECORD_FOLDERS = ("cases", TIMELINE_FOLDER)
 
 
 @dataclass
@@ -26,7 +31,12 @@ class Source:
     manifest: Manifest | None = None
     records: list[Record] = field(default_factory=list)
     imported: list[dict[str, Any]] = field(default_factory=list)
+    timelines: dict[str, Timeline] = field(default_factory=dict)  # of a watched run, by case
     name: str = ""
+
+    @property
+    def is_watched(self) -> bool:
+        return (self.path / TIMELINE_FOLDER).is_dir()
 
 
 def read_sources(paths: Iterable[str | os.PathLike], warn: Warn) -> list[Source]:
@@ -46,7 +56,7 @@ def read_sources(paths: Iterable[str | os.PathLike], warn: Warn) -> list[Source]
 def _read(path: Path, warn: Warn) -> list[Source]:
     if not path.exists():
         raise BenchbedError(f"{path}: no such file or folder")
-    if path.name == MANIFEST and (path.parent / "cases").is_dir():
+    if path.name == MANIFEST and any((path.parent / name).is_dir() for name in _RECORD_FOLDERS):
         path = path.parent
     if path.is_file() or _is_run(path):
         return [_read_one(path, warn)]
@@ -62,7 +72,8 @@ def _read(path: Path, warn: Warn) -> list[Source]:
 
 
 def _is_run(path: Path) -> bool:
-    return RunFolder(path).is_run or (path / "cases").is_dir()
+    has_launch = any((path / TIMELINE_FOLDER).glob("*.process.json"))
+    return RunFolder(path).is_run or (path / "cases").is_dir() or has_launch
 
 
 def _members(folder: Path) -> Iterator[Path]:
@@ -100,4 +111,10 @@ def _read_one(path: Path, warn: Warn) -> Source:
     if manifest:
         remember(manifest.sweep)
     remember_cases([record.case for record in records])
-    return Source(path, hide(manifest), hide(records))
+    source = Source(path, hide(manifest), hide(records))
+    if source.is_watched:
+        for record, timeline in watched_records(read_watched(path, warn)):
+            source.records.append(record)
+            if timeline:
+                source.timelines[record.id] = timeline
+    return source

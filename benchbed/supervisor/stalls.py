@@ -5,7 +5,7 @@ import re
 import socket
 from pathlib import Path
 
-from benchbed.probes.software import is_ours, is_users
+from benchbed.observer.places import is_ours, is_users
 from benchbed.spec.protocol import NO_STEP_ADVICE, STEP_MARK, Phase
 
 _QUIET_S = 0.3

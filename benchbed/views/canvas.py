@@ -34,7 +34,7 @@ _MARKER_SIZE = 6
 _PANEL_AXES = ("machine", "subject", "task", "workload", "device", "hidden", "weights")
 _MOST_PANELS, _MOST_LINES = 12, 24
 _X_MARGIN = 1.25  # times the outermost x, on a logarithmic axis
-_FORMATTERS: dict[str, Callable[[float], str]] = {
+FORMATTERS: dict[str, Callable[[float], str]] = {
     "bytes": lambda value: format_bytes(value, 1).replace(".0 ", " "),
     "seconds": format_seconds,
     "share": lambda value: f"{100 * value:.4g}%",
@@ -289,8 +289,8 @@ def _label_axes(ax: Axes, chart: Chart, y: Quantity, rows: list[Row], notes: str
         if y.unit == "bytes":
             step = 2 ** int(max(values) / 6).bit_length()
             ax.yaxis.set_major_locator(ticker.MultipleLocator(step))
-    ax.xaxis.set_major_formatter(lambda value, _: _FORMATTERS[chart.x.unit](value))
-    ax.yaxis.set_major_formatter(lambda value, _: _FORMATTERS[y.unit](value))
+    ax.xaxis.set_major_formatter(lambda value, _: FORMATTERS[chart.x.unit](value))
+    ax.yaxis.set_major_formatter(lambda value, _: FORMATTERS[y.unit](value))
     is_shared = chart.x.log and len(xs) == 1 and chart.x is not _NO_X
     shared = " (the same for every point)" if is_shared else ""
     ax.set_xlabel(

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TextIO
 
 from benchbed.analysis.labels import group, label, naming_axes, own_axes, varying
 from benchbed.analysis.results import Results
@@ -20,8 +20,8 @@ from benchbed.views import tables
 EXTRA_INFO = (*(name for name, metric in METRICS.items() if metric.exported), "technique")
 
 
-def as_table(results: Results) -> str:
-    lead = tables.text_summary(summarize(results), tables.terminal_width())
+def as_table(results: Results, stream: TextIO | None = None) -> str:
+    lead = tables.text_summary(summarize(results), tables.terminal_width(stream))
     table = tables.text_table(tables.results_table(results.rows))
     return f"{lead}\n\n{table}\n\n{tables.text_sections(details(results.rows))}".rstrip()
 

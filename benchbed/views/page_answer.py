@@ -40,7 +40,7 @@ def _finding_in_words(results: Results, code: str) -> str | None:
     if not found:
         return None
     first, *others = found
-    sentence = f"{code}: {first.case}: {first.sentence} {DETECTORS[code].next_step}".strip()
+    sentence = f"{code}: {first.case}: {first.with_next_step}"
     if others:
         sentence += f" {others_too(len(others))}"
     return sentence

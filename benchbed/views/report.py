@@ -63,6 +63,12 @@ def _default_title(results: Results) -> str:
 
 def command(sweep: Sweep, made_by: str = "run") -> str:
     words = ["benchbed", made_by]
+    if made_by == "watch":
+        return (
+            f"benchbed watch -- {shlex.join(sweep.command)}"
+            if sweep.command
+            else "with benchbed.watch():"
+        )
     left_out = {"run": (), "tune": ("stats",), "faster": ("stats", "baseline")}[made_by]
     if sweep.backends:
         words.append("backends.toml")

@@ -24,6 +24,7 @@ from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import ratio
 from benchbed.analysis.time_split import phase_shares
 from benchbed.analysis.training import checks_passed
+from benchbed.analysis.watched.answers import PART_NAMES
 from benchbed.spec.case import AXES, subject_name
 from benchbed.spec.levers import sets_threads
 from benchbed.spec.metrics import METRICS
@@ -38,7 +39,7 @@ _PLOTTED = (
     *("time_to_target_s", "step_s"),
     *("train_s", "peak_share", "compile_s", "gpu_payback_steps", "compile_payback_steps"),
     *("alloc_bytes_per_step", "alloc_bytes", "gc_share", "page_faults_per_step"),
-    *("peak_rss_bytes", "peak_device_bytes", "input_wait_share"),
+    *("peak_rss_bytes", "peak_device_bytes", "input_wait_share", "wall_s", "training_share"),
 )
 _INTERVAL_ENDS = ("samples_per_s_low", "samples_per_s_high", "speedup_low", "speedup_high")
 _SPARSE_SPEEDUP = {"title": "sparse speed ÷ dense speed", "unit": "ratio", "log": True}
@@ -102,6 +103,7 @@ def page_data(results: Results) -> dict[str, Any]:
         "metrics": metrics,
         "plotted": plotted,
         "openingView": "history" if has_history and repeats >= 2 else _opening_view(results),
+        "isWatched": all(row.course for row in rows),
         "tabled": [name for name in tabled if name in shown],
         "history": [[run.run, (run.commit or str(run.run))[:8]] for run in runs if has_history],
         "ownBaseline": ", ".join(
@@ -148,7 +150,7 @@ def _opening_view(results: Results) -> str:
         return "speedup"
     if "memory-growth" in findings:
         return "memory"
-    if findings & {"slowdown", "speeds-up"}:
+    if findings & {"slowdown", "speeds-up"} or all(row.course for row in rows):
         return "time"
     if varying(rows, ["density"]):
         return "sparse_speedup"
@@ -200,6 +202,9 @@ def _row(row: Row, axes: list[str], metrics: list[str], most_points: int) -> dic
 
 
 def _split(row: Row) -> dict[str, float]:
+    if row.course and row.wall_s:
+        parts = row.course.parts.items()
+        return {PART_NAMES.get(part, part): s / row.wall_s for part, s in parts if s > 0}
     if row.step_s and row.record and row.record.time_split:
         return phase_shares(row.record.time_split, row.step_s)
     return {}
@@ -221,10 +226,10 @@ def _evidence(row: Row) -> list[str]:
     elif row.training:
         lines.append(f"Training: {row.training}. {row.training_note}")
     if steps := timed_steps([row]):
-        lines.append(" ".join([f"Timed: {steps}.", *limits_of([row])]))
+        lines.append(" ".join([f"Timed: {steps}.", *limits_of([] if row.course else [row])]))
     if shares := _split(row):
         parts = ", ".join(f"{phase} {_percentage(share)}" for phase, share in shares.items())
-        lines.append(f"A step's time: {parts}.")
+        lines.append(f"The wall clock: {parts}." if row.course else f"A step's time: {parts}.")
     lines.append(row.speed_note and f"Not ranked: {row.speed_note}")
     lines.append(row.technique and f"Technique: {row.technique}")
     if (record := row.record) and (seen := record.evidence):

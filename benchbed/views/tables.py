@@ -6,7 +6,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from rich.box import Box
 from rich.cells import cell_len, set_cell_size
@@ -63,7 +63,7 @@ def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
     """The columns that have something in them. `wide` adds the less used ones."""
     axes = dict.fromkeys([*naming_axes(rows), *varying(rows, ["run"])])
     columns = [_axis_column(axis, [shown_value(row, axis) for row in rows]) for axis in axes]
-    compiles_long = any(row.verified and (row.compile_s or 0) >= 3 for row in rows)
+    compiles_long = any(r.verified and not r.course and (r.compile_s or 0) >= 3 for r in rows)
     for name, metric in METRICS.items():
         matters = name == "compile_s" and compiles_long
         if metric.heading and (wide or matters or not metric.wide_only):
@@ -76,9 +76,14 @@ def results_table(rows: list[Row], wide: bool = False) -> list[Column]:
             )
         if name in ("samples_per_s", "speedup"):
             columns.append(_interval_column(rows, name))
+    if any(row.course for row in rows):
+        columns.append(figures("steps", [row.steps for row in rows], "{:,.0f}".format))
+    if any(row.ranks > 1 for row in rows):
+        columns.append(figures("ranks", [row.ranks for row in rows], str))
     findings = Column("findings", [", ".join(row.findings) for row in rows])
     columns = [*filled(columns), Column("status", [row.status for row in rows])]
-    if len({(row.first_timed_step, row.last_timed_step) for row in rows if row.verified}) > 1:
+    measured = [row for row in rows if row.verified and not row.course]
+    if len({(row.first_timed_step, row.last_timed_step) for row in measured}) > 1:
         columns[-1:-1] = filled([Column("timed steps", [_timed_steps(row) for row in rows])])
     if not all(kind_of(row).has_reference for row in rows):
         columns += filled([Column("training", [training_word(row) or "" for row in rows])])
@@ -102,7 +107,8 @@ def _timed_steps(row: Row) -> str:
 def shown_figure(row: Row, metric: str) -> float | None:
     """A total says nothing where a round is simply timed for so long."""
     is_total = metric in ("train_s", "alloc_bytes")
-    return None if is_total and row.verified and not row.epochs else row.get(metric)
+    is_arbitrary = (row.verified and not row.epochs) or row.course
+    return None if is_total and is_arbitrary else row.get(metric)
 
 
 def _interval_column(rows: list[Row], metric: str) -> Column:
@@ -164,9 +170,10 @@ def _wrapped(line: str, lead: str, indent: str, width: int | None) -> str:
     )
 
 
-def terminal_width() -> int | None:
-    """None for a pipe or a notebook, whose lines stay whole."""
-    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else None
+def terminal_width(stream: TextIO | None = None) -> int | None:
+    """None for a pipe or a notebook, whose lines stay whole. The stream is stdout by default."""
+    stream = stream or sys.stdout
+    return shutil.get_terminal_size().columns if stream and stream.isatty() else None
 
 
 def text_sections(sections: list[Section]) -> str:

@@ -10,8 +10,9 @@ from time import perf_counter, sleep
 from types import CodeType, FrameType
 
 from benchbed import backends
+from benchbed.observer.places import is_users
 from benchbed.observer.program import untraced
-from benchbed.probes.software import is_users, original_path
+from benchbed.probes.software import original_path
 from benchbed.spec.protocol import HOOKS_PHASE, OTHER_PHASE, TimeSample
 from benchbed.subjects.base import Subject
 

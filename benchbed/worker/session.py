@@ -29,7 +29,7 @@ from benchbed.spec.protocol import (
     TimeSample,
     over_limit,
 )
-from benchbed.spec.record import Allocations, Usage
+from benchbed.spec.record import Allocations, Recompile, Usage
 from benchbed.subjects import kind_of
 from benchbed.subjects.base import Done, Phases, Work
 from benchbed.worker import process
@@ -206,7 +206,7 @@ class Session:
             block.churn = None
         elif compiled_before is not None:
             block.recompile_s = (subject.toolkit.compile_seconds() or 0) - compiled_before
-            block.recompiles = subject.toolkit.take_recompiles()
+            block.recompiles = [Recompile(*one) for one in subject.toolkit.take_recompiles()]
         if job.stats or job.memory_limit:
             memory = subject.toolkit.memory()
             block.rss_bytes, block.device_bytes = heap.rss(), memory.in_use if memory else None

@@ -22,6 +22,7 @@ from benchbed.analysis.speedups import (
 )
 from benchbed.analysis.summary import summarize
 from benchbed.search import batch_size, size_answer
+from benchbed.search.budget import Budget
 from benchbed.search.lever_finals import Finals
 from benchbed.search.lever_tries import LeverTries
 from benchbed.spec import Case
@@ -261,13 +262,14 @@ def test_tune_follows_the_estimates_and_times_more_where_it_cannot_tell(
     assert size_answer.recommended(rows).batch_size == size
     assert size_answer.comparison(rows).startswith(words)
 
-    for end, has_time in ((math.inf, True), (0, False)):
+    for end, has_time in ((1000, True), (0, False)):
         tries = SimpleNamespace(host=SimpleNamespace(sweep=Sweep()))
-        search = batch_size.BatchSizeSearch(tries, rows[0].record.case, 200, "data", end)
+        search = batch_size.BatchSizeSearch(tries, rows[0].record.case, 200, "data", Budget(end))
+        search._costs = {100: 1.0, 200: 1.0}
         asked = []
         monkeypatch.setattr(search, "_measure_again", lambda _, n, to=asked: to.append(n) or rows)
         search._final_rows([100, 200])
-        assert asked == ([3, 6] if noise == NOISY and has_time else [3])
+        assert asked == ([3, 6] if noise == NOISY and has_time else [3 * has_time])
 
 
 @pytest.mark.parametrize(
@@ -277,7 +279,7 @@ def test_tune_follows_the_estimates_and_times_more_where_it_cannot_tell(
         (NOISY, "No lever was shown to help, but one may.", "cannot tell whether fused is faster"),
     ],
 )
-def test_faster_says_that_nothing_helped_only_if_it_can_tell(noise, title, words):
+def test_faster_says_that_nothing_helped_only_if_it_can_tell(noise, title, words, monkeypatch):
     tries = LeverTries.__new__(LeverTries)
     fused = timed(0.00099, (1, *noise), own_axes=(("levers", "fused"),))
     tries.records = {(): timed(0.001, (1, *CALM)), ("fused",): fused}
@@ -289,6 +291,7 @@ def test_faster_says_that_nothing_helped_only_if_it_can_tell(noise, title, words
     assert answer.heading == title and words in " ".join(answer.lines)
 
     finals = Finals.__new__(Finals)
+    monkeypatch.setattr(LeverTries, "round_s", 1.0)
     finals._tries = tries
-    finals._end = math.inf
+    finals._budget = Budget(1000)
     assert finals._needs_round(("fused",)) == (noise == NOISY)

@@ -12,7 +12,7 @@ from helpers import cli
 
 import benchbed
 from benchbed import backends
-from benchbed.cli.commands import app
+from benchbed.cli.commands import create_app
 
 FIXED_COLUMNS = """backend device workload batch_size weights density hidden mode precision feed
 threads heap status reason technique findings samples_per_s samples_per_s_low samples_per_s_high
@@ -103,13 +103,15 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "tensorflow", "jax", "pandas", "matplotlib"}
 
 
-@pytest.mark.parametrize("name", [command.callback.__name__ for command in app.registered_commands])
+@pytest.mark.parametrize(
+    "name", [command.callback.__name__ for command in create_app().registered_commands]
+)
 def test_every_command_has_an_example(name):
     assert f"Example:\n    benchbed {name}" in cli(name, "--help").stdout
 
 
 def test_every_option_has_a_text_of_its_own():
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(create_app()).commands
     texts = {
         (name, option.name): (option.help or "").partition("[default")[0].strip()
         for name, command in commands.items()

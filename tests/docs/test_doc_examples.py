@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import PAGES, ROOT, cli, needs
+from helpers import PAGES, ROOT, cli, cli_process, needs
 
 import benchbed
 from benchbed.supervisor.pool import ServerPool
@@ -162,6 +162,10 @@ def test_a_command_runs(line, project, monkeypatch):
         first = next(other for other in ALONE if re.search("--backend.*results/first", other))
         assert cli(*shortened(first)).returncode == 0
     env = os.environ | dict(variable.split("=") for variable in variables)
+    if "benchbed watch" in line:
+        Path("train.py").write_text(Path("train.py").read_text().replace("(1000)", "(2)"))
+        assert "It ended after 64 steps" in cli_process(*shortened(line)).stderr
+        return
     done = cli(*shortened(line), env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "unsupported" not in done.stdout

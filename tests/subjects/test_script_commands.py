@@ -128,7 +128,7 @@ def test_a_bad_command_is_named(words, message):
     ("source", "status", "message"),
     [
         ("x = 1\n1 / 0", "crashed", "train.py:2: ZeroDivisionError"),
-        ("print('done')", "crashed", "without taking a training step"),
+        ("print('done')", "unsupported", "without taking a training step"),
         ("try:\n    input()\nexcept BaseException: pass", "crashed", "for input at train.py:2"),
         ("import argparse\nargparse.ArgumentParser().error('no --x')", "crashed", "error: no --x"),
         ("import benchbed\nbenchbed.mark([1, 2])", "crashed", "must be one number"),
@@ -139,7 +139,7 @@ def test_a_bad_command_is_named(words, message):
 )
 def test_a_script_that_cannot_be_timed_says_why(source, status, message):
     Path("train.py").write_text(source)
-    assert run("python", "train.py").returncode == 1
+    assert run("python", "train.py").returncode == (2 if status == "unsupported" else 1)
     (row,) = benchbed.load("run").itertuples()
     assert row.status == status and message in row.reason
 
@@ -231,7 +231,7 @@ def test_the_gate_compares_the_steps_that_two_short_scripts_share():
     flags = ["--base=HEAD", "--threads=1", "--metrics=time", "--device=cpu"]
     done = cli("gate", *flags, "--", "python", "train.py")
     assert done.returncode == 1 and "slower" in done.stdout, done.stdout + done.stderr
-    assert "steps 6 to 10" in done.stdout and "the script ends after 10 steps" in done.stdout
+    assert "steps 6 to 10" in done.stdout and "The script ends after 10 steps" in done.stdout
 
 
 def test_the_pytest_fixture_takes_a_script(pytester):

@@ -11,17 +11,15 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from numpy.typing import NDArray
 
-from benchbed.backends.jax import private
 from benchbed.backends.probe import Probe
-from benchbed.backends.recompiles import Compilations
 from benchbed.backends.toolkit import Toolkit, xla_flags
 from benchbed.backends.traces import Span, write_trace, xla_category
+from benchbed.observer.jax.recompiles import compilations
+from benchbed.observer.recompiles import Recompile
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
-from benchbed.spec.record import Recompile
 from benchbed.spec.training import Replay
 
-_compilations = Compilations()
 _replaced_settings: dict[str, tuple[Any, Any]] = {}  # the earlier value, and ours
 
 
@@ -33,7 +31,6 @@ class JaxToolkit(Toolkit):
         ("/jax/_src/compiler.py", "compiling"),
         ("/jax/_src/interpreters/mlir.py", "compiling"),
     )
-    _compile_s: float | None = None
 
     def use(self, case: Case) -> None:
         if not case.on_gpu:
@@ -113,22 +110,10 @@ class JaxToolkit(Toolkit):
         write_trace(path, spans)
 
     def compile_seconds(self) -> float:
-        def add(event: str, seconds: float, fun_name: str = "", **_: Any) -> None:
-            if event.endswith("/jaxpr_to_mlir_module_duration"):
-                function, arguments = private.call_being_compiled()
-                name = fun_name.removeprefix("jit(").removesuffix(")")
-                _compilations.note(function, name, arguments)
-            # Not tracing, whose spans nest, and which eager code does all the time.
-            if event.endswith(("/backend_compile_duration", "/jaxpr_to_mlir_module_duration")):
-                self._compile_s = (self._compile_s or 0) + seconds
-
-        if self._compile_s is None:
-            self._compile_s = 0.0
-            jax.monitoring.register_event_duration_secs_listener(add)
-        return self._compile_s
+        return compilations().seconds
 
     def take_recompiles(self) -> list[Recompile]:
-        return _compilations.take()
+        return compilations().take()
 
     def products(self, size: int, precision: str) -> list[Callable[[], object]]:
         self.set_precision(precision)

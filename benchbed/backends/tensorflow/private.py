@@ -3,11 +3,7 @@
 Each import is made where it is used, since training must not depend on any.
 """
 
-import inspect
-from collections.abc import Callable
 from typing import Any
-
-from benchbed.observer.patches import Patches
 
 
 def has_started() -> bool:
@@ -40,18 +36,3 @@ def global_seed() -> int | None:
     from tensorflow.python.eager import context
 
     return context.global_seed()
-
-
-def watch_tracing(note: Callable[[Any, str, dict[str, Any]], None]) -> None:
-    """`note` is given each function that is traced, its name, and the type of each argument."""
-    from tensorflow.python.eager.polymorphic_function import tracing_compilation
-    from tensorflow.python.framework import ops
-
-    def trace(original: Callable, function_type: Any, *others: Any) -> Any:
-        if not ops.inside_function():
-            options = others[-1]
-            types = {name: one.type_constraint for name, one in function_type.parameters.items()}
-            note(inspect.unwrap(options.python_function), options.name, types)
-        return original(function_type, *others)
-
-    Patches().wrap(tracing_compilation, "_create_concrete_function", trace)

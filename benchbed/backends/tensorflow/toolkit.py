@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,15 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from benchbed.backends.probe import Probe
-from benchbed.backends.recompiles import Argument, Compilations
 from benchbed.backends.tensorflow import private
 from benchbed.backends.tensorflow.profiler import recording, spans
 from benchbed.backends.toolkit import Toolkit, xla_flags
 from benchbed.backends.traces import write_trace
+from benchbed.observer.recompiles import Recompile
+from benchbed.observer.tensorflow.recompiles import compilations
 from benchbed.probes.cpu import widest_vectors
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
-from benchbed.spec.record import Recompile
 from benchbed.spec.training import Replay
 
 _OWN_SEEDS = 2**40  # so that a seed of ours can be told from one that the user's code has set
@@ -114,7 +113,7 @@ class TensorFlowToolkit(Toolkit):
         return private.tracing_seconds()
 
     def take_recompiles(self) -> list[Recompile]:
-        return _compilations().take()
+        return compilations().take()
 
     def products(self, size: int, precision: str) -> list[Callable[[], object]]:
         tf.config.experimental.enable_tensor_float_32_execution(precision == "tf32")
@@ -140,24 +139,6 @@ class TensorFlowToolkit(Toolkit):
         if widest_vectors() == 512 and not private.uses_onednn():
             return ["TensorFlow runs without oneDNN on a CPU with 512-bit vectors"]
         return []
-
-
-@cache
-def _compilations() -> Compilations:
-    found = Compilations()
-
-    def note(function: Any, name: str, types: dict[str, Any]) -> None:
-        found.note(function, name, {key: _assumption(kind) for key, kind in types.items()})
-
-    private.watch_tracing(note)
-    return found
-
-
-def _assumption(kind: Any) -> Argument:
-    if isinstance(getattr(kind, "value", None), int | float):
-        return Argument("number", kind.value)
-    text = repr(kind)
-    return Argument("shape" if "TensorSpec" in text else "object", text)
 
 
 class _TensorFlowProbe(Probe):

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import CodeType
 from typing import Any
 
 import torch
@@ -78,13 +77,3 @@ def is_in_custom_function() -> bool:
 def inner_schedulers(scheduler: Any) -> list[Any]:
     """Those that a sequence or a chain of schedulers steps itself."""
     return getattr(scheduler, "_schedulers", [])
-
-
-def take_guard_failures() -> list[tuple[CodeType, str]]:
-    """Each function that `torch.compile` has compiled again, with the condition that had failed."""
-    utilities = sys.modules.get("torch._dynamo.utils")
-    if not (utilities and utilities.guard_failures):
-        return []
-    found = [(code, str(one)) for code, all_ in utilities.guard_failures.items() for one in all_]
-    utilities.guard_failures.clear()
-    return found

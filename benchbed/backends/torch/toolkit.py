@@ -13,21 +13,21 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from benchbed.backends.probe import Probe
-from benchbed.backends.recompiles import from_guard
 from benchbed.backends.toolkit import SymptomWatch, Toolkit
 from benchbed.backends.torch import flops, private
 from benchbed.backends.torch.probe import TorchProbe
 from benchbed.observer.levers import Conditions, Site
+from benchbed.observer.places import users_line
+from benchbed.observer.recompiles import Recompile
 from benchbed.observer.seen import Call
 from benchbed.observer.torch.calls import collected_calls
+from benchbed.observer.torch.recompiles import compilations
 from benchbed.observer.torch.scalers import skipped_updates
 from benchbed.observer.torch.site import TorchSite
 from benchbed.observer.torch.symptoms import watch_symptoms
 from benchbed.probes.cpu import widest_vectors
-from benchbed.probes.software import users_line
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
-from benchbed.spec.record import Recompile
 from benchbed.spec.training import Replay
 
 _UPLOADS = ("to", "cuda", "tensor", "as_tensor", "copy_")
@@ -172,7 +172,7 @@ class TorchToolkit(Toolkit):
         return private.compile_seconds()
 
     def take_recompiles(self) -> list[Recompile]:
-        return [from_guard(*failure) for failure in private.take_guard_failures()]
+        return compilations().take()
 
     def host_syncs(self, work: Callable[[], object]) -> list[str]:
         places: dict[str | None, None] = {}

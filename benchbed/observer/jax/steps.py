@@ -159,6 +159,8 @@ class JaxSteps(StepFinder):
             is_likelier = leading.gradients[0].is_one_array and not plan.gradients[0].is_one_array
             if not is_likelier and self._others_calls <= MOST_UPDATES_A_STEP:
                 return False
+            if not is_likelier:
+                self.begin_training()
             self.steps.current.samples = None
             self._witness = None
         self._leading = plan

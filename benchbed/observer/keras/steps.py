@@ -21,10 +21,11 @@ from benchbed.observer.keras.events import (
     loading,
     single_batches,
 )
+from benchbed.observer.losses import keep
 from benchbed.observer.rhythm import Rhythm
 from benchbed.observer.seen import SeenStep, Training
 
-_UNSEEN_BATCHES = "the model has a train_step of its own, and the size of its batches is not clear"
+_UNSEEN_BATCHES = "the size of the batches that its train_step gets is not clear"
 
 
 class KerasSteps(StepFinder):
@@ -39,7 +40,7 @@ class KerasSteps(StepFinder):
         self._first_fit: weakref.ref | None = None  # its list of callbacks
         self._last_batch = -1
         self._is_in_epoch = self._reads_arrays = False
-        self._has_own_step = False
+        self._has_own_step = self._counts_batches = False
         self._own_step_calls = ExitStack()
         self._rows: list[int | None] = []  # of this step's batches, for a `train_step` of its own
         self._epoch_samples = self._unreported_samples = 0
@@ -71,6 +72,8 @@ class KerasSteps(StepFinder):
     def _begin_epoch(self, callbacks: Any, epoch: int, logs: Any = None) -> None:
         if (model := callbacks.model) is None:
             return
+        if model is not self._model:
+            self.begin_training()
         self._take_lead(model)
         self._models.clear()
         self._last_batch = -1
@@ -81,8 +84,11 @@ class KerasSteps(StepFinder):
         if batches := settings.get("steps"):
             self.pass_steps = math.ceil(batches / model.steps_per_execution)
         self._has_own_step = not type(model).train_step.__module__.startswith("keras.")
+        # Reading Keras's own count waits for the device.
+        sees_batches = model.steps_per_execution == 1 and not model.run_eagerly
+        self._counts_batches = self._has_own_step or (sees_batches and not self.steps.may_wait)
         self._own_step_calls.close()
-        if self._has_own_step and self.framework == "tensorflow":
+        if self._counts_batches and self.framework == "tensorflow":
             calls = _tensorflow_events().compiled_calls
             self._own_step_calls.enter_context(subscribe({calls.began: self._note_compiled_call}))
 
@@ -91,7 +97,12 @@ class KerasSteps(StepFinder):
         # A `train_step` may train two networks against each other, and a loop may make new data.
         self.may_change_task = self._has_own_step or not is_first_fit
         self.planned_steps = None
-        if is_first_fit and self.pass_steps and (epochs := settings.get("epochs")):
+        if (
+            (is_first_fit or not self.steps.may_wait)
+            and self.steps.batches_a_step == 1
+            and self.pass_steps
+            and (epochs := settings.get("epochs"))
+        ):
             self.planned_steps = self.steps.count + (epochs - epoch) * self.pass_steps
 
     def _begin_pass(self, reads_arrays: bool) -> None:
@@ -103,7 +114,7 @@ class KerasSteps(StepFinder):
             self.steps.current.input_wait_s += seconds
 
     def _note_batch(self, batch: Any) -> None:
-        if self._has_own_step and self._is_in_epoch:
+        if self._counts_batches and self._is_in_epoch:
             is_single = self._model.steps_per_execution == 1
             self._rows.append(rows_in(batch) if is_single else None)
 
@@ -115,10 +126,12 @@ class KerasSteps(StepFinder):
         if not self._is_in_epoch:
             return
         step = self.steps.current
-        if self._has_own_step and self._rows and all(self._rows):
+        if self._counts_batches and self._rows and all(self._rows):
             step.samples = (step.samples or 0) + sum(filter(None, self._rows))
-        elif self._has_own_step:
+        elif self._counts_batches:
             self.give_up_counting(_UNSEEN_BATCHES)
+        elif not self.steps.may_wait:
+            step.samples = 0  # they are added at the epoch's end, when Keras waits anyway
         self._rows = []
         is_last = batch + 1 >= ((callbacks.params or {}).get("steps") or math.inf)
         if not (is_last or batch - self._last_batch >= self.steps.batches_a_step):
@@ -150,6 +163,8 @@ class KerasSteps(StepFinder):
 
     def _begin_single_batch(self, model: Any, *_: Any, **__: Any) -> None:
         self._close_epoch()
+        if model not in self._models and self.steps.count > 2:
+            self.begin_training()
         self._take_lead(model)
         self._models[model] = None
         self.may_change_task = True
@@ -169,7 +184,7 @@ class KerasSteps(StepFinder):
 
     def _read_count(self) -> None:
         """Keras weights each batch's loss by its samples, so the loss metric counts them."""
-        if self._has_own_step:
+        if self._counts_batches:
             return
         self._attach_state()
         tracker = next(metric for metric in self._model.metrics if metric.name == "loss")
@@ -194,6 +209,17 @@ class KerasSteps(StepFinder):
                 step.samples = 0
             steps[-1].samples = self._unreported_samples
         self._unreported_samples = 0
+
+    def add_late_samples(self, stretch: Any) -> None:
+        stretch.samples += self._unreported_samples
+        self._unreported_samples = 0
+
+    def learning_rate(self, is_cheap: bool) -> Any:
+        if is_cheap or self._model.optimizer is None:
+            return None
+        self._attach_state()
+        rate = self._model.optimizer.learning_rate
+        return keep(getattr(rate, "value", rate))
 
     def weights(self) -> Any:
         if self._model is not None:

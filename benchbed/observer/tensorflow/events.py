@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from benchbed.observer.batches import shapes_in, shared_rows
-from benchbed.observer.events import Event, FunctionCalls, NestedCalls, Source
+from benchbed.observer.batches import is_new, shapes_in, shared_rows
+from benchbed.observer.events import Event, FunctionCalls, NestedCalls, Source, shielded
 from benchbed.observer.patches import Patches
 from benchbed.observer.seen import Fetch
 from benchbed.observer.tensorflow.private import dataset_of, iterator_class
@@ -40,8 +40,9 @@ class _Loading(Source):
 
     def _fetch(self, original: Callable, iterator: Any) -> Any:
         batch = self._wait_for(original, iterator)
-        if self.fetched.handlers and tf.executing_eagerly():
-            self.fetched.publish(_describe(iterator, batch))
+        is_wanted = self.fetched.handlers and tf.executing_eagerly()
+        if is_wanted and (fetch := shielded(_describe, iterator, batch)):
+            self.fetched.publish(fetch)
         return batch
 
 
@@ -55,7 +56,15 @@ def _describe(iterator: Any, batch: Any) -> Fetch:
     # One tensor alone may as well be a single sample.
     is_exact = sum(map(bool, shapes)) > 1
     batches = getattr(iterator, _PASS_ATTRIBUTE)
-    return Fetch(id(dataset), shared_rows(shapes), is_exact, batches, starts_pass, False)
+    return Fetch(
+        id(dataset),
+        shared_rows(shapes),
+        is_exact,
+        batches,
+        starts_pass,
+        False,
+        starts_pass and is_new(dataset),
+    )
 
 
 tape_entry = FunctionCalls(tf.GradientTape, "__enter__")

@@ -4,10 +4,16 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import iterator_ops
+from tensorflow.python.eager.polymorphic_function import tracing_compilation
 
 
 def iterator_class() -> type:
     return iterator_ops.OwnedIterator
+
+
+def tracing_function() -> tuple[Any, str]:
+    """It is given a function's argument types first, and its options last."""
+    return tracing_compilation, "_create_concrete_function"
 
 
 def dataset_of(iterator: Any) -> Any:

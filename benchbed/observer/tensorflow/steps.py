@@ -49,6 +49,8 @@ class TapeSteps(StepFinder):
         self._variables: dict[Hashable, list[weakref.ref]] = {}  # by model
         self._optimizers: dict[int, str] = {}
         self._has_optimizer = False
+        self._newest_step = 0  # in which a model last appeared
+        self._last_optimizer: weakref.ref | None = None
         self._holder: tuple[Hashable, Any] = None, None
         handlers: dict[Event, Callable] = {
             tape_entry.before: self._open_tape,
@@ -136,6 +138,7 @@ class TapeSteps(StepFinder):
 
     def _note_update(self, _: Any, optimizer: Any, *others: Any, **named: Any) -> None:
         self._optimizers[id(optimizer)] = type(optimizer).__name__
+        self._last_optimizer = weakref.ref(optimizer)
         work = self._work()
         if work is self._eager:
             self._rhythm.note_update(id(optimizer))
@@ -149,6 +152,12 @@ class TapeSteps(StepFinder):
             return
         model = id(variables[0]), len(variables)
         if model not in self._variables or self._variables[model][0]() is not variables[0]:
+            if self.steps.count > 1 and not self.steps.may_wait:
+                self.begin_training()
+                if self._newest_step < self.steps.count - 1:
+                    self._variables.clear()
+                    self._optimizers.clear()
+            self._newest_step = self.steps.count
             self._variables[model] = list(map(weakref.ref, variables))
             for old in list(self._variables)[:-_MOST_MODELS]:
                 del self._variables[old]
@@ -207,7 +216,7 @@ class TapeSteps(StepFinder):
             self._rhythm.note_batch(models[0], rows)  # and not a second look at the same batch
         self._counted_inputs[models[0]] = inputs
         waits_for_optimizer = self._has_optimizer and self._gradient_count < _MOST_ACCUMULATED
-        if not (self._optimizers or waits_for_optimizer):
+        if not (self._last_optimizer or waits_for_optimizer):
             for model in models:
                 self._rhythm.note_update(model)
 
@@ -236,6 +245,10 @@ class TapeSteps(StepFinder):
         if len(models) == 1 and not loose:
             return models[0]
         return [*models, *loose] or None
+
+    def learning_rate(self, is_cheap: bool) -> Any:
+        optimizer = None if is_cheap or not self._last_optimizer else self._last_optimizer()
+        return optimizer and float(optimizer.learning_rate.numpy())
 
     def training(self) -> Training:
         found = self.weights()

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from benchbed.observer.events import Event, Source, subscribe
+from benchbed.observer.events import Event, Source, shielded, subscribe
 from benchbed.observer.patches import Patches
 from benchbed.observer.seen import Call, Input
 from benchbed.observer.torch import private
@@ -53,6 +53,9 @@ class _ModelCalls(Source):
         }
         patches.on_undo(subscribe(handlers).close)
         patches.on_undo(lambda: self.watch_only(None))
+        self.search_again()
+
+    def search_again(self) -> None:
         self._is_searching = True
         self.resume_search()
 
@@ -83,7 +86,9 @@ class _ModelCalls(Source):
 
     def resume_search(self) -> None:
         if self._is_searching and not (self._search or self._is_in_model):
-            self._search = register_module_forward_pre_hook(self._find_model)
+            self._search = register_module_forward_pre_hook(
+                functools.partial(shielded, self._find_model)
+            )
 
     def _note_backward(self, _: Any) -> None:
         if self._current and self._current.backward_pass is None:  # a compiled training step
@@ -106,7 +111,7 @@ class _ModelCalls(Source):
             self.resume_search()
             if len(others) == 2:  # torch omits the keywords after an exception
                 keywords, output = others
-                _await_backward(self._publish(watched, arguments, keywords), output)
+                shielded(_await_backward, self._publish(watched, arguments, keywords), output)
 
         handle = module.register_forward_hook(finish, with_kwargs=True, always_call=True)
 
@@ -146,15 +151,15 @@ class _ModelCalls(Source):
             self._is_in_model = False
             self._current = None
             self.resume_search()
-        _await_backward(call, output)
+        shielded(_await_backward, call, output)
         return output
 
     def _publish(self, watched: "Watched", arguments: tuple, keywords: dict) -> Call | None:
         if not torch.is_grad_enabled():
             self.evaluated.publish(lambda: watched.describe(arguments, keywords))
             return None
-        call = watched.describe(arguments, keywords)
-        self.trained.publish(call)
+        if call := shielded(watched.describe, arguments, keywords):
+            self.trained.publish(call)
         return call
 
     def _run_closely(

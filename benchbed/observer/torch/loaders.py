@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from benchbed.observer.events import Event, Source
+from benchbed.observer.batches import is_new
+from benchbed.observer.events import Event, Source, shielded
 from benchbed.observer.patches import Patches
 from benchbed.observer.seen import Fetch
 from benchbed.observer.torch import private
@@ -40,6 +41,7 @@ class _Pass:
         self._loader = id(loader)
         self._is_exact = not isinstance(loader.dataset, IterableDataset)
         self._has_begun = False
+        self._has_new_data = is_new(loader.dataset)
         self.is_batched = loader.batch_sampler is not None
         self.drawn_rows: deque[int] = deque()
         try:
@@ -52,7 +54,15 @@ class _Pass:
         has_mask = isinstance(batch, Mapping) and "attention_mask" in batch
         starts_pass = not self._has_begun
         self._has_begun = True
-        return Fetch(self._loader, rows, self._is_exact, self._batches, starts_pass, has_mask)
+        return Fetch(
+            self._loader,
+            rows,
+            self._is_exact,
+            self._batches,
+            starts_pass,
+            has_mask,
+            starts_pass and self._has_new_data,
+        )
 
 
 class _Loading(Source):
@@ -94,7 +104,8 @@ class _Loading(Source):
         except StopIteration:
             self.pass_ended.publish()
             raise
-        self.fetched.publish(current.describe(batch))
+        if fetch := shielded(current.describe, batch):
+            self.fetched.publish(fetch)
         return batch
 
     def _wait_for(self, function: Callable, argument: Any) -> Any:
@@ -111,7 +122,7 @@ class _Loading(Source):
 def _start_pass(
     original: Callable, iterator: Any, loader: DataLoader, *others: Any, **keywords: Any
 ) -> None:
-    setattr(iterator, _PASS_ATTRIBUTE, _Pass(loader))
+    setattr(iterator, _PASS_ATTRIBUTE, shielded(_Pass, loader))
     original(iterator, loader, *others, **keywords)
 
 

@@ -35,3 +35,7 @@ def owners(tensors: list[Tensor]) -> list[Module]:
 def unowned(tensors: list[Tensor], models: list[Module]) -> list[Tensor]:
     owned = {id(parameter) for model in models for parameter in model.parameters()}
     return [tensor for tensor in tensors if id(tensor) not in owned]
+
+
+def has_optimizer() -> bool:
+    return any(issubclass(type(one), Optimizer) for one in gc.get_objects())

@@ -1,6 +1,8 @@
 """The observer's uses of torch's private API. A test fails when one of them goes."""
 
+import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -97,3 +99,13 @@ def flatten(value: Any) -> tuple[list[Any], Any]:
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, value)
+
+
+def take_guard_failures() -> list[tuple[CodeType, str]]:
+    """Each function that `torch.compile` has compiled again, with the condition that had failed."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    if not (utilities and utilities.guard_failures):
+        return []
+    found = [(code, str(one)) for code, all_ in utilities.guard_failures.items() for one in all_]
+    utilities.guard_failures.clear()
+    return found

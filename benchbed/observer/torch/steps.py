@@ -78,7 +78,10 @@ class TorchSteps(StepFinder):
     def __init__(self, steps: Steps) -> None:
         super().__init__(steps)
         self._batches = _WaitingBatches()
-        self._has_optimizer = False
+        self._has_optimizer = steps.is_under_way and models.has_optimizer()
+        self._is_evaluating = False
+        self._trains_in_train_mode: weakref.ref | None = None  # the counted model, if it does
+        self._is_optimizer_fresh = False  # one has been created since the last update
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._last_optimizer: int | None = None
         self._update_depth = 0
@@ -115,6 +118,8 @@ class TorchSteps(StepFinder):
 
     def watch_only(self, model: int | None) -> None:
         self._graphs_to_read = 0
+        if self._optimizers:
+            self._leaves.clear()
         self._has_begun = True
         model_calls.watch_only(model)
 
@@ -129,10 +134,12 @@ class TorchSteps(StepFinder):
 
     def _note_evaluation(self, _: Any) -> None:
         self.steps.model_calls += 1
+        self._is_evaluating = True
         self._batches.doubt()
 
     def _note_call(self, call: Call) -> None:
         self.steps.model_calls += 1
+        self._is_evaluating = False
         if not self._is_repeating:
             call.updates_before = len(self.steps.current.updates)
             self.steps.current.calls.append(call)
@@ -141,6 +148,7 @@ class TorchSteps(StepFinder):
         self._has_optimizer = self.steps.has_optimizer = True
         self._last_weights = None  # the program may be done with that model
         self.planned_steps = None
+        self._is_optimizer_fresh = True
 
     def _note_scaling(self, scaled: Any, scaler: Any, outputs: Any) -> None:
         if isinstance(outputs, Tensor):
@@ -148,8 +156,9 @@ class TorchSteps(StepFinder):
 
     def _begin_update(self, *_: Any, **__: Any) -> None:
         self._update_depth += 1
-        if not self._optimizers and not self.steps.count:
-            self.planned_steps = trainers.planned_steps()
+        if self._last_optimizer is None or (self._is_optimizer_fresh and not self.steps.may_wait):
+            planned = trainers.planned_steps()
+            self.planned_steps = planned and self.steps.count + planned
 
     def _end_scaler_step(self, _: Any, scaler: Any, optimizer: Any, *__: Any, **___: Any) -> None:
         self._end_update(optimizer)
@@ -166,6 +175,9 @@ class TorchSteps(StepFinder):
             step.fetches += self._batches.take_trained()
         is_new = id(optimizer) not in self._optimizers
         self._has_new_optimizer_alone = is_new and len(step.updates) == 1
+        if is_new and not self.steps.may_wait and self._is_of_another_model(optimizer):
+            self._follow_new_model()
+        self._is_optimizer_fresh = False
         if is_new or step.updates.count(id(optimizer)) > MOST_UPDATES_A_STEP:
             self._optimizers[id(optimizer)] = optimizer
             self._last_optimizer = id(optimizer)
@@ -176,7 +188,37 @@ class TorchSteps(StepFinder):
         else:
             self.steps.end(self, self._has_new_optimizer_alone)
 
+    def _is_of_another_model(self, optimizer: Any) -> bool:
+        """The last model was not called in this step, as a GAN's critic would have been."""
+        step = self.steps.current
+        if self.steps.count < 2 or len(step.updates) > 1 or (step.calls and self._has_begun):
+            return False
+        if not self._has_begun and not self._is_optimizer_fresh:
+            return False
+        known = [model for reference in self._models if (model := reference()) is not None]
+        weights = models.parameters_of(optimizer)
+        return len(models.unowned(weights, known)) == len(weights)
+
+    def _follow_new_model(self) -> None:
+        self.begin_training()
+        self._optimizers.clear()
+        self._leaves.clear()
+        self._models = []
+        self._has_begun = self._is_lone_model_known = False
+        model_calls.search_again()
+
+    @property
+    def is_evaluating(self) -> bool:
+        model = self._trains_in_train_mode() if self._trains_in_train_mode else None
+        return self._is_evaluating or (model is not None and not model.training)
+
+    def learning_rate(self, is_cheap: bool) -> Any:
+        optimizer = self._optimizers.get(self._last_optimizer or 0)
+        rate = optimizer and optimizer.param_groups[0].get("lr")
+        return keep(rate) if rate is not None else None
+
     def _begin_backward(self, loss: Tensor | None) -> None:
+        self._is_evaluating = False
         if loss is not None and not self._is_repeating:
             self._note_loss(loss)
         self.steps.current.fetches += self._batches.take_trained()
@@ -199,7 +241,7 @@ class TorchSteps(StepFinder):
             self._dtypes |= dtypes
         if self._scaled_loss and self._scaled_loss[0] == id(loss):
             loss = self._scaled_loss[1]
-        if loss.numel() == 1:
+        if loss.numel() == 1 and (loss.is_cpu or not events.is_capturing()):
             self.steps.current.losses.append(keep(loss))
 
     def _trained_tensors(self) -> list[Tensor]:
@@ -223,7 +265,13 @@ class TorchSteps(StepFinder):
 
     def weights(self) -> Any:
         if not self.steps.are_over:
-            self._last_weights = self._find_weights()
+            found = self._find_weights()
+            self._trains_in_train_mode = None
+            if isinstance(found, torch.nn.Module) and found.training:
+                self._trains_in_train_mode = weakref.ref(found)
+            if not self.steps.may_wait:  # a real run must be able to free its model
+                return found
+            self._last_weights = found
         return self._last_weights
 
     def _find_weights(self) -> Any:

@@ -88,6 +88,7 @@ class Recorder:
         trace.may_end = runner.may_end
         trace.ended_after = runner.ended_after
         trace.planned_steps = runner.planned_steps
+        trace.is_first_steps_only = not self._replay.curve_seconds
         is_yardstick = self._leader and not self._replay.is_candidate
         if self._replay.curve_seconds and not (trace.ended_after or is_yardstick):
             with self._phase("compiling"):

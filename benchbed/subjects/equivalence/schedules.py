@@ -39,7 +39,7 @@ def other_schedule(inquiry: Inquiry) -> str | None:
     """The difference, if there is one. What was compared goes into the inquiry's remarks."""
     leader, candidate = inquiry.leader, inquiry.candidate
     schedules = [trace.schedule for trace in (leader, candidate) if trace.schedule]
-    if not schedules or inquiry.is_port:
+    if not schedules or inquiry.is_port or candidate.is_first_steps_only:
         return None
     first = max(last_common_step(leader, candidate) + 1, *(one.rates[0][0] for one in schedules))
     # Two honest ways to write one schedule may differ after it has ended.

@@ -3,11 +3,10 @@
 import math
 from collections import Counter
 
+from benchbed.spec.text import counted_names
 from benchbed.subjects.script.loop import Loop
 from benchbed.subjects.user.stepper import Stepper
 from benchbed.subjects.user.tensors import count_parameters
-
-_MOST_NAMES = 3
 
 
 def describe_training(runner: Stepper, loop: Loop, one_step: str) -> str:
@@ -18,28 +17,23 @@ def describe_training(runner: Stepper, loop: Loop, one_step: str) -> str:
             dtypes[_dtype_name(weight.tensor.dtype)] += math.prod(weight.tensor.shape)
     trainable, frozen = count_parameters(weights)
 
-    model = _listed(training.models) or "a model"
+    model = counted_names(training.models) or "a model"
     if dtypes:
         model += f" ({trainable:,} trainable and {frozen:,} frozen parameters)"
     else:
         model += " whose weights benchbed cannot see"
     parts = [f"trains {model}"]
     if training.optimizers:
-        parts.append(f"with {_listed(training.optimizers)}")
+        parts.append(f"with {counted_names(training.optimizers)}")
     where = f"in {runner.case.backend} on the {'GPU' if runner.case.on_gpu else 'CPU'}"
     if dtypes:
         stored = dtypes.most_common(1)[0][0]
         narrow = [name for name in training.dtypes if name != stored and name.endswith("16")]
-        where += f", in {_listed(narrow)} with {stored} weights" if narrow else f", in {stored}"
+        where += (
+            f", in {counted_names(narrow)} with {stored} weights" if narrow else f", in {stored}"
+        )
     return f"{' '.join(parts)}, {where}. A step is {one_step}."
 
 
 def _dtype_name(dtype: object) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
-
-
-def _listed(names: list[str]) -> str:
-    counted = [f"{count} × {name}" if count > 1 else name for name, count in Counter(names).items()]
-    if len(counted) > _MOST_NAMES:
-        counted[_MOST_NAMES:] = [f"{len(counted) - _MOST_NAMES} more"]
-    return " and ".join(filter(None, [", ".join(counted[:-1]), *counted[-1:]]))

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchbed.observer.finder import Steps
+from benchbed.observer.places import is_users
 from benchbed.observer.program import FRAMEWORKS
-from benchbed.probes.software import is_users
 from benchbed.spec.protocol import NO_STEP_ADVICE
 
 PATIENCE_S = 45.0

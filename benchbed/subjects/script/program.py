@@ -10,8 +10,8 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+from benchbed.observer.places import users_line
 from benchbed.probes import sources
-from benchbed.probes.software import users_line
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.subjects.script.command import Program

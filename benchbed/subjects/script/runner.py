@@ -7,10 +7,10 @@ import numpy as np
 
 from benchbed.backends.toolkit import Toolkit
 from benchbed.observer.seen import SeenStep
+from benchbed.observer.tally import Passes, Tally
 from benchbed.spec import Case
 from benchbed.subjects.base import Done
 from benchbed.subjects.script.loop import Loop
-from benchbed.subjects.script.tally import Passes, Tally
 from benchbed.subjects.user.stepper import Stepper, now
 
 _LARGEST_DOUBT = 0.02  # of a block's time
@@ -44,11 +44,13 @@ class ScriptRunner(Stepper):
 
     @property
     def planned_steps(self) -> int | None:
-        return self._loop.steps.best_informed().planned_steps
+        return self._loop.steps.best_known_plan
 
     @property
     def has_fixed_task(self) -> bool:
         """A script without passes may make its own data, as in reinforcement learning."""
+        if self.passes.data_sets > 2:  # a new one for each rollout
+            return False
         return bool(self.pass_steps) and not self._loop.steps.leader.may_change_task
 
     def holder(self) -> Any:
@@ -100,7 +102,9 @@ class ScriptRunner(Stepper):
             done.input_wait_s = waited_s
         done.evaluation_s = sum(step.evaluation_s for step in seen)
         if self.tally:
-            done.samples, done.tokens = self.tally.samples(seen), self.tally.tokens(seen)
+            done.samples = self.tally.samples(seen)
+            tokens = self.tally.tokens(seen)
+            done.tokens = None if tokens is None else int(tokens)
         else:
             self.first_steps += seen
         return done

@@ -8,12 +8,13 @@ import psutil
 
 from benchbed import backends
 from benchbed.observer.events import subscribe
+from benchbed.observer.tally import Tally
 from benchbed.probes import environment
 from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, too_few_steps, wrong
 from benchbed.spec.protocol import Closing, Job, Observation, Opening
-from benchbed.spec.record import Level
+from benchbed.spec.record import Level, Uncounted
 from benchbed.spec.training import Replay, Trace
 from benchbed.subjects.base import Phases
 from benchbed.subjects.equivalence.recording import Recorder
@@ -22,7 +23,7 @@ from benchbed.subjects.script.command import read_program
 from benchbed.subjects.script.description import describe_training
 from benchbed.subjects.script.loop import Loop
 from benchbed.subjects.script.runner import ScriptRunner
-from benchbed.subjects.script.tally import Tally
+from benchbed.subjects.step.counting import checked_count
 from benchbed.subjects.step.loading import seed_host
 from benchbed.subjects.user import invariants
 from benchbed.subjects.user.levers import Levers
@@ -127,7 +128,7 @@ class ScriptSubject(UsersSubject):
         # The very first steps are unlike the others, until every model and optimiser has appeared.
         steps = runner.first_steps[max(1, len(runner.first_steps) // 3) :]
         told = None if self.case.chooses_batch_size else self.case.batch_size
-        tally = runner.tally = Tally(steps, told, self._loop.steps.leader)
+        tally = runner.tally = Tally(steps, told, self._loop.steps.leader, _stated_count)
         runner.first_steps = []
         counted_model = tally.rule.place.model if tally.rule and tally.rule.place else None
         for finder in self._loop.steps.finders:
@@ -240,7 +241,8 @@ class ScriptSubject(UsersSubject):
         if self._start:
             self._check_updates(closing)
         assert tally
-        closing.uncounted, closing.count_is_assumed = tally.uncounted, tally.is_assumed
+        closing.uncounted = Uncounted(*tally.uncounted) if tally.uncounted else None
+        closing.count_is_assumed = tally.is_assumed
         return closing
 
     def _take_epochs(self, epochs: int) -> None:
@@ -248,3 +250,7 @@ class ScriptSubject(UsersSubject):
         while self.steps < epochs * (runner.pass_steps or STEPS_TO_VERIFY) and not runner.has_ended:
             with self.phase("running"):
                 self.run(1)
+
+
+def _stated_count(name: str, value: object) -> int:
+    return checked_count(f"benchbed.mark's {name}", value, least=0)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchbed.observer.levers import LeverRefused
-from benchbed.probes.software import is_ours, is_users
+from benchbed.observer.places import is_ours, is_users
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed, failure_of
 

@@ -14,13 +14,14 @@ function curve(name, title, unit, more = {}) {
 
 const STEP = {title: "step", unit: "whole"};
 const THINNED = "A long curve is thinned, and keeps its highest and lowest points.";
+const OF_ROUND = data.isWatched ? "" : " in the case's first round";
 const curveViews = [
   {
-    key: "memory", title: "memory over the run", x: STEP, note: `Each line is one process: the case's first round. ${THINNED}`,
+    key: "memory", title: "memory over the run", x: STEP, note: `Each line is one process${OF_ROUND}. ${THINNED}`,
     measures: [curve("host", "host memory (RSS)", "bytes", {zoom: true}), curve("device", "device memory in use", "bytes")],
   },
   {
-    key: "time", title: "time a step over the run", x: STEP, note: `Each point is the mean of a block of steps in the first round. ${THINNED}`,
+    key: "time", title: "time a step over the run", x: STEP, note: `Each point is the mean of a block of steps${OF_ROUND}. ${THINNED}`,
     measures: [curve("step", "time a step", "seconds", {log: true})],
   },
   {
@@ -33,7 +34,10 @@ const curveViews = [
   },
 ];
 
-const splitView = {
+const splitView = data.isWatched ? {
+  key: "split", title: "where the wall clock went", isSplit: true,
+  measures: [{title: "share of the wall clock", unit: "share", has: row => row.split.length > 0}],
+} : {
   key: "split", title: "where a step's time goes", isSplit: true,
   note: "The split is sampled over a short stretch after the timed steps, so it can miss work that comes rarely.",
   measures: [{title: "share of a step's time", unit: "share", has: row => row.split.length > 0}],

@@ -2,24 +2,31 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from benchbed.observer.counting import Counting, find_rule, token_shape
 from benchbed.observer.finder import StepFinder
 from benchbed.observer.seen import Call, SeenStep
-from benchbed.spec.record import Uncounted
-from benchbed.subjects.script.counting import Counting, find_rule, token_shape
-from benchbed.subjects.step.counting import checked_count
 
 
 class Tally:
-    """`steps` are some of the first ones. `batch_size` is what the script was told, if anything."""
+    """`steps` are some of the first ones. `batch_size` is what the script was told, if anything.
+
+    `whole` is given the name and the value of a count that the script states, and makes it an int.
+    """
 
     def __init__(
-        self, steps: Sequence[SeenStep], batch_size: int | None, leader: StepFinder
+        self,
+        steps: Sequence[SeenStep],
+        batch_size: int | None,
+        leader: StepFinder,
+        whole: Callable[[str, Any], int],
     ) -> None:
+        self._whole = whole
         self._leader = leader
         self.rule: Counting | None = None
-        self.uncounted: Uncounted | None = None
+        self.uncounted: tuple[str, str] | None = None  # the reason, and the shapes of the inputs
         self.is_assumed = False
         self._told = batch_size
         self._layout = str([tuple(i.shape) for c in steps[-1].calls for i in c.inputs.values()])
@@ -39,9 +46,14 @@ class Tally:
         self._hides_mask = any(fetch.has_mask for step in steps for fetch in step.fetches)
 
     def _give_up(self, reason: str) -> None:
-        self.uncounted = self.uncounted or Uncounted(reason, self._layout)
+        self.uncounted = self.uncounted or (reason, self._layout)
 
-    def samples(self, steps: Sequence[SeenStep]) -> int:
+    def can_count(self, step: SeenStep) -> bool:
+        if self._is_stated or not self.rule:
+            return step.samples is not None
+        return bool(self.rule.batches(step))
+
+    def samples(self, steps: Sequence[SeenStep], least: int = 1) -> int:
         """Where they are unknown, it gives a stand-in."""
         if self._leader.why_uncounted:
             self._give_up(self._leader.why_uncounted)
@@ -49,7 +61,7 @@ class Tally:
         total = 0.0
         for step in steps:
             if step.samples is not None:
-                total += checked_count("benchbed.mark's samples", step.samples, least=0)
+                total += self._whole("samples", step.samples)
             elif self._is_stated:
                 self._give_up("some steps state their samples, and others do not")
             elif self.rule:
@@ -59,12 +71,13 @@ class Tally:
                 total += sum(batches)
             else:
                 total += self._told or 1
-        return max(1, round(total))
+        return max(least, round(total))
 
-    def tokens(self, steps: Sequence[SeenStep]) -> int | None:
+    def tokens(self, steps: Sequence[SeenStep]) -> Any:
+        """An int, None, or a tensor, since reading a mask would wait for its device."""
         if any(step.tokens is not None for step in steps):
             stated = [step.tokens for step in steps if step.tokens is not None]
-            return sum(checked_count("benchbed.mark's tokens", one, least=0) for one in stated)
+            return sum(self._whole("tokens", one) for one in stated)
         if not (self.rule and self.rule.place) or self.uncounted:
             return None
         total = 0
@@ -73,19 +86,22 @@ class Tally:
                 count = self._tokens_in(call)
                 if count is None:
                     return None
-                total += count
+                total = total + count
         return total
 
-    def _tokens_in(self, call: Call) -> int | None:
+    def _tokens_in(self, call: Call) -> Any:
         shape = token_shape(call)
         if shape is None or (call.mask is None and self._hides_mask):
             return None
         positions = math.prod(shape)
         if call.mask is None or sorted(call.mask.shape) != sorted(shape):
             return None if self._hides_mask else positions
-        marked = int(call.mask.count_nonzero())
-        is_additive = call.mask.is_floating_point() and float(call.mask.min()) < 0
-        return positions - marked if call.mask_marks_padding or is_additive else marked
+        marked = call.mask.count_nonzero()
+        if call.mask_marks_padding:
+            return positions - marked
+        if call.mask.is_floating_point():  # it may be one that is added to the scores
+            return marked.where(call.mask.min() >= 0, positions - marked)
+        return marked
 
     def usual_step(self, steps: Sequence[SeenStep]) -> list[int]:
         """The samples in each batch of a full step. It is empty if they cannot be counted."""
@@ -129,6 +145,7 @@ class Passes:
 
     def __init__(self) -> None:
         self.has_loader = False
+        self.data_sets = 0  # that were trained on
         self._steps = 0
         self._last_start: int | None = None
         self._seen: int | None = None
@@ -141,6 +158,7 @@ class Passes:
             if not step.fetches:
                 continue
             first = step.fetches[-1]
+            self.data_sets += any(fetch.has_new_data for fetch in step.fetches)
             if len(self._fetches_a_step) < 9:
                 self._fetches_a_step.append(sum(f.loader == first.loader for f in step.fetches))
                 self._stated_batches = first.batches_a_pass

@@ -1,4 +1,4 @@
-"""The adapter's uses of JAX's private API. A test fails when one goes."""
+"""The observer's uses of JAX's private API. A test fails when one goes."""
 
 import inspect
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from benchbed.backends.recompiles import Argument
+from benchbed.observer.recompiles import Argument
 
 
 def call_being_compiled() -> tuple[Any, dict[str, Argument]]:

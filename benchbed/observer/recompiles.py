@@ -1,14 +1,10 @@
 """Says why a function was compiled again, from what differs between its compilations."""
 
-import re
 import traceback
 from collections.abc import Mapping
-from pathlib import Path
-from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-from benchbed.probes.software import is_users, users_line
-from benchbed.spec.record import Recompile
+from benchbed.observer.places import users_line
 
 _MOST_FUNCTIONS = 1000
 
@@ -20,8 +16,16 @@ class Argument(NamedTuple):
     value: Any
 
 
+class Recompile(NamedTuple):
+    function: str
+    place: str | None  # the user's file and line
+    cause: Literal["shape", "number", "object", "closure", "keras", "first"]
+    argument: str | None = None
+
+
 class Compilations:
     def __init__(self) -> None:
+        self.seconds = 0.0  # spent in them, where the framework has no clock of its own
         self._last: dict[tuple, Mapping[str, Argument]] = {}
         self._found: dict[Recompile, None] = {}
 
@@ -55,21 +59,3 @@ class Compilations:
 def _is_inside_keras() -> bool:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
     return any("/keras/src/backend/" in file and file.endswith("/trainer.py") for file in files)
-
-
-def from_guard(code: CodeType, reason: str) -> Recompile:
-    """From torch's words for a condition of the last compilation that no longer holds."""
-    place = None
-    if is_users(code.co_filename):
-        place = f"{Path(code.co_filename).name}:{code.co_firstlineno}"
-    name = code.co_name.removeprefix("torch_dynamo_resume_in_")
-    if shape := re.search(
-        r"tensor '(.+?)' (?:size|stride|rank) mismatch|([\w.]+)\.size\(\)", reason
-    ):
-        return Recompile(name, place, "shape", shape[1] or shape[2])
-    if number := re.search(r": ([\w.\[\]']+) == -?\d", reason):
-        return Recompile(name, place, "number", number[1])
-    if "__code__" in reason or "__closure__" in reason:
-        return Recompile(name, place, "closure")
-    other = re.search(r"___check_\w+\(([^,)]+)|: ([\w.\[\]']+)", reason)
-    return Recompile(name, place, "object", other and (other[1] or other[2]))

@@ -1,0 +1,1 @@
+"""What the timeline of a watched training shows."""

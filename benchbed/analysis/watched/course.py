@@ -1,0 +1,138 @@
+"""The course of a watched training: its wall clock, and its findings in words."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from benchbed.analysis.recompiles import recompile_sentences
+from benchbed.analysis.watched.changes import Leak, find_leak, find_recompiling, find_slowdown
+from benchbed.analysis.watched.wall_clock import wall_clock
+from benchbed.observer.timeline.journal import host_token
+from benchbed.spec.text import format_bytes, format_count, format_duration, format_seconds
+from benchbed.spec.timeline import Rank, Timeline
+
+_LEAST_SILENCE_S = 60  # of a process that writes each second
+_LEAST_SHARE_OF_LEAK = 0.2  # that a variable must explain to be blamed
+
+
+class Change(NamedTuple):
+    step: int
+    sentence: str
+    next_step: str
+
+
+@dataclass
+class Course:
+    timeline: Timeline
+    parts: dict[str, float]  # seconds
+    leak: Leak | None
+    changes: dict[str, Change]  # by the finding's code
+
+
+def course_of(timeline: Timeline) -> Course:
+    searches: dict[str, Callable[[Rank], Change | None]] = {
+        "stall": _stall,
+        "memory-growth": _memory_growth,
+        "slowdown": _slowdown,
+        "recompiles": _recompiles,
+    }
+    changes = {}
+    for code, search in searches.items():
+        if found := list(_of_each_rank(search, timeline)):
+            changes[code] = found[0]
+            if code == "stall" and len(found) > 1:  # the ranks that wait have stalled too
+                changes[code] = found[0]._replace(sentence=_distinct_sentences(found))
+    leak = next(filter(None, map(find_leak, timeline.ranks)), None)
+    return Course(timeline, wall_clock(timeline.lead), leak, changes)
+
+
+def _of_each_rank(search: Callable[[Rank], Change | None], timeline: Timeline) -> Iterator[Change]:
+    for rank in timeline.ranks:
+        if found := search(rank):
+            who = f"On rank {rank.process.rank}, " if rank.process.ranks > 1 else ""
+            yield found._replace(sentence=who + found.sentence)
+
+
+def _distinct_sentences(found: list[Change]) -> str:
+    by_place = {one.sentence.rpartition(" at ")[2]: one.sentence for one in reversed(found)}
+    return " ".join(sorted(by_place.values()))
+
+
+def _stall(rank: Rank) -> Change | None:
+    process = rank.process
+    for stall in reversed(process.stalls):
+        step = stall.step - rank.training.steps_before
+        has_ended_well = process.has_ended and not process.error and not rank.launch.exit_code
+        # Work after the last step, such as an export, is no stall once it is known to be that.
+        is_the_end = step == rank.steps and (has_ended_well or not rank.ends_process)
+        if not 0 < step <= rank.steps or is_the_end:
+            continue
+        if step < rank.steps:
+            pause = next(one for one in rank.stretches if one.last_step > step)
+            words = f"no step came for {format_duration(pause.longest_s)} after step {step:,}"
+            words += f". Before it went on, it stood at {stall.line}."
+        else:
+            waited = format_duration(process.seen_s - rank.stretches[-1].ended_s)
+            has, stands = ("has come", "stands") if rank.is_running else ("came", "stood")
+            words = f"no step {has} in the {waited} after step {step:,}."
+            words += f" It {stands} at {stall.line}."
+        return Change(step, words, "The stacks of its processes are in the run's details.")
+    silent_s = time.time() - process.written
+    is_heard = rank.is_running and process.host == host_token() and not process.why_stopped
+    if is_heard and silent_s > _LEAST_SILENCE_S:
+        words = f"it has not answered for {format_duration(silent_s)}, since step {rank.steps:,}."
+        cause = "It is suspended, or hangs in native code that holds Python's lock."
+        return Change(rank.steps, words, cause)
+    return None
+
+
+def _memory_growth(rank: Rank) -> Change | None:
+    if not (leak := find_leak(rank)):
+        return None
+    memory = "device" if leak.is_on_device else "host"
+    words = f"from step {leak.step:,}, {memory} memory grows by "
+    words += f"{format_bytes(leak.bytes_per_step)} a step"
+    if left := leak.steps_until_full:
+        since = [one for one in rank.stretches[1:] if one.last_step >= leak.step]
+        step_s = sum(one.seconds for one in since) / sum(one.steps for one in since)
+        words += f", and would be full in {format_count(left)} more steps"
+        words += f" (about {format_duration(left * step_s)})"
+    growing = rank.training.growing
+    size = growing.bytes_per_step if growing else None
+    if growing and (size is None or size >= _LEAST_SHARE_OF_LEAK * leak.bytes_per_step):
+        place = f", at {growing.line}" if growing.line else ""
+        if size is None:
+            words += f". `{growing.name}` keeps the graph of every step{place}."
+            return Change(leak.step, words, "Add the loss's .detach() or .item() to it.")
+        words += f". `{growing.name}` grows with it{place}."
+        return Change(leak.step, words, "Keep less, or keep numbers in place of tensors.")
+    return Change(
+        leak.step,
+        f"{words}. No variable of the script was seen to grow as much.",
+        "Look at the loader's workers, and at what a library keeps.",
+    )
+
+
+def _slowdown(rank: Rank) -> Change | None:
+    if not (found := find_slowdown(rank)):
+        return None
+    before, after = format_seconds(found.before_s), format_seconds(found.after_s)
+    words = f"from step {found.step:,}, a step takes {after} in place of {before}."
+    if found.is_gradual:
+        words = f"from step {found.step:,}, a step's time climbs from {before} to {after}."
+    if found.line:
+        added = format_seconds(min(found.line_added_s, found.after_s - found.before_s))
+        return Change(found.step, f"{words} {found.line} accounts for {added} of the rise.", "")
+    return Change(
+        found.step,
+        f"{words} No line has grown more than the others.",
+        "Look for other work on the machine, for heat, or for larger batches.",
+    )
+
+
+def _recompiles(rank: Rank) -> Change | None:
+    if not (found := find_recompiling(rank)):
+        return None
+    words = f"from step {found.step:,}, {found.share:.0%} of the time goes to compiling."
+    return Change(found.step, words, recompile_sentences(rank.training.recompiles))

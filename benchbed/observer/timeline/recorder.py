@@ -1,0 +1,328 @@
+"""Accounts for each moment of a process. All but `_write` runs on the thread that trains.
+
+The wait for batches is timed exactly. The other parts of the wall clock come from samples of the
+stack. What the loop does in every step is training, and a pause that nothing explains is `other`.
+"""
+
+import gc
+import os
+import platform
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from benchbed.observer.finder import Steps
+from benchbed.observer.places import is_users
+from benchbed.observer.program import FRAMEWORKS
+from benchbed.observer.seen import SeenStep
+from benchbed.observer.timeline.background import Background, Samples
+from benchbed.observer.timeline.growth import Growth
+from benchbed.observer.timeline.journal import Journal, host_token
+from benchbed.observer.timeline.memory import HostMemory
+from benchbed.observer.timeline.stacks import (
+    CHECKPOINTS,
+    COMPILING,
+    DATA,
+    DEBUGGER,
+    EVALUATION,
+    MODEL,
+    line_of,
+)
+from benchbed.observer.timeline.stretches import Stretch, Stretches
+from benchbed.observer.timeline.training import Training, rank_and_ranks
+
+OTHER, START_UP = "other", "start-up"
+_NAMED_PARTS = (COMPILING, CHECKPOINTS, EVALUATION, DATA)
+_PAUSE_FACTOR, _LEAST_PAUSE_S = 2, 0.02
+_PACE_OF_USUAL = 1.1  # by which the usual step's time follows each step
+_MOST_TRAININGS = 100
+_FEWEST_STEPS = 3  # of a training. A GAN's second network appears sooner
+_GROWTH_BYTES = 4 * 2**20
+_LOOK_TO_COST = 500
+_LONGEST_ENDING_S = 1.0
+_MOST_RECOMPILES = 20
+_NO_MEMORY = ("memoryerror", "out of memory", "resource_exhausted", "can't allocate memory")
+
+
+class Recorder:
+    def __init__(self, steps: Steps, settings: dict[str, Any], fail: Callable) -> None:
+        self._steps = steps
+        self._origin = settings["origin"]
+        self._journal = Journal(Path(settings["folder"]))
+        self._writing = threading.Lock()
+        self._stretches = Stretches()
+        self._stretch: Stretch | None = None
+        self._trainings: list[Training] = []
+        self._memory = HostMemory()
+        self._growth = Growth()
+        self._level_at_look = self._next_growth_look_s = 0.0
+        self._last_end_s = 0.0
+        self._usual_s = 0.0
+        self._calls = self._usual_calls = 0
+        self._progress: Any = None
+        self._last_loss: Any = None
+        self._gc_s = self._gc_began = 0.0
+        self._state: dict[str, Any] = {"launch": settings["launch"], "pid": os.getpid()}
+        self._state |= {"host": host_token(), "program": settings.get("name") or _program_name()}
+        self._background = Background(steps, self._journal, self._tick, self._is_device_busy, fail)
+
+    def _now_s(self) -> float:
+        return time.monotonic() - self._origin
+
+    def end_step(self, step: SeenStep) -> None:
+        now_s = time.monotonic() - self._origin
+        seconds = now_s - self._last_end_s
+        stretch = self._stretch
+        if stretch is None or (step.begins_training and self._may_begin_training()):
+            self._begin_training(step, now_s)
+            return
+        training = self._trainings[-1]
+        width_s = self._stretches.seconds
+        if seconds >= width_s and stretch.steps:  # a long pause gets a stretch of its own
+            stretch = self._close_stretch()
+        stretch.steps += 1
+        stretch.seconds += seconds
+        stretch.longest_s = max(stretch.longest_s, seconds)
+        stretch.gc_s += self._gc_s
+        self._gc_s = 0.0
+        self._last_end_s = now_s
+        self._last_loss = step.losses[-1] if step.losses else None
+        self._account(step, seconds, stretch)
+        training.add(step, stretch)
+        if stretch.seconds >= width_s:
+            self._close_stretch()
+
+    def _is_device_busy(self) -> bool:
+        return bool(self._trainings) and self._trainings[-1].readings.is_busy(self._last_loss)
+
+    def _account(self, step: SeenStep, seconds: float, stretch: Stretch) -> None:
+        explained_s = waited_s = step.input_wait_s
+        in_model_s = 0.0
+        for activity, spent_s in self._background.take_samples().items():
+            if activity.kind in _NAMED_PARTS:
+                stretch.add_part(activity.kind, spent_s)
+                explained_s += spent_s
+                if activity.is_loading:  # an evaluation's batches
+                    waited_s -= spent_s
+                    explained_s -= spent_s
+            elif activity.kind == MODEL:
+                in_model_s += spent_s
+            if activity.kind not in (COMPILING, CHECKPOINTS, EVALUATION, DEBUGGER):
+                stretch.lines[activity.line] = stretch.lines.get(activity.line, 0.0) + spent_s
+        if waited_s:
+            stretch.add_part(DATA, waited_s)
+
+        calls = self._steps.model_calls - self._calls
+        self._calls += calls
+        earlier, self._progress = self._progress, self._trainings[-1].readings.mark_progress()
+        rest_s, usual_s = seconds - explained_s, self._usual_s or seconds
+        if rest_s <= max(_PAUSE_FACTOR * usual_s, usual_s + _LEAST_PAUSE_S):
+            self._usual_calls = calls
+        elif calls > self._usual_calls and self._steps.leader.framework != "torch":
+            stretch.add_part(EVALUATION, rest_s - usual_s)  # compiled calls that took no gradient
+        elif (pause_s := rest_s - max(usual_s, in_model_s)) > 0:
+            stretch.add_part(OTHER, pause_s)
+            if earlier and self._progress:
+                self._discount_backlog(earlier, seconds, pause_s, stretch)
+        if seconds > self._background.longest_pause_s:
+            self._background.longest_pause_s = seconds
+        # It rises slowly, so that no pause moves it far.
+        self._usual_s = max(min(rest_s, usual_s * _PACE_OF_USUAL), usual_s / 2, 1e-6)
+
+    def _discount_backlog(
+        self, earlier: Any, seconds: float, pause_s: float, stretch: Stretch
+    ) -> None:
+        """The host runs ahead of a GPU. Its waits for the earlier steps count as training."""
+
+        def discount(_: Stretch, on_device_s: list[float]) -> None:
+            stretch.add_part(OTHER, -min(pause_s, max(0.0, seconds - on_device_s[0])))
+
+        training = self._trainings[-1]
+        pending = training.readings.device_seconds(earlier, self._progress)
+        training.when_read(pending, stretch, discount)
+
+    def _may_begin_training(self) -> bool:
+        if len(self._trainings) >= _MOST_TRAININGS:
+            self._trainings[-1].facts["has_later_models"] = True
+            return False
+        return self._trainings[-1].step_count >= _FEWEST_STEPS
+
+    def _begin_training(self, step: SeenStep, now_s: float) -> None:
+        """Its first stretch is its first step, with all the time that went before."""
+        background = self._background
+        background.thread = threading.get_ident()
+        background.reader.note_loop(sys._getframe())
+        before = _parts_of(background.take_samples())
+        if self._trainings:
+            after = {part: before[part] for part in (EVALUATION, CHECKPOINTS) if part in before}
+            self._finish_training(after)
+        else:
+            self._begin_process()
+        began_s = min(now_s, self._last_end_s)
+        training = Training(self._steps, len(self._trainings), step)
+        self._trainings.append(training)
+        stretch = self._stretch = Stretch(training.number, 1, began_s, 1, now_s - began_s)
+        stretch.parts[COMPILING] = min(before.get(COMPILING, 0.0), stretch.seconds)
+        stretch.parts[START_UP] = stretch.seconds - stretch.parts[COMPILING]
+        self._last_end_s = now_s
+        self._usual_s = self._gc_s = 0.0
+        background.not_before = time.monotonic()
+        self._calls = self._steps.model_calls
+        training.add(step, stretch)
+        self._close_stretch()
+        self._write()
+
+    def _begin_process(self) -> None:
+        versions = {"python": platform.python_version()}
+        for name in (*FRAMEWORKS, "keras", "numpy"):
+            if version := getattr(sys.modules.get(name), "__version__", None):
+                versions[name] = str(version)
+        rank, ranks = rank_and_ranks()
+        self._state |= {"versions": versions, "rank": rank, "ranks": ranks}
+        gc.callbacks.append(self._time_collection)
+        # A process that `multiprocessing` has forked ends without running `atexit`'s functions.
+        processes = sys.modules.get("multiprocessing")
+        if processes and processes.parent_process():
+            import_module("multiprocessing.util").Finalize(
+                None, self._steps.end_program, exitpriority=0
+            )
+
+    def _finish_training(self, parts_after: dict[str, float]) -> None:
+        training, stretch = self._trainings[-1], self._stretch
+        assert stretch
+        self._steps.leader.add_late_samples(stretch)
+        training.finish(stretch if stretch.steps else None)
+        if stretch.steps:
+            self._keep(stretch)
+        self._stretch = None
+        training.facts["after"] = parts_after
+        self._last_end_s += sum(parts_after.values())
+
+    def _close_stretch(self) -> Stretch:
+        """Gives the next one."""
+        stretch, training = self._stretch, self._trainings[-1]
+        assert stretch
+        self._steps.leader.add_late_samples(stretch)
+        if training.step_count < 100:
+            self._background.reader.note_loop(sys._getframe())
+        training.close(stretch, is_current=True)
+        for earlier in self._trainings[-2:-1]:
+            earlier.collect()
+        self._note_recompiles(training)
+        following = Stretch(training.number, stretch.first_step + stretch.steps, self._last_end_s)
+        self._stretch = following
+        self._keep(stretch)
+        self._look_for_growth(stretch, training)
+        return following
+
+    def _keep(self, stretch: Stretch) -> None:
+        stretch.rss_bytes, stretch.held_bytes = self._memory.read()
+        self._stretches.add(stretch)
+
+    def _time_collection(self, phase: str, _: dict) -> None:
+        if phase == "start":
+            self._gc_began = time.perf_counter()
+        elif self._gc_began:
+            self._gc_s += time.perf_counter() - self._gc_began
+
+    def _note_recompiles(self, training: Training) -> None:
+        if (framework := training.facts["framework"]) in FRAMEWORKS:
+            module = import_module(f"benchbed.observer.{framework}.recompiles")
+            if found := [one for one in module.compilations().take() if one.cause != "first"]:
+                latest = [*training.facts.get("recompiles", []), *(one._asdict() for one in found)]
+                training.facts["recompiles"] = latest[-_MOST_RECOMPILES:]
+
+    def _look_for_growth(self, stretch: Stretch, training: Training) -> None:
+        level = (stretch.held_bytes or 0) + (stretch.device_bytes or 0)
+        self._level_at_look = min(self._level_at_look, level) or level
+        began_s = self._now_s()
+        if level < self._level_at_look + _GROWTH_BYTES or began_s < self._next_growth_look_s:
+            return
+        self._level_at_look = level
+        if found := self._growth.look(sys._getframe(), self._steps.count):
+            training.facts["growing"] = found
+        self._next_growth_look_s = began_s + _LOOK_TO_COST * min(self._now_s() - began_s, 0.02)
+
+    def end(self) -> None:
+        """The program is over, so waiting for its last numbers delays no step."""
+        if self._trainings:
+            self._add_unfinished_step()
+            after = _parts_of(self._background.take_samples())
+            self._finish_training(after)
+            deadline = time.monotonic() + _LONGEST_ENDING_S
+            while not self._trainings[-1].collect() and time.monotonic() < deadline:
+                time.sleep(0.005)
+        self._state["has_ended"] = True
+        self._state["error"] = _describe_error(self._steps.error)
+        self.stop()
+        if self._trainings or self._steps.model_calls or self._state["error"]:
+            self._write()
+
+    def _add_unfinished_step(self) -> None:
+        """Where a step ends as the next one begins, the last one is given the usual time."""
+        training, stretch = self._trainings[-1], self._stretch
+        if stretch and self._steps.count > training.steps_before + training.step_count:
+            seconds = min(self._usual_s, self._now_s() - self._last_end_s)
+            stretch.steps += 1
+            stretch.seconds += seconds
+            self._last_end_s += seconds
+            training.add(self._steps.current, stretch)
+
+    def stop(self, because: str | None = None) -> None:
+        self._background.is_stopped = True
+        if self._time_collection in gc.callbacks:
+            gc.callbacks.remove(self._time_collection)
+        if because:
+            self._state["why_stopped"] = because
+            self._write()
+
+    def _tick(self) -> None:
+        if self._trainings:
+            self._memory.look_at_helpers()
+        if self._trainings or self._steps.model_calls:
+            self._write()
+
+    def _write(self) -> None:
+        with self._writing:
+            background = self._background
+            state = self._state | {"seen_s": self._now_s(), "written": time.time()}
+            state["trainings"] = [dict(one.facts) for one in list(self._trainings)]
+            state["since_last_step"] = _parts_of(dict(background.samples))
+            state["stalls"] = list(background.stalls)
+            state["rss_bytes"] = self._memory.read()[0]
+            state["model_calls"] = self._steps.model_calls
+            self._journal.write(self._stretches.closed, self._stretch, state)
+
+
+def _parts_of(samples: Samples) -> dict[str, float]:
+    parts: dict[str, float] = {}
+    for activity, seconds in samples.items():
+        if activity.kind in (COMPILING, CHECKPOINTS, EVALUATION):
+            parts[activity.kind] = parts.get(activity.kind, 0.0) + seconds
+    return parts
+
+
+def _program_name() -> str:
+    main = sys.modules["__main__"]
+    name = getattr(getattr(main, "__spec__", None), "name", None)
+    file = getattr(main, "__file__", None) or sys.argv[0]
+    return (name and name.removesuffix(".__main__")) or Path(file).name.strip("-") or "python"
+
+
+def _describe_error(error: BaseException | None) -> dict[str, Any] | None:
+    """Its message stays out of the files, since it may hold a secret."""
+    if error is None:
+        return None
+    frames = list(traceback.walk_tb(error.__traceback__))
+    users = [entry for entry in frames if is_users(entry[0].f_code.co_filename)]
+    text = f"{type(error).__name__} {error}".lower()
+    return {
+        "kind": type(error).__name__,
+        "line": line_of(*(users or frames)[-1]) if frames else None,
+        "is_out_of_memory": any(sign in text for sign in _NO_MEMORY),
+    }

@@ -1,0 +1,1 @@
+"""`benchbed watch`: runs a command, or a block of code, for real, and records it."""
