@@ -76,6 +76,8 @@ def one_set(given: argparse.Namespace) -> dict[str, tuple[float, float]]:
         "plain": [sys.executable, *script],
         "benchbed": [sys.executable, "-m", "benchbed", "watch", "--", sys.executable, *script],
     }
+    if given.twice:
+        commands["plain again"] = commands["plain"]
     if given.traceml:
         commands["TraceML"] = ["traceml", "run", SCRIPT, "--args", given.model, "traceml"]
     core = max(os.sched_getaffinity(0)) if given.model == "mlp" else None
@@ -111,6 +113,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--model", choices=["mlp", "resnet18", "bert"], default="mlp")
     parser.add_argument("--traceml", action="store_true", help="also time an installed TraceML")
+    parser.add_argument("--twice", action="store_true", help="add a plain one, to show the noise")
     parser.add_argument("--sets", type=int, default=5, help="two or more")
     parser.add_argument("--turns", type=int, default=40)
     parser.add_argument("--block-seconds", type=float, default=0.3)

@@ -9,8 +9,8 @@ from benchbed.analysis.results import Results
 from benchbed.spec import Status
 from benchbed.supervisor.console import warn
 
-_SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 4.0, 30.0
-_INTERVAL_TO_COST = 200  # so that looking takes next to nothing from the training
+_SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 3.0, 30.0
+_INTERVAL_TO_COST = 1000  # so that looking takes next to nothing from the training
 _FAILED_CHECKS = (Status.DIVERGED, Status.WRONG_RESULT)
 
 
@@ -27,11 +27,11 @@ class Alerts:
             cpu_s = time.thread_time()
             for line in self.look():
                 warn(f"benchbed: {line}")
-            interval_s = max(
-                _SHORTEST_INTERVAL_S,
-                min((time.monotonic() - began) / 50, _LONGEST_INTERVAL_S),
-                _INTERVAL_TO_COST * (time.thread_time() - cpu_s),
-            )
+            affordable_s = _INTERVAL_TO_COST * (time.thread_time() - cpu_s)
+            soon_s = min((time.monotonic() - began) / 2, _LONGEST_INTERVAL_S)
+            interval_s = max(_SHORTEST_INTERVAL_S, min(affordable_s, soon_s))
+            if self._suspected - self._told:
+                interval_s = _SHORTEST_INTERVAL_S
 
     def look(self) -> list[str]:
         """A trend may pass, as a cache's growth does, so it must be seen twice running."""

@@ -22,7 +22,7 @@ from benchbed.watching.signals import Relay
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # a shell's exit codes
 _SUBSCRIBER = "benchbed.observer.timeline.start:watch_this_process"
-_QUIET_START_S = 3.0  # in which benchbed's imports would compete with the command's
+_POLL_S = 1.0
 
 
 def watch_command(words: list[str], out: Path | None, environment: Mapping[str, str]) -> int:
@@ -98,7 +98,9 @@ def _follow(
     if launching:
         with _shielded(faults):
             launching.describe(words)
-            ended.wait(_QUIET_START_S)
+            # Until the first step, benchbed's imports would compete with the command's.
+            while not (launching.has_seen_steps or ended.wait(_POLL_S)):
+                pass
             from benchbed.watching.alerts import Alerts
 
             Alerts(launching.folder.path).follow(ended)

@@ -36,6 +36,10 @@ class Launching:
         folder = str(self.folder.path / FOLDER)
         return {"folder": folder, "launch": self.launch.id, "origin": self._origin}
 
+    @property
+    def has_seen_steps(self) -> bool:
+        return any((self.folder.path / FOLDER).glob("*.process.json"))
+
     def restart_clock(self) -> None:
         self._origin = time.monotonic()
 

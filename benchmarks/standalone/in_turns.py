@@ -16,7 +16,7 @@ device = "cpu" if kind == "mlp" else "cuda"
 torch.manual_seed(0)
 if kind == "mlp":
     layers = torch.nn.Linear(784, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 10)
-    model, rows, batch = torch.nn.Sequential(*layers), torch.randn(8192, 784), 256
+    model, rows, batch = torch.nn.Sequential(*layers), torch.randn(8192, 784), 160
 elif kind == "resnet18":
     from torchvision.models import resnet18
 

@@ -106,7 +106,7 @@ def test_the_training_outlives_benchbed_and_can_be_shown_meanwhile():
 @pytest.mark.parametrize(
     "fault",
     [
-        "import shutil; shutil.rmtree('run/timeline'); open('run/timeline', 'w'); time.sleep(1.5)",
+        "import shutil; shutil.rmtree('run/timeline'); open('run/timeline', 'w'); time.sleep(2.5)",
         "sys.modules['benchbed.observer.timeline.stretches'].Stretch.add_part = None\n"
         "time.sleep(0.1); marked.publish(1.0, 4, None, None)",
     ],

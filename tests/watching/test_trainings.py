@@ -71,11 +71,11 @@ def test_each_part_of_the_wall_clock_matches_the_scripts_own_stopwatch():
 
 @needs("torch")
 def test_a_late_slowdown_and_a_leak_are_named_in_a_run_that_was_killed():
-    done = watch(*SLEEPS, "epochs=9", "pauses=0", "leak=300", "slowdown=400", "kill=650")
+    done = watch(*SLEEPS, "epochs=9", "pauses=0", "leak=300", "slowdown=400", "kill=750")
     assert done.returncode == -signal.SIGKILL
     (row,) = Results(["run"], print).rows
     changes = row.course.changes
-    assert row.status == "crashed" and "SIGKILL" in row.reason and row.steps > 550
+    assert row.status == "crashed" and "SIGKILL" in row.reason and row.steps > 600
     assert changes["slowdown"].step == pytest.approx(400, rel=0.1)
     assert line_with("the slow line") in changes["slowdown"].sentence
     assert changes["memory-growth"].step == pytest.approx(300, rel=0.1)

@@ -17,6 +17,7 @@ _END_SHARE = 0.1  # of the steps, which stand for each end of a gradual change
 # Other work on the machine slows every line alike, and often passes.
 _LEAST_RATIO_OF_LINE, _LEAST_RISE_IN_SHARE = 1.3, 0.15
 _LEAST_RATIO_OF_ALL, _LEAST_LASTING_OF_ALL_S = 1.5, 30.0
+_SAMPLE_INTERVAL_S = 0.113  # of the stack, at the longest
 _LEAST_GROWTH_BYTES, _LEAST_BYTES_A_STEP = 32 * 2**20, 1024
 _FEWEST_RECOMPILES, _LEAST_COMPILING_SHARE = 5, 0.02
 
@@ -104,7 +105,13 @@ def _grown_line(
 ) -> tuple[str | None, float]:
     before, after = _line_shares(early), _line_shares(late)
     line = max(after, key=lambda one: after[one] - before.get(one, 0.0), default=None)
-    if not line or after[line] - before.get(line, 0.0) < _LEAST_RISE_IN_SHARE:
+    if not line:
+        return None, 0.0
+    variance = 0.0  # of the rise, since each share rests on some samples of the stack
+    for share, stretches in ((before.get(line, 0.0), early), (after[line], late)):
+        samples = max(1.0, sum(one.seconds for one in stretches) / _SAMPLE_INTERVAL_S)
+        variance += share * max(0.0, 1 - share) / samples
+    if after[line] - before.get(line, 0.0) < max(_LEAST_RISE_IN_SHARE, 3 * variance**0.5):
         return None, 0.0
     return line, after[line] * after_s - before.get(line, 0.0) * before_s
 

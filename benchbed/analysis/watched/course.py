@@ -12,7 +12,7 @@ from benchbed.observer.timeline.journal import host_token
 from benchbed.spec.text import format_bytes, format_count, format_duration, format_seconds
 from benchbed.spec.timeline import Rank, Timeline
 
-_LEAST_SILENCE_S = 60  # of a process that writes each second
+_LEAST_SILENCE_S = 60  # of a process that writes every two seconds
 _LEAST_SHARE_OF_LEAK = 0.2  # that a variable must explain to be blamed
 
 

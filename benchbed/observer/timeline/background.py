@@ -16,6 +16,7 @@ from benchbed.observer.timeline.journal import STACKS_WANTED, Journal
 from benchbed.observer.timeline.stacks import (
     CHECKPOINTS,
     COMPILING,
+    DATA,
     DEBUGGER,
     EVALUATION,
     MODEL,
@@ -24,9 +25,11 @@ from benchbed.observer.timeline.stacks import (
     whole_stack,
 )
 
-_INTERVAL_S = 0.023  # a period that few loops share
-_IDLE_INTERVAL_S = 0.1  # before the first step
-_TICK_S = 1.0
+# Periods that few loops share. The short one is for a run with parts that only samples can show.
+_SHORT_INTERVAL_S, _LONG_INTERVAL_S = 0.023, 0.113
+_CLOSE_LOOK_TO_PART = 50  # so that a part which takes 2% of the time keeps the samples frequent
+_LONGEST_CLOSE_LOOK_S = 30.0
+_TICK_S = 2.0
 LEAST_STALL_S = 20.0
 _STALL_TO_PAUSE = 10
 _MOST_STALLS = 20
@@ -57,11 +60,17 @@ class Background:
         self._is_device_busy = is_device_busy
         self._fail = fail
         self._progress = 0, 0
+        self._close_until = 0.0
         self._evaluated_after = -1  # the step
         self._still: deque[Activity] = deque()  # one for each tick without progress
         self._answered = self._request()
         # Not one of `threading`'s, which a script may list or join.
         _thread.start_new_thread(self._run, ())
+
+    def look_closely(self, part_s: float) -> None:
+        now = time.monotonic()
+        until = max(now, self._close_until) + _CLOSE_LOOK_TO_PART * part_s
+        self._close_until = min(until, now + _LONGEST_CLOSE_LOOK_S)
 
     def take_samples(self) -> Samples:
         samples, self.samples = self.samples, {}
@@ -72,11 +81,14 @@ class Background:
         last = last_tick = time.monotonic()
         try:
             while not self.is_stopped:
-                time.sleep(_INTERVAL_S if self._steps.count else _IDLE_INTERVAL_S)
+                is_close = last < self._close_until and self._steps.count
+                time.sleep(_SHORT_INTERVAL_S if is_close else _LONG_INTERVAL_S)
                 activity = self._read_stack()
                 now = time.monotonic()
                 samples = self.samples
                 samples[activity] = samples.get(activity, 0.0) + now - max(last, self.not_before)
+                if activity.kind in (COMPILING, CHECKPOINTS, EVALUATION, DATA):
+                    self.look_closely(now - last)
                 last = now
                 if now - last_tick >= _TICK_S and not self.is_stopped:
                     last_tick = now

@@ -4,6 +4,7 @@ The wait for batches is timed exactly. The other parts of the wall clock come fr
 stack. What the loop does in every step is training, and a pause that nothing explains is `other`.
 """
 
+import copy
 import gc
 import os
 import platform
@@ -40,6 +41,8 @@ OTHER, START_UP = "other", "start-up"
 _NAMED_PARTS = (COMPILING, CHECKPOINTS, EVALUATION, DATA)
 _PAUSE_FACTOR, _LEAST_PAUSE_S = 2, 0.02
 _PACE_OF_USUAL = 1.1  # by which the usual step's time follows each step
+_SLOWER = 1.3
+_LONGEST_UNSAMPLED_S = 0.25
 _MOST_TRAININGS = 100
 _FEWEST_STEPS = 3  # of a training. A GAN's second network appears sooner
 _GROWTH_BYTES = 4 * 2**20
@@ -62,7 +65,7 @@ class Recorder:
         self._growth = Growth()
         self._level_at_look = self._next_growth_look_s = 0.0
         self._last_end_s = 0.0
-        self._usual_s = 0.0
+        self._usual_s = self._pace_s = 0.0
         self._calls = self._usual_calls = 0
         self._progress: Any = None
         self._last_loss: Any = None
@@ -87,9 +90,12 @@ class Recorder:
             stretch = self._close_stretch()
         stretch.steps += 1
         stretch.seconds += seconds
-        stretch.longest_s = max(stretch.longest_s, seconds)
-        stretch.gc_s += self._gc_s
-        self._gc_s = 0.0
+        if seconds > stretch.longest_s:
+            stretch.longest_s = seconds
+            self._background.longest_pause_s = max(self._background.longest_pause_s, seconds)
+        if self._gc_s:
+            stretch.gc_s += self._gc_s
+            self._gc_s = 0.0
         self._last_end_s = now_s
         self._last_loss = step.losses[-1] if step.losses else None
         self._account(step, seconds, stretch)
@@ -101,38 +107,52 @@ class Recorder:
         return bool(self._trainings) and self._trainings[-1].readings.is_busy(self._last_loss)
 
     def _account(self, step: SeenStep, seconds: float, stretch: Stretch) -> None:
-        explained_s = waited_s = step.input_wait_s
-        in_model_s = 0.0
-        for activity, spent_s in self._background.take_samples().items():
-            if activity.kind in _NAMED_PARTS:
-                stretch.add_part(activity.kind, spent_s)
-                explained_s += spent_s
-                if activity.is_loading:  # an evaluation's batches
-                    waited_s -= spent_s
-                    explained_s -= spent_s
-            elif activity.kind == MODEL:
-                in_model_s += spent_s
-            if activity.kind not in (COMPILING, CHECKPOINTS, EVALUATION, DEBUGGER):
-                stretch.lines[activity.line] = stretch.lines.get(activity.line, 0.0) + spent_s
-        if waited_s:
-            stretch.add_part(DATA, waited_s)
-
+        """Most steps have no sample and no pause, and must cost next to nothing."""
+        background = self._background
+        explained_s, in_model_s = step.input_wait_s, 0.0
+        stretch.parts[DATA] = stretch.parts.get(DATA, 0.0) + explained_s
+        if background.samples:
+            sampled_s, in_model_s = self._add_samples(stretch)
+            explained_s += sampled_s
         calls = self._steps.model_calls - self._calls
         self._calls += calls
-        earlier, self._progress = self._progress, self._trainings[-1].readings.mark_progress()
+        earlier = self._progress
+        if earlier is not None:
+            self._progress = self._trainings[-1].readings.mark_progress()
         rest_s, usual_s = seconds - explained_s, self._usual_s or seconds
-        if rest_s <= max(_PAUSE_FACTOR * usual_s, usual_s + _LEAST_PAUSE_S):
+        if rest_s <= _PAUSE_FACTOR * usual_s or rest_s <= usual_s + _LEAST_PAUSE_S:
             self._usual_calls = calls
         elif calls > self._usual_calls and self._steps.leader.framework != "torch":
             stretch.add_part(EVALUATION, rest_s - usual_s)  # compiled calls that took no gradient
         elif (pause_s := rest_s - max(usual_s, in_model_s)) > 0:
             stretch.add_part(OTHER, pause_s)
+            if pause_s < _LONGEST_UNSAMPLED_S:  # it may have been something that was missed
+                background.look_closely(pause_s)
             if earlier and self._progress:
                 self._discount_backlog(earlier, seconds, pause_s, stretch)
-        if seconds > self._background.longest_pause_s:
-            self._background.longest_pause_s = seconds
         # It rises slowly, so that no pause moves it far.
-        self._usual_s = max(min(rest_s, usual_s * _PACE_OF_USUAL), usual_s / 2, 1e-6)
+        if rest_s > usual_s:
+            self._usual_s = (
+                usual_s * _PACE_OF_USUAL if rest_s > usual_s * _PACE_OF_USUAL else rest_s
+            )
+        else:
+            self._usual_s = rest_s if rest_s > usual_s / 2 else usual_s / 2 + 1e-6
+
+    def _add_samples(self, stretch: Stretch) -> tuple[float, float]:
+        """Gives the seconds that they explain, and those that they show inside the model."""
+        explained_s = in_model_s = 0.0
+        for activity, spent_s in self._background.take_samples().items():
+            if activity.kind in _NAMED_PARTS:
+                stretch.add_part(activity.kind, spent_s)
+                if activity.is_loading:  # an evaluation's batches, whose wait was timed too
+                    stretch.add_part(DATA, -spent_s)
+                else:
+                    explained_s += spent_s
+            elif activity.kind == MODEL:
+                in_model_s += spent_s
+            if activity.kind not in (COMPILING, CHECKPOINTS, EVALUATION, DEBUGGER):
+                stretch.lines[activity.line] = stretch.lines.get(activity.line, 0.0) + spent_s
+        return explained_s, in_model_s
 
     def _discount_backlog(
         self, earlier: Any, seconds: float, pause_s: float, stretch: Stretch
@@ -214,11 +234,21 @@ class Recorder:
         for earlier in self._trainings[-2:-1]:
             earlier.collect()
         self._note_recompiles(training)
+        self._note_pace(stretch)
+        self._progress = self._progress or training.readings.mark_progress()
         following = Stretch(training.number, stretch.first_step + stretch.steps, self._last_end_s)
         self._stretch = following
         self._keep(stretch)
         self._look_for_growth(stretch, training)
         return following
+
+    def _note_pace(self, stretch: Stretch) -> None:
+        """Steps that have just become slower get more samples, by which to name their line."""
+        if stretch.steps > 1:
+            step_s = stretch.seconds / stretch.steps
+            if step_s > _SLOWER * (self._pace_s or step_s):
+                self._background.look_closely(stretch.seconds / 10)
+            self._pace_s = 0.9 * (self._pace_s or step_s) + 0.1 * step_s
 
     def _keep(self, stretch: Stretch) -> None:
         stretch.rss_bytes, stretch.held_bytes = self._memory.read()
@@ -296,7 +326,10 @@ class Recorder:
             state["stalls"] = list(background.stalls)
             state["rss_bytes"] = self._memory.read()[0]
             state["model_calls"] = self._steps.model_calls
-            self._journal.write(self._stretches.closed, self._stretch, state)
+            closed, current = self._stretches.closed, copy.copy(self._stretch)
+            if current:
+                current.samples += self._trainings[-1].uncounted_samples()
+            self._journal.write(closed, current, state)
 
 
 def _parts_of(samples: Samples) -> dict[str, float]:

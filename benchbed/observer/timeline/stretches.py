@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 
 MOST_STRETCHES = 2048
-_FIRST_SECONDS = 0.2
+_FIRST_SECONDS, _SETTLED_SECONDS, _WIDENING = 0.2, 2.0, 1.02
 _LINES_KEPT = 6
 
 
@@ -69,6 +69,9 @@ class Stretches:
     def add(self, stretch: Stretch) -> None:
         stretch.keep_slowest_lines()
         self.closed.append(stretch)
+        # Closing one costs as much as a few steps' hooks, so they grow with the run.
+        if self.seconds < _SETTLED_SECONDS and stretch.steps > 1:
+            self.seconds *= _WIDENING
         if len(self.closed) >= MOST_STRETCHES:
             self._merge()
 

@@ -21,6 +21,7 @@ from benchbed.observer.timeline.stretches import Stretch
 
 _FIRST_STEPS = 10
 _EARLY_LOOKS = (3, 10, 60)  # at the weights, since a whole training may fit in one stretch
+_STEPS_AT_A_TIME = 32
 _MOST_LOSSES = 64  # of a stretch, that are kept as tensors
 _LONGEST_LOOK_INTERVAL_S = 10.0
 
@@ -35,6 +36,7 @@ class Training:
         self.facts: dict[str, Any] = {"number": number, "steps_before": self.steps_before}
         self._steps = steps
         self._first_steps: list[tuple[SeenStep, Stretch]] = []
+        self._uncounted: list[SeenStep] = []
         self._tally: Tally | None = None
         self._losses: list[tuple[int, list[Any]]] = []  # of the open stretch, with their steps
         self._loss_stride = 1
@@ -60,23 +62,41 @@ class Training:
             self._on_device = min(weights or tensors, key=size_of)
 
     def add(self, step: SeenStep, stretch: Stretch) -> None:
+        """Steps are counted some at a time, since code that has just run is much faster."""
         self.step_count += 1
-        if step.losses and (self.step_count % self._loss_stride == 0 or not self._losses):
-            self._losses.append((self.step_count, step.losses))
-            if len(self._losses) > _MOST_LOSSES and type(step.losses[0]) is not float:
-                self._loss_stride *= 2
-                del self._losses[1::2]
         if self.step_count in _EARLY_LOOKS and not self._steps.are_over:
             self._look_at_weights(stretch)
         if self._tally is None:
+            self._keep_losses(self.step_count, step)
             self._first_steps.append((step, stretch))
             stretch.unread += 1
             if self.step_count == _FIRST_STEPS:
                 self._settle()
             return
-        stretch.samples += self._tally.samples((step,), least=0)
-        if self._counts_tokens and (tokens := self._tally.tokens((step,))) is not None:
+        self._uncounted.append(step)
+        if len(self._uncounted) >= _STEPS_AT_A_TIME:
+            self._count(stretch)
+
+    def _count(self, stretch: Stretch) -> None:
+        steps, self._uncounted = self._uncounted, []
+        if not (steps and self._tally):
+            return
+        stretch.samples += self._tally.samples(steps, least=0)
+        if self._counts_tokens and (tokens := self._tally.tokens(steps)) is not None:
             self._tokens.append(tokens)
+        for number, step in enumerate(steps, self.step_count - len(steps) + 1):
+            self._keep_losses(number, step)
+
+    def uncounted_samples(self) -> int:
+        """Those of the open stretch that it does not have yet. Any thread may ask."""
+        return self._tally.samples(list(self._uncounted), least=0) if self._tally else 0
+
+    def _keep_losses(self, number: int, step: SeenStep) -> None:
+        if step.losses and (number % self._loss_stride == 0 or not self._losses):
+            self._losses.append((number, step.losses))
+            if len(self._losses) > _MOST_LOSSES and type(step.losses[0]) is not float:
+                self._loss_stride *= 2
+                del self._losses[1::2]
 
     def _settle(self) -> None:
         """The first steps show how to count. Until then, all of the model's calls are watched."""
@@ -85,6 +105,11 @@ class Training:
         steps = self._steps
         tally = self._tally = Tally(usual, None, steps.leader, whole=lambda _, value: int(value))
         place = tally.rule.place if tally.rule else None
+        passes = [call.backward_pass for one in usual for call in place.calls(one)] if place else []
+        calls = (
+            sum(call.model == place.model for one in usual for call in one.calls) if place else 0
+        )
+        steps.has_one_call_a_pass = len(set(passes)) == calls == sum(len(s.losses) for s in usual)
         for finder in steps.finders:
             finder.watch_only(place.model if place else None)
         self._counts_tokens = tally.tokens(usual[-1:]) is not None
@@ -109,6 +134,7 @@ class Training:
 
     def close(self, stretch: Stretch, is_current: bool) -> None:
         """`is_current` is false if the program has gone on to another model, or has ended."""
+        self._count(stretch)
         if self._losses:
             self._read_losses(stretch)
         if self._tokens:

@@ -43,6 +43,9 @@ class _ModelCalls(Source):
         self._search: Any = None
         self._is_in_model = False
         self._current: Call | None = None
+        # Set it where each backward pass follows one call. That spares a hook in the graph.
+        self.trains_last_call = False
+        self._last: Call | None = None
 
     def install(self, patches: Patches) -> None:
         warnings.filterwarnings("ignore", ".*global hooks")
@@ -57,6 +60,7 @@ class _ModelCalls(Source):
 
     def search_again(self) -> None:
         self._is_searching = True
+        self.trains_last_call = False
         self.resume_search()
 
     def watch_only(self, model: int | None) -> None:
@@ -91,8 +95,10 @@ class _ModelCalls(Source):
             )
 
     def _note_backward(self, _: Any) -> None:
-        if self._current and self._current.backward_pass is None:  # a compiled training step
-            self._current.backward_pass = backward.count
+        call = self._current or self._last  # the first is a compiled training step
+        self._last = None
+        if call and call.backward_pass is None:
+            call.backward_pass = backward.count
 
     def _find_model(self, module: nn.Module, _: Any) -> None:
         """The first call of a model has already begun, so it is published when it ends."""
@@ -136,7 +142,7 @@ class _ModelCalls(Source):
         is_wanted = self._is_searching or id(watched) == self._counted
         if self._is_in_model or backward.is_running or not is_wanted:
             return watched.function(*arguments, **keywords)
-        if watched.module is not None:
+        if self.entered.handlers and watched.module is not None:
             self.entered.publish(watched.module)
         call = self._publish(watched, arguments, keywords)
 
@@ -150,8 +156,12 @@ class _ModelCalls(Source):
         finally:
             self._is_in_model = False
             self._current = None
-            self.resume_search()
-        shielded(_await_backward, call, output)
+            if self._is_searching:
+                self.resume_search()
+        if self.trains_last_call:
+            self._last = call or self._last
+        else:
+            shielded(_await_backward, call, output)
         return output
 
     def _publish(self, watched: "Watched", arguments: tuple, keywords: dict) -> Call | None:
@@ -217,6 +227,7 @@ class Watched:
         self.function = function
         self.module = module
         self._has_embedding = self._has_padding_token = False
+        self._last_inputs: tuple[Any, dict[str, Input]] = None, {}
         source = function
         if module is not None:
             embeddings = [one for one in module.modules() if isinstance(one, nn.Embedding)]
@@ -242,6 +253,13 @@ class Watched:
 
     def describe(self, arguments: tuple, keywords: dict) -> Call:
         call = Call(id(self), {}, self._has_embedding, self._has_padding_token)
+        if len(arguments) == 1 and not keywords and type(lone := arguments[0]) is Tensor:
+            # The usual call. Between a step's large operators, each line of Python is slow.
+            form = not lone.is_nested and (lone.shape, lone.dtype, lone.grad_fn is None)
+            if form == self._last_inputs[0]:
+                call.inputs = self._last_inputs[1]
+                return call
+            self._last_inputs = form, call.inputs
         names = itertools.chain(self._names, itertools.count(len(self._names)))
         for argument, value in [*zip(names, arguments, strict=False), *keywords.items()]:
             if type(value) is list:  # such as images of different sizes

@@ -122,6 +122,7 @@ class TorchSteps(StepFinder):
             self._leaves.clear()
         self._has_begun = True
         model_calls.watch_only(model)
+        model_calls.trains_last_call = self.steps.has_one_call_a_pass
 
     def _end_wait(self, seconds: float) -> None:
         model_calls.resume_search()
