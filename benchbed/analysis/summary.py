@@ -125,7 +125,9 @@ def _descriptions(rows: list[Row]) -> Iterator[str]:
         if any(other.description != first.description for other in others):
             which = f"With {case_name(first, differing([first, *others]))}, "
         name = subject_name(first.axes)
-        if not name.endswith(".py"):  # a bare name, such as `train`, would read as a word
+        if name == "notebook" and first.course:
+            name = f"{'the' if which else 'The'} notebook"
+        elif not name.endswith(".py"):  # a bare name, such as `train`, would read as a word
             name = f"{'the' if which else 'The'} script `{name}`"
         yield f"{which}{name} {first.description}"
 

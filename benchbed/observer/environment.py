@@ -19,6 +19,10 @@ def variables(subscriber: str, environment: Mapping[str, str]) -> dict[str, str]
     return {_SUBSCRIBER: subscriber, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
+def without_observer(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if name != _SUBSCRIBER}
+
+
 def observe_this_process() -> None:
     if subscriber := os.environ.get(_SUBSCRIBER):
         observer = Observer()

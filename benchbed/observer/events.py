@@ -4,8 +4,8 @@ A patch is in place only while one of its events has a subscriber. So code that 
 as the timed steps of a `Step`, runs as it does without benchbed.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from benchbed.observer.patches import Patches
@@ -13,10 +13,13 @@ from benchbed.observer.patches import Patches
 _on_fault: Callable[[Exception], None] | None = None
 
 
-def divert_faults(handler: Callable[[Exception], None] | None) -> None:
+@contextmanager
+def diverted_faults(handler: Callable[[Exception], None]) -> Iterator[None]:
     """The handler is given each exception in the observer's code, and the program never sees it."""
     global _on_fault
-    _on_fault = handler
+    earlier, _on_fault = _on_fault, handler
+    yield
+    _on_fault = earlier
 
 
 def shielded(function: Callable, *arguments: Any) -> Any:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from benchbed import backends
+from benchbed.observer.environment import without_observer
 from benchbed.probes.git import project_of
 from benchbed.spec.sweep import Environment, Sweep
 from benchbed.spec.text import user_path
@@ -31,7 +32,7 @@ class Workspace:
             self.python, self.import_path = interpreter, []
         self._command = sweep.command
         self.source_file = kind_of(sweep).source_file(sweep)
-        self.env = dict(os.environ)
+        self.env = without_observer(os.environ)  # `watch` may be running this very command
         self.worker_variables: dict[str, str] = {}  # for the workers, and not for their servers
         self.moved: tuple[Path, Path] | None = None  # the working tree, and a revision's copy of it
         self._labels = sweep.backends

@@ -62,7 +62,7 @@ def test_a_fault_in_loading_it_does_not_stop_the_program():
     assert message.startswith("benchbed cannot observe this process: ModuleNotFoundError")
 
 
-@needs("torch", "keras")
+@needs("torch", "keras", "jax", "tensorflow")
 @pytest.mark.internals
 def test_undoing_every_patch_leaves_nothing_behind():
     done = subprocess.run([sys.executable, ROOT / "tests/scripts/undoing.py"], capture_output=True)
@@ -70,5 +70,5 @@ def test_undoing_every_patch_leaves_nothing_behind():
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["steps"] == 3
     some = {"torch.autograd.backward", "torch.compile", "torch.rand", "model._compiled_call_impl"}
-    assert some | {"keras.Model.compile"} <= set(found["patched"])
+    assert some | {"keras.Model.compile", "jax.jit"} <= set(found["patched"])
     assert found["left"] == []

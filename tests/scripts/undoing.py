@@ -7,7 +7,9 @@ import warnings
 
 os.environ["KERAS_BACKEND"] = "torch"
 
+import jax
 import keras
+import tensorflow
 import torch
 
 from benchbed.backends.torch.probe import TorchProbe
@@ -31,10 +33,10 @@ def train():
 
 
 def snapshot():
-    """Every function of every module and class of both libraries, and their lists of hooks."""
+    """Every function of every module and class of the libraries, and their lists of hooks."""
     owners = {"model": model}
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in ("torch", "keras"):
+        if name.partition(".")[0] in ("torch", "keras", "jax", "tensorflow"):
             owners[name] = module
             for member, value in vars(module).items():
                 if issubclass(type(value), type):
@@ -72,7 +74,7 @@ def train_under_patches():
     yield
 
 
-assert keras.Model
+assert keras.Model and jax.jit and tensorflow.GradientTape
 train()
 from torch._inductor import config  # noqa: E402, F401
 

@@ -54,10 +54,21 @@ groups = [{"params": part.parameters()} for part in model.children()]
 optimizer = torch.optim.SGD(groups, 1e-7 if NAME == "closed branch" else 0.01)
 if NAME == "rate of zero":
     optimizer.param_groups[1]["lr"] = 0
-for step in range(10**6):
-    inputs = torch.randn(4, 4)
+
+
+def batches():
+    while True:
+        if NAME == "rollouts":  # each has a loader of its own
+            rollout = torch.utils.data.TensorDataset(torch.randn(160, 4))
+            for _ in range(2):
+                yield from (inputs for (inputs,) in torch.utils.data.DataLoader(rollout, 16))
+        else:
+            yield torch.randn(4, 4)
+
+
+for step, inputs in enumerate(batches()):
     loss = cross_entropy(model(inputs), inputs[:, :3].argmax(1))
-    if NAME == "growing rewards":
+    if NAME in ("growing rewards", "rollouts"):
         loss = loss + min(step, 50) / 5
     if NAME == "explosion":
         loss = loss + 1.2 ** min(step, 50)

@@ -56,6 +56,13 @@ def test_a_scripts_bugs_are_named_by_verify():
 
 
 @needs("torch")
+def test_passes_over_ever_new_rollouts_are_not_passes_over_a_data_set():
+    script = benchbed.script(["python", ROOT / "tests/scripts/unusual.py", "{variant}"])
+    frame = benchbed.run(script, variant="rollouts", backend="torch", **QUICK | {"seconds": 0.3})
+    assert symptoms(frame) == {"rollouts": []}
+
+
+@needs("torch")
 def test_honest_training_that_looks_like_a_bug_is_told_from_the_bug():
     expected = {
         "experts": [],

@@ -8,6 +8,7 @@ import pytest
 from browsers import DESKTOP, chromium, hover_first_point, names, points, ticks, watched_page
 from helpers import ROOT, made_up, needs, results_of, store, stored_search
 from planted_pages import leaky_soak
+from planted_timelines import store_watched
 
 import benchbed
 from benchbed.views.tables import results_table
@@ -307,6 +308,17 @@ def test_ports_are_paired_across_backends(visit):
     expected = benchbed.load("run", baseline={"subject": "in_jax"}).speedup
     shown = page.evaluate("data.rows.map(row => row.figures.speedup)")
     assert shown == pytest.approx(list(expected))
+
+
+def test_a_watched_run_opens_on_its_time_a_step_and_splits_its_wall_clock(visit):
+    store_watched("run", lambda step: 0.03 if step > 2000 else 0.01, parts=lambda _: {"data": 0.1})
+    page = visit("run")
+    assert "Wall clock" in page.inner_text("#answers") and "from step 2,002" in page.content()
+    (curve,) = values(page).values()
+    assert (curve[0], curve[-1]) == pytest.approx((0.01, 0.03))
+    page.select_option("#view", label="where the wall clock went")
+    assert values(page)["waiting for data"] == pytest.approx([20 / 83], abs=1e-3)
+    assert "benchbed watch -- bash train.sh" in page.inner_text("details")
 
 
 def test_back_closes_the_details_and_closing_them_leaves_the_history_as_it_was(visit):

@@ -6,7 +6,6 @@ The line that allocates a leaked tensor is often innocent. The one that keeps it
 import inspect
 import itertools
 import linecache
-import os
 import re
 import sys
 from collections import deque
@@ -15,6 +14,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from benchbed.observer.places import is_users
+from benchbed.observer.timeline.stacks import file_name
 
 _CONTAINERS = (list, dict, set, deque, bytearray)
 _DEPTH = 4
@@ -154,5 +154,5 @@ def _summed_tensor(frame: FrameType) -> dict[str, Any] | None:
 def _find_line(file: str, pattern: str) -> str | None:
     for number, text in enumerate(linecache.getlines(file), 1):
         if re.search(pattern, text.partition("#")[0]):
-            return f"{os.path.basename(file)}:{number}"  # noqa: PTH119
+            return f"{file_name(file)}:{number}"
     return None

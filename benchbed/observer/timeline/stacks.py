@@ -138,10 +138,14 @@ def _lines_without_gradients(file: str) -> frozenset[int]:
 
 
 def line_of(frame: FrameType, number: int | None = None) -> str:
-    """Without the folder, which could name a user."""
     code = frame.f_code
-    name = os.path.basename(code.co_filename)  # noqa: PTH119
-    return f"{name}:{number or frame.f_lineno} in {code.co_name}"
+    return f"{file_name(code.co_filename)}:{number or frame.f_lineno} in {code.co_name}"
+
+
+def file_name(path: str) -> str:
+    """Without the folder, which could name a user. A notebook's cell has only a number."""
+    folder, name = os.path.split(path)
+    return "cell" if "ipykernel_" in folder else name
 
 
 def whole_stack(frame: FrameType | None) -> list[str]:

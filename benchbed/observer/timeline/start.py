@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from benchbed.observer.events import Event, divert_faults, shielded, subscribe
+from benchbed.observer.events import Event, diverted_faults, shielded, subscribe
 from benchbed.observer.program import Observer
 
 VARIABLE = "BENCHBED_WATCH"  # the settings, as JSON
@@ -24,7 +24,6 @@ class Watch:
         self._recorder: Any = None
         self._is_over = False
         observer.steps.may_wait = False
-        divert_faults(self.give_up)
         handlers: dict[Event, Any] = {
             observer.importing: self._begin,
             observer.imported: self._begin,
@@ -32,6 +31,7 @@ class Watch:
             observer.ended: self.end,
         }
         self._subscriptions = subscribe(handlers)
+        self._subscriptions.enter_context(diverted_faults(self.give_up))
         os.register_at_fork(after_in_child=self._begin_in_child)
 
     def _begin(self, _: object = None) -> None:
@@ -59,7 +59,6 @@ class Watch:
 
     def close(self) -> None:
         self._subscriptions.close()
-        divert_faults(None)
 
     def give_up(self, error: BaseException) -> None:
         """Whatever goes wrong in benchbed, the training goes on."""
