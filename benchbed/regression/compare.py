@@ -250,9 +250,9 @@ def _notes(base: _Entry, head: _Entry) -> Iterator[str]:
         yield "The code of benchbed, of the adapter or of the subject differs."
     if old.course or new.course:
         yield (
-            "A watched run is one run, so there is no interval. Runs are assumed to differ by "
-            f"{GATES['time'].lone_noise:.0%} on their own, and only a far larger change gets a "
-            "verdict. Over many runs, `benchbed history` finds smaller ones."
+            "A watched run is one run, so there is no interval. Times are assumed to differ by "
+            f"{GATES['time'].lone_noise:.0%} on their own, and only a far larger change in time "
+            "gets a verdict. Over many runs, `benchbed history` finds smaller ones."
         )
     elif _is_lone((base, head)):
         yield (

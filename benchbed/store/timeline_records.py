@@ -216,10 +216,15 @@ def _stacks(timeline: Timeline) -> str | None:
     if not any(rank.process.stalls for rank in timeline.ranks):
         return None
     names = {one.process.pid: f", rank {one.process.rank}" for one in timeline.ranks}
+    threads = [
+        (at, one, thread) for one in timeline.stacks for at, thread in enumerate(one.threads)
+    ]
     lines = []
-    for stacks in timeline.stacks:
+    for at, stacks, thread in sorted(threads, key=lambda entry: entry[0] > 0):
         rank = names.get(stacks.pid, "") if len(names) > 1 else ""
-        for number, thread in enumerate(stacks.threads, 1):
-            lines.append(f"Process {stacks.pid}{rank}, thread {number}, innermost call last:")
-            lines += [f"  {line}" for line in thread]
+        which = "another thread" if at else "main thread"
+        lines.append(f"Process {stacks.pid}{rank}, {which}, innermost call last:")
+        # A forked process still has the frames of its parent.
+        forks = [depth for depth, line in enumerate(thread) if line.endswith(" in _bootstrap")]
+        lines += [f"  {line}" for line in thread[max(forks, default=-1) + 1 :]]
     return "\n".join(lines) or None

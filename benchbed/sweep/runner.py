@@ -138,7 +138,8 @@ def _mention_missing_frameworks(sweep: Sweep) -> None:
 
 def _require_made_by(folder: RunFolder, command: str) -> None:
     if folder.is_run and (made_by := folder.read_manifest().command) != command:
-        raise BenchbedError(f"{folder.path} was made by `benchbed {made_by}`: resume it with that")
+        advice = "it cannot be resumed" if made_by == "watch" else "resume it with that"
+        raise BenchbedError(f"{folder.path} was made by `benchbed {made_by}`: {advice}")
 
 
 def _continued(folder: RunFolder, new: Manifest) -> Manifest:

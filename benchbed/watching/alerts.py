@@ -26,6 +26,7 @@ class Alerts:
         while not ended.wait(interval_s):
             cpu_s = time.thread_time()
             for line in self.look():
+                warn("")  # a progress bar leaves its line open
                 warn(f"benchbed: {line}")
             affordable_s = _INTERVAL_TO_COST * (time.thread_time() - cpu_s)
             soon_s = min((time.monotonic() - began) / 2, _LONGEST_INTERVAL_S)

@@ -42,6 +42,21 @@ def test_a_slowdown_is_named_with_its_step_and_line(extra_s, is_gradual, seed):
     assert ("climbs" in change.sentence) == is_gradual
 
 
+def test_a_longer_wait_for_data_is_named_as_that():
+    waits = {"parts": lambda step: {"data": 0.2 * (step > 3700)}}
+    row = store_watched("run", lambda step: 0.02 if step > 3700 else 0.01, **waits)
+    assert "Waiting for data accounts for 10 ms" in row.course.changes["slowdown"].sentence
+
+
+def test_episodes_that_get_longer_are_no_slowdown_but_one_slow_line_still_is():
+    def lines(step):
+        return {"a.py:1 in act": 0.1 * step / 2000, "a.py:2 in learn": 0.1 + 0.1 * step / 2000}
+
+    unsized = {"training": {"uncounted": "no rule"}}
+    assert not store_watched("a", lambda s: 0.005 + s / 200_000, lines=lines, **unsized).findings
+    assert store_watched("b", **slowed_by(lambda s: 0.01 * (s > 3000)), **unsized).findings
+
+
 def test_a_slowdown_of_every_line_must_last_longer():
     row = store_watched("long", lambda step: 0.02 if step > 2000 else 0.01)
     assert "No line has grown" in row.course.changes["slowdown"].sentence

@@ -128,6 +128,15 @@ def test_an_interpreter_without_benchbed_is_watched_and_each_program_gets_a_row(
     assert frame.wall_s[1] > 0.3 and frame.wall_s.sum() < time.monotonic() - began
 
 
+def test_a_long_export_is_no_stall():
+    export = """
+sys.modules["benchbed.observer.timeline.background"].LEAST_STALL_S = 4
+with open(os.devnull, "wb") as file:
+    for _ in range(130): file.write(bytes(2**16)); time.sleep(0.05)
+marked.publish(1.0, 4, None, None)"""
+    assert "stall" not in watch(*MARKED, "30", export).stderr
+
+
 def test_a_command_that_does_not_train_or_cannot_start_says_so():
     done = watch("no-such-command")
     assert done.returncode == 127 and "cannot run" in done.stderr and not Path("run").exists()

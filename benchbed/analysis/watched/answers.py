@@ -16,7 +16,7 @@ PART_NAMES = {DATA: "waiting for data", OTHER: "the rest"}
 _MOST_TRAININGS = 5
 _LEAST_SHOWN_SHARE = 0.0005
 _NOTABLE_SHARE = 0.03
-_RECENT_S = 60
+_LEAST_RECENT_S, _RECENT_S = 2, 60
 
 
 def watched_answers(rows: list[Row]) -> Iterator[Section]:
@@ -33,7 +33,7 @@ def watched_answers(rows: list[Row]) -> Iterator[Section]:
     for title, answer in answers.items():
         said = [(row, text) for row, course in watched if (text := answer(row, course))]
         if len(said) == len(watched) > 1 and len({text for _, text in said}) == 1:
-            lines = [f"Each of the {len(said):,} trainings: {said[0][1]}"]
+            lines = [f"{said[0][1]} This holds for each of the {len(said):,} trainings."]
         else:
             shown = said[-_MOST_TRAININGS:]
             lines = [f"{case_name(row, axes)}: {text}" if axes else text for row, text in shown]
@@ -59,7 +59,7 @@ def _state(row: Row, course: Course) -> str:
     elif is_interrupted(lead):
         words = f"It was interrupted after {steps}."
     elif row.status in (Status.CRASHED, Status.OUT_OF_MEMORY):
-        words = f"It failed after {steps}."
+        words = f"It failed after {'' if lead.process.has_ended else 'at least '}{steps}."
     else:
         words = f"It ended after {steps}."
     if len(ranks) < lead.process.ranks:
@@ -115,6 +115,7 @@ def _last_memory(rank: Rank) -> str:
     """What the memory did just before a failure."""
     last = rank.stretches[-1]
     from_s = max(last.ended_s - _RECENT_S, (rank.stretches[0].ended_s + last.ended_s) / 2)
+    from_s = min(from_s, last.ended_s - _LEAST_RECENT_S)
     recent = [one for one in rank.stretches if one.ended_s >= from_s]
     host = [one.rss_bytes for one in recent if one.rss_bytes]
     if not rank.process.has_ended and rank.process.rss_bytes:

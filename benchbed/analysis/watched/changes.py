@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchbed.spec.timeline import CHECKPOINTS, COMPILING, EVALUATION, Rank, Stretch
+from benchbed.spec.timeline import CHECKPOINTS, COMPILING, DATA, EVALUATION, Rank, Stretch
 from benchbed.stats.onsets import find_onset, weighted_quantile, without_spikes
 from benchbed.stats.trends import growth_per_step
 from benchbed.store.timeline_records import timed_stretches
@@ -16,6 +16,7 @@ _LEAST_LASTING_S = 1.5
 _END_SHARE = 0.1  # of the steps, which stand for each end of a gradual change
 # Other work on the machine slows every line alike, and often passes.
 _LEAST_RATIO_OF_LINE, _LEAST_RISE_IN_SHARE = 1.3, 0.15
+_LEAST_SHARE_OF_RISE, _LEAST_SHARE_OF_UNSIZED_RISE = 0.5, 0.8
 _LEAST_RATIO_OF_ALL, _LEAST_LASTING_OF_ALL_S = 1.5, 30.0
 _SAMPLE_INTERVAL_S = 0.113  # of the stack, at the longest
 _LEAST_GROWTH_BYTES, _LEAST_BYTES_A_STEP = 32 * 2**20, 1024
@@ -28,7 +29,8 @@ class Slowdown(NamedTuple):
     before_s: float  # a step
     after_s: float
     line: str | None  # None if every line has slowed alike
-    line_added_s: float
+    is_data: bool  # the wait for data has grown
+    added_s: float  # by that wait, or else by the line
 
 
 class Leak(NamedTuple):
@@ -76,14 +78,23 @@ def find_slowdown(rank: Rank) -> Slowdown | None:
     before_s = weighted_quantile(times[is_early], steps[is_early], 0.5)
     after_s = weighted_quantile(times[is_late], steps[is_late], 0.5)
     line, added_s = _grown_line(early, late, before_s, after_s)
+    waits = [sum(one.parts.get(DATA, 0.0) for one in side) / _steps(side) for side in (early, late)]
+    is_data = waits[1] / after_s - waits[0] / max(before_s, 1e-9) >= _LEAST_RISE_IN_SHARE
+    # A step of unknown size, such as an episode, may have grown. Then several lines grow with it.
+    is_same_work = not rank.training.uncounted
+    least_share = _LEAST_SHARE_OF_RISE if is_same_work else _LEAST_SHARE_OF_UNSIZED_RISE
+    if is_data:
+        added_s = waits[1] - waits[0]
+    has_cause = added_s >= least_share * (after_s - before_s) > 0
     lasting_s = sum(one.seconds for one in lasting)
-    if line:
+    if has_cause:
         is_clear = ratio >= _LEAST_RATIO_OF_LINE and lasting_s >= _LEAST_LASTING_S
     else:
         is_clear = ratio >= _LEAST_RATIO_OF_ALL and lasting_s >= _LEAST_LASTING_OF_ALL_S
-    if not is_clear:
+    if not (is_clear and (has_cause or is_same_work)):
         return None
-    return Slowdown(int(onset.place) + 1, onset.is_gradual, before_s, after_s, line, added_s)
+    step = int(onset.place) + 1
+    return Slowdown(step, onset.is_gradual, before_s, after_s, line, is_data, added_s)
 
 
 def _loop_seconds(stretch: Stretch) -> float:

@@ -77,7 +77,7 @@ def _stall(rank: Rank) -> Change | None:
             has, stands = ("has come", "stands") if rank.is_running else ("came", "stood")
             words = f"no step {has} in the {waited} after step {step:,}."
             words += f" It {stands} at {stall.line}."
-        return Change(step, words, "The stacks of its processes are in the run's details.")
+        return Change(step, words, "`benchbed show` ends with the stacks of its processes.")
     silent_s = time.time() - process.written
     is_heard = rank.is_running and process.host == host_token() and not process.why_stopped
     if is_heard and silent_s > _LEAST_SILENCE_S:
@@ -121,8 +121,12 @@ def _slowdown(rank: Rank) -> Change | None:
     words = f"from step {found.step:,}, a step takes {after} in place of {before}."
     if found.is_gradual:
         words = f"from step {found.step:,}, a step's time climbs from {before} to {after}."
+    added = format_seconds(min(found.added_s, found.after_s - found.before_s))
+    if found.is_data:
+        place = f", at {found.line}," if found.line else ""
+        words += f" Waiting for data{place} accounts for {added} of the rise."
+        return Change(found.step, words, "Look at the data set, and at the disk that it reads.")
     if found.line:
-        added = format_seconds(min(found.line_added_s, found.after_s - found.before_s))
         return Change(found.step, f"{words} {found.line} accounts for {added} of the rise.", "")
     return Change(
         found.step,

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from benchbed.observer.finder import Steps
@@ -32,6 +33,7 @@ _LONGEST_CLOSE_LOOK_S = 30.0
 _TICK_S = 2.0
 LEAST_STALL_S = 20.0
 _STALL_TO_PAUSE = 10
+_BUSY_BYTES_A_TICK = 2**18  # as in an export or a download, and more than a loop that polls
 _MOST_STALLS = 20
 _MOST_LINES_IN_A_STALL = 3  # a loop that polls has a few
 
@@ -61,6 +63,7 @@ class Background:
         self._fail = fail
         self._progress = 0, 0
         self._close_until = 0.0
+        self._moved_bytes = 0
         self._evaluated_after = -1  # the step
         self._still: deque[Activity] = deque()  # one for each tick without progress
         self._answered = self._request()
@@ -126,7 +129,9 @@ class Background:
             return
         if self.stalls and self.stalls[-1]["step"] == steps.count:
             return
-        if activity.kind in (DEBUGGER, COMPILING):
+        moved_before, self._moved_bytes = self._moved_bytes, _bytes_read_and_written()
+        is_moving_data = self._moved_bytes - moved_before > _BUSY_BYTES_A_TICK
+        if is_moving_data or activity.kind in (DEBUGGER, COMPILING):
             self._still.clear()
         self._still.append(activity)
         while len({one.line for one in self._still}) > _MOST_LINES_IN_A_STALL:
@@ -150,3 +155,9 @@ class Background:
         threads = [frames.pop(self.thread, None), *frames.values()]
         stacks = [stack for frame in threads if (stack := whole_stack(frame))]
         self._journal.write_document("stacks", {"pid": os.getpid(), "threads": stacks})
+
+
+def _bytes_read_and_written() -> int:
+    with contextlib.suppress(OSError):
+        return sum(map(int, Path("/proc/self/io").read_text().split()[1:4:2]))
+    return 0

@@ -32,6 +32,7 @@ from benchbed.observer.timeline.stacks import (
     DEBUGGER,
     EVALUATION,
     MODEL,
+    TIMED_DATA,
     line_of,
 )
 from benchbed.observer.timeline.stretches import Stretch, Stretches
@@ -191,10 +192,16 @@ class Recorder:
         stretch.parts[START_UP] = stretch.seconds - stretch.parts[COMPILING]
         self._last_end_s = now_s
         self._usual_s = self._gc_s = 0.0
-        background.not_before = time.monotonic()
         self._calls = self._steps.model_calls
         training.add(step, stretch)
-        self._close_stretch()
+        following = self._close_stretch()
+        # Finding the model takes a while, which is no part of the second step.
+        own_s = self._now_s() - now_s
+        stretch.seconds += own_s
+        stretch.parts[START_UP] += own_s
+        self._last_end_s = following.began_s = now_s + own_s
+        background.take_samples()
+        background.not_before = time.monotonic()
         self._write()
 
     def _begin_process(self) -> None:
@@ -335,8 +342,9 @@ class Recorder:
 def _parts_of(samples: Samples) -> dict[str, float]:
     parts: dict[str, float] = {}
     for activity, seconds in samples.items():
-        if activity.kind in (COMPILING, CHECKPOINTS, EVALUATION):
-            parts[activity.kind] = parts.get(activity.kind, 0.0) + seconds
+        kind = DATA if activity.kind == TIMED_DATA else activity.kind
+        if kind in _NAMED_PARTS:
+            parts[kind] = parts.get(kind, 0.0) + seconds
     return parts
 
 
