@@ -198,6 +198,8 @@ if __name__ == "__main__":
     parser.add_argument("--plain", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("command", nargs="+")
     arguments = parser.parse_args()
+    if not arguments.command[1:2] or not Path(arguments.command[1]).is_file():
+        parser.error("the command must be `python FILE ...`")
     if arguments.plain:
         serve_plain_script(arguments)
     else:

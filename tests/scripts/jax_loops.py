@@ -42,6 +42,20 @@ def eager():
         weights, _ = update(weights, batch)
 
 
+def forgetful():
+    step, weights = jax.jit(update), start()
+    for batch in itertools.islice(batches(), 50):
+        step(weights, batch)
+
+
+def like_a_weight():
+    weights = {"hidden": jnp.ones((1, 6)), "out": jnp.ones((6, 1))}
+    inputs, targets = ROWS[:6, :1], ROWS[:6, 1:2]
+    gradient = jax.jit(jax.grad(lambda w, x, y: jnp.mean((x @ w["hidden"] @ w["out"] - y) ** 2)))
+    while True:
+        weights = moved(weights, gradient(weights, inputs, targets))
+
+
 def donated():
     weights, step = start(), jax.jit(update, donate_argnums=0)
     for batch in batches():

@@ -41,6 +41,7 @@ def with_keras(keras_preloaded):
         ("jax", "with_optax_and_evaluation", 40, "(25 trainable and 0 frozen parameters) with Opt"),
         ("jax", "with_flax", 40, "(35 trainable"),
         ("jax", "gathered", 7 * 5, "1 batch of 5 samples"),
+        ("jax", "like_a_weight", 7 * 6, "1 batch of 6 samples"),
         ("jax", "mapped", 40, "(25 trainable"),
         ("tensorflow", "eager", 40, "Sequential (31 trainable and 0 frozen parameters) with Adam"),
         ("tensorflow", "compiled", 40, "A step is 1 batch of 6 samples"),
@@ -55,7 +56,7 @@ def test_a_loop_is_counted_exactly_and_its_weights_are_checked(backend, name, sa
     assert described in opening.description
     assert not opening.weights_unseen
     assert closing.unmoved == [] or name in ("gan", "with_flax")
-    assert block.loss not in (0, 1, 7) or name == "accumulated"
+    assert block.loss not in (0, 1, 7) or name in ("accumulated", "like_a_weight")
 
 
 @needs("jax", "tensorflow")
@@ -225,3 +226,10 @@ def test_hard_work_without_a_step_is_reported_soon(before, outcome):
     text = " ".join((done.stdout + done.stderr).split())
     assert "no training step in 0.3 s, and is at train.py:" in text and outcome in text
     assert "It has imported none of torch, tensorflow, jax" in text
+
+
+@needs("jax")
+def test_a_loop_that_drops_its_updated_weights_is_told_so():
+    script = benchbed.script(["python", SCRIPTS / "jax_loops.py", "forgetful"], backend="jax")
+    (row,) = benchbed.verify(script, device="cpu").itertuples()
+    assert row.status != "ok" and "always of the same weights" in row.reason

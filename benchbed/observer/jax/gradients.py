@@ -65,6 +65,7 @@ def _is_repeated() -> bool:
 
 def _rows(arguments: list[Any], function: Any, weight_shapes: set[Shape]) -> int | str:
     """The data may be given to the loss function, or be in its closure, or be global."""
+    like_weights: list[int] = []
     for values in _sources(arguments, function):
         # A value is taken for data if its arrays agree on their first axis. A model's do not.
         candidates = [shapes for value in values if shared_rows(shapes := _shapes_in(value))]
@@ -74,7 +75,9 @@ def _rows(arguments: list[Any], function: Any, weight_shapes: set[Shape]) -> int
             return f"its loss gets arrays of different lengths ({lengths[0]:,} and {lengths[-1]:,})"
         if lengths:
             return lengths[0]
-    return _NO_BATCH
+        like_weights += [shapes[0][0] for shapes in candidates if len(shapes) == 1]
+    # Inputs and targets may have a weight's shape by chance. Two that agree are still a batch.
+    return like_weights[0] if len(like_weights) > 1 == len(set(like_weights)) else _NO_BATCH
 
 
 def _sources(arguments: list[Any], function: Any) -> Iterator[list[Any]]:

@@ -22,6 +22,7 @@ from benchbed.observer.rhythm import MOST_UPDATES_A_STEP
 from benchbed.observer.seen import Training
 
 _MOST_MODELS = 4
+_MOST_CALLS_A_STEP = 4096
 
 
 @dataclass
@@ -55,6 +56,7 @@ class JaxSteps(StepFinder):
         self._leading: _Plan | None = None
         self._others_calls = self._gradient_count = 0  # the first since the leading model's last
         self._witness: Any = None
+        self._calls_without_update = 0  # before the first step
         self._last_batch: Any = None
         self._entered: tuple[_Plan, list] | None = None  # the outermost call, with its leaves
         self._paused: Call | None = None
@@ -66,7 +68,8 @@ class JaxSteps(StepFinder):
 
     @property
     def has_unfinished_step(self) -> bool:
-        return self._witness is not None
+        never_updates = not self.steps.count and self._calls_without_update > 1
+        return self._witness is not None and not never_updates
 
     def watch_only(self, model: int | None) -> None:
         if self.steps.leader.states_everything:
@@ -149,6 +152,11 @@ class JaxSteps(StepFinder):
                 self._end_step(call)
                 leaves = leaves_of(call) if self._weights else leaves
                 self._weights = None
+            elif not self.steps.count:
+                self._calls_without_update += 1
+                if self._calls_without_update == _MOST_CALLS_A_STEP:
+                    why = self.why_no_step()
+                    self.steps.misused.publish(f"the script takes no training step. {why}")
             self._witness = leaves[plan.witness]
         return plan, leaves
 
@@ -234,7 +242,7 @@ class JaxSteps(StepFinder):
 
     def why_no_step(self) -> str | None:
         if self._leading:
-            return "It took gradients, but always of the same weights"
+            return "It took gradients, but always of the same weights. Keep the updated ones"
         if self._gradient_count:
             return (
                 "It took a gradient inside a loop of JAX's own, or in a function that was compiled "
