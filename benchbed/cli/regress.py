@@ -115,7 +115,7 @@ def _conclude(
     if not outcome.verdicts:
         warn("error: nothing to compare: no case could be measured on the base")
     elif outcome.is_in_doubt:
-        warn("warning: some rows above are `inconclusive` or `not measured`")
+        warn("warning: the column `verdict` has `inconclusive` or `not measured` in some rows")
     if outcome.unreached:
         warn(f"warning: {outcome.notes[0]}")
     if same_training and any(one.verdict == "unknown" for one in outcome.trainings.values()):

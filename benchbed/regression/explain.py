@@ -101,7 +101,7 @@ def _headline(pairs: Pairs, worse: dict[str, Judgement]) -> str:
         )
     headline = f"{pairs.case}: {timing.change:.0%} slower ({interval}), {old} → {new} a step"
     if onset := pairs.slowdown_onset():
-        headline += f". The loss begins at about step {float(f'{onset:.2g}'):,.0f}"
+        headline += f". The slowdown begins at about step {float(f'{onset:.2g}'):,.0f}"
     return headline
 
 

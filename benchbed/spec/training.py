@@ -134,6 +134,7 @@ class Trace(msgspec.Struct, kw_only=True):
     losses: list[float] = []
     learning_rates: list[float | None] = []
     update_sizes: list[float | None] = []
+    step_draws: list[int] = []  # as `draws`
 
     @property
     def last_step(self) -> int:

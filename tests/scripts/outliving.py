@@ -50,7 +50,12 @@ for epoch in range(2 if "fewer-epochs" in CHANGES else 4):
         step += 1
         if "late-stop" in CHANGES and step == 580:
             optimizer.param_groups[0]["lr"] = 0
+        if "late-labels" in CHANGES and step >= 598:
+            targets = targets.roll(1)
         optimizer.zero_grad()
         (model(inputs) - targets).square().mean().backward()
         optimizer.step()
-        update_average()
+        if not ("stopped-average" in CHANGES and step > 100):
+            update_average()
+if "stopped-average" in CHANGES:
+    average.clear()  # as the end of a `main` frees its variables

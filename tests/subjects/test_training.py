@@ -107,6 +107,8 @@ def test_state_seeds_and_late_steps_are_compared_in_a_script_that_is_seen_to_its
         "constant-seed": ("different", "the same seed in steps 151 and 301"),
         "worker+constant-worker-seed": ("different", "NumPy's generator the same seed in several"),
         "late-stop": ("different", "At step 580, the learning rate is 0"),
+        "late-labels": ("different", "At step 598, the loss is"),
+        "stopped-average": ("different", "By the last step, the copy of"),
         "fewer-epochs": ("different", "It ends after 300 steps, and the baseline goes on."),
     }
     script = benchbed.script(["python", ROOT / "tests/scripts/outliving.py", "{variant}"])

@@ -12,6 +12,8 @@ _WINDOW = 10  # steps. Medians over so many ignore a spike
 _FACTOR = 5.0
 _LOOK_AHEAD = 0.25  # two honest runs may drift apart this much sooner than two others
 _SAME_RATE = 1e-4
+_JUMP = 1e-3
+_NOTABLE_DRIFT = 0.01
 
 Curve = Sequence[float | None]
 
@@ -49,6 +51,30 @@ def first_gap(
             index = start + int(np.argmax(np.abs(differences) > limit))
             return Gap(index, float(mine[index]), float(theirs[index]))
     return None
+
+
+def sudden_gap(leader: Trace, candidate: Trace) -> Gap | None:
+    """Two runs that have been equal to the last bit have no rounding errors for chaos to magnify.
+    A new source of rounding begins small, so a jump is a change in the program."""
+    pairs = list(zip(candidate.losses, leader.losses, strict=False))
+    index = next((at for at, (mine, theirs) in enumerate(pairs) if mine != theirs), 0)
+    if index < len(leader.steps) + _WINDOW:
+        return None
+    mine, theirs = pairs[index]
+    scale = max(abs(theirs), np.abs(leader.losses[:index]).mean() / 10)
+    return Gap(index, mine, theirs) if abs(mine - theirs) > _JUMP * scale else None
+
+
+def tolerated_drift(baselines: Sequence[float], own: Sequence[float]) -> tuple[int, float] | None:
+    """Where the losses first differ notably, and their largest difference, as a share."""
+    count = min(len(baselines), len(own))
+    scale = np.abs(baselines[:count]).mean() if count else 0
+    if not scale:
+        return None
+    shares = np.abs(np.subtract(own[:count], baselines[:count])) / scale
+    if shares.max() <= _NOTABLE_DRIFT:
+        return None
+    return int(np.argmax(shares > _NOTABLE_DRIFT)), float(shares.max())
 
 
 def learning_rate_gap(leader: Trace, candidate: Trace) -> Gap | None:

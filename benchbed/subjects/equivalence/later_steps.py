@@ -28,6 +28,10 @@ _RESCALED_LOSS = (
     "The updates agree, but the loss is {factor:.3g} times as large. Adam would hide gradients "
     "that are scaled so, and benchbed sees gradients only in torch's optimisers."
 )
+_OTHER_DRAWS = (
+    "The two draw different random numbers in that step, so they may have other batches, or only "
+    "other noise."
+)
 _ALIGN = "For a verdict, give both the same weights and batches, and no dropout."
 
 
@@ -44,6 +48,12 @@ def judge_later_steps(inquiry: Inquiry, has_tensors: bool) -> str | None:
     precision = inquiry.lowest_precision(with_tf32=True)
     if precision == "tf32":
         inquiry.accept(Training.CLOSE, f"Rounding to {precision} explains the differences.")
+    if precision in ("float32", "float64") and (jump := curves.sudden_gap(leader, candidate)):
+        sentence = _describe_gap(inquiry, "the loss", jump)
+        sentence += " Until then, the losses are exactly equal."
+        if leader.step_draws[jump.index] == candidate.step_draws[jump.index]:
+            return sentence + _describe_ends(inquiry, candidate.losses)
+        inquiry.accept(Training.UNKNOWN, f"{sentence} {_OTHER_DRAWS}")
     factor = curves.loss_factor(leader, candidate, max(1e-3, LOW_FLOOR * ROUNDING[precision]))
     if not has_tensors:
         return _judge_losses_alone(inquiry, factor)
@@ -107,6 +117,12 @@ def _first_gap(
             gap = curves.first_gap(leader.update_sizes, candidate.update_sizes, sizes, floor)
         if gap is None:
             inquiry.accept(allowance.verdict, allowance.remark)
+            if drift := curves.tolerated_drift(leader.losses, losses):
+                inquiry.remarks.append(
+                    f"From step {leader.first_step + drift[0]:,} on, the losses differ by up to "
+                    f"{drift[1]:.0%} of their mean. Rounding can do that here, so only a larger "
+                    "change would show in those steps."
+                )
             return None
         sentence = _describe_gap(inquiry, name, gap)
         if name == "the loss":

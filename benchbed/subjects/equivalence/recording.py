@@ -47,6 +47,7 @@ _MOST_FIRST_STEPS = 32  # gradients may accumulate over several steps
 _LEAST_CURVE_STEPS, _MOST_CURVE_STEPS = 20, 500
 _OVERTIME = 4  # times a curve's seconds, for a slow follower or for the fewest steps
 _SHARE_FOR_SCHEDULE = 0.1  # of the curve's seconds
+_STEPS_BETWEEN_LOOKS = 50
 _LONGEST_SCHEDULE_S = 3.0
 _LARGEST_WATCHED = 2**18  # numbers in the tensor whose update is measured in every step
 
@@ -79,10 +80,13 @@ class Recorder:
             state.begin(weights_were_replaced=trace.start == Start.COPIED)
         self._take_first_steps()
         with self._phase("compiling"):
-            trace.state_after_first_steps = state.movements()
-        self._take_curve()
+            trace.state_after_first_steps = trace.state_at_end = state.movements()
+        self._take_curve(state)
         with self._phase("compiling"):
-            trace.state_at_end = state.movements()
+            # A script's end frees its objects, for which the last look during its steps stands.
+            latest = trace.state_at_end if runner.has_ended else {}
+            moved = state.movements().items()
+            trace.state_at_end = {name: latest.get(name) if d is None else d for name, d in moved}
         trace.reseeded = self._seeding.repeats()
         trace.alike_in_workers = self.probe.alike_in_workers()
         trace.may_end = runner.may_end
@@ -237,7 +241,7 @@ class Recorder:
             numbers = np.nan_to_num(sample(values), neginf=0)  # a masked logit is minus infinity
             step.outputs[str(index)] = self._arrays.read(f"output {step.number} {index}", numbers)
 
-    def _take_curve(self) -> None:
+    def _take_curve(self, state: StateWatch) -> None:
         trace, leader, seconds = self._trace, self._leader, self._replay.curve_seconds
         if not (seconds and trace.trains and self._replay.variation.takes_curve):
             return
@@ -258,6 +262,8 @@ class Recorder:
                 return
             if not self._take_step():
                 return
+            if self._runner.may_end and len(trace.losses) % _STEPS_BETWEEN_LOOKS == 0:
+                trace.state_at_end = state.movements()
 
     def _take_step(self) -> bool:
         """False if the code has ended instead."""
@@ -279,6 +285,7 @@ class Recorder:
             self._schedulers.note_step(self._number + (not self._runner.may_end))
         loss, learning_rate = self.probe.end_step()
         self._trace.losses.append(finite(float(done.losses[0]) if loss is None else loss))
+        self._trace.step_draws.append(self._draws())
         self._trace.learning_rates.append(None if learning_rate is None else finite(learning_rate))
         before, after = self._watched_values, self._read_watched()
         self._trace.update_sizes.append(

@@ -18,6 +18,7 @@ _MATRICES_FOLLOWED = 3  # a moving average covers all the weights alike
 _LARGEST_BUFFER = 2**20  # numbers. Larger ones are tables and masks
 _ROUNDING = 1e-6  # of a tensor's norm
 _SAME_PACE = 1.2
+_SAME_DISTANCE = 0.01
 _DOUBLED_PACE = 2.5  # checkpointing runs a batch norm twice in each step
 
 
@@ -70,12 +71,19 @@ class StateWatch:
 
 def other_state(leader: Trace, candidate: Trace, is_exact: bool) -> str | None:
     """A sentence on the first tensor of state that moves differently, if there is one."""
+    late = None
     if len(leader.losses) == len(candidate.losses):
         for name, theirs in leader.state_at_end.items():
             # A buffer that only the baseline has may be a cache. A copy that is gone was in use.
             mine = candidate.state_at_end.get(name, 0 if name.startswith(_COPY) else theirs)
             if mine is not None and theirs is not None and bool(mine) != bool(theirs):
                 return _only_one_moves(name, is_baseline=bool(theirs))
+            is_comparable = name.startswith(_COPY) and leader.losses == candidate.losses
+            if is_comparable and mine and theirs and abs(mine / theirs - 1) > _SAME_DISTANCE:
+                late = (
+                    f"By the last step, {name} has moved {mine / theirs:.3g} times as far as in "
+                    "the baseline, although the losses are equal, so look at its decay."
+                )
     for name, theirs in leader.state_after_first_steps.items():
         mine = candidate.state_after_first_steps.get(name, 0)
         limit = _SAME_PACE if is_exact and name.startswith(_COPY) else _DOUBLED_PACE
@@ -84,7 +92,7 @@ def other_state(leader: Trace, candidate: Trace, is_exact: bool) -> str | None:
                 f"In the first steps, {name} moves {mine / theirs:.3g} times as far as in the "
                 "baseline, so look at its momentum or decay."
             )
-    return None
+    return late
 
 
 def _only_one_moves(name: str, is_baseline: bool) -> str:

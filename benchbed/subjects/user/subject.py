@@ -167,6 +167,10 @@ class UsersSubject(Subject):
         if self._runner.has_ended:
             early = None
         self.begin_timing()
+        if opening.may_end and epochs > 1:
+            self._take_epochs(1)
+            after_evaluation = self.find_symptoms()
+            early = early if self._runner.has_ended else after_evaluation
         self._take_epochs(epochs)
         self.end_timing()
         found = self._diagnosis()
