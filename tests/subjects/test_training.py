@@ -239,7 +239,7 @@ def test_a_run_stores_its_verdicts_and_never_crowns_other_training_in_silence():
     for clause in re.split(r"[;\n]", summary):
         assert "faster rate" not in clause or "but it trains differently" in clause
     header = cli("show", "run", format="csv").stdout.partition("\n")[0]
-    assert header.endswith(",description,training,training_note,levers,block_size")
+    assert ",description,training,training_note,levers,block_size,wall_s" in header
     assert list(benchbed.load("run").training.fillna("")) == ["", "same", "different"]
     assert Path("run/loss.png").exists()
 
