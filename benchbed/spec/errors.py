@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import StrEnum
 
+from benchbed.observer.failures import is_out_of_memory
+
 
 class BenchbedError(ValueError):
     """Bad input, or nothing to work on. The message is meant for the user as it stands."""
@@ -47,16 +49,10 @@ def too_few_steps(steps: int) -> CaseFailed:
     )
 
 
-_SIGNS_OF_NO_MEMORY = (
-    *("memoryerror", "out of memory", "resource_exhausted", "resourceexhausted"),
-    *("can't allocate memory", "cannot allocate memory", "alloc_failed"),
-)
-
-
 def failure_of(error: BaseException) -> CaseFailed:
     """What an exception in a framework, an adapter or a user's code means for the case."""
     reason = " ".join(f"{type(error).__name__}: {error}".split())
-    no_memory = any(sign in reason.lower() for sign in _SIGNS_OF_NO_MEMORY)
+    no_memory = is_out_of_memory(error)
     return CaseFailed(Status.OUT_OF_MEMORY if no_memory else Status.CRASHED, reason[:500])
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchbed.observer.timeline.background import LONG_INTERVAL_S
 from benchbed.spec.timeline import CHECKPOINTS, COMPILING, DATA, EVALUATION, Rank, Stretch
 from benchbed.stats.onsets import find_onset, weighted_quantile, without_spikes
 from benchbed.stats.trends import growth_per_step
@@ -18,7 +19,6 @@ _END_SHARE = 0.1  # of the steps, which stand for each end of a gradual change
 _LEAST_RATIO_OF_LINE, _LEAST_RISE_IN_SHARE = 1.3, 0.15
 _LEAST_SHARE_OF_RISE, _LEAST_SHARE_OF_UNSIZED_RISE = 0.5, 0.8
 _LEAST_RATIO_OF_ALL, _LEAST_LASTING_OF_ALL_S = 1.5, 30.0
-_SAMPLE_INTERVAL_S = 0.113  # of the stack, at the longest
 _LEAST_GROWTH_BYTES, _LEAST_BYTES_A_STEP = 32 * 2**20, 1024
 _FEWEST_RECOMPILES, _LEAST_COMPILING_SHARE = 5, 0.02
 
@@ -120,7 +120,7 @@ def _grown_line(
         return None, 0.0
     variance = 0.0  # of the rise, since each share rests on some samples of the stack
     for share, stretches in ((before.get(line, 0.0), early), (after[line], late)):
-        samples = max(1.0, sum(one.seconds for one in stretches) / _SAMPLE_INTERVAL_S)
+        samples = max(1.0, sum(one.seconds for one in stretches) / LONG_INTERVAL_S)
         variance += share * max(0.0, 1 - share) / samples
     if after[line] - before.get(line, 0.0) < max(_LEAST_RISE_IN_SHARE, 3 * variance**0.5):
         return None, 0.0

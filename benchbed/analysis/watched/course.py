@@ -31,9 +31,10 @@ class Course:
 
 
 def course_of(timeline: Timeline) -> Course:
+    leaks = {id(rank): find_leak(rank) for rank in timeline.ranks}
     searches: dict[str, Callable[[Rank], Change | None]] = {
         "stall": _stall,
-        "memory-growth": _memory_growth,
+        "memory-growth": lambda rank: _memory_growth(rank, leaks[id(rank)]),
         "slowdown": _slowdown,
         "recompiles": _recompiles,
     }
@@ -43,7 +44,7 @@ def course_of(timeline: Timeline) -> Course:
             changes[code] = found[0]
             if code == "stall" and len(found) > 1:  # the ranks that wait have stalled too
                 changes[code] = found[0]._replace(sentence=_distinct_sentences(found))
-    leak = next(filter(None, map(find_leak, timeline.ranks)), None)
+    leak = next(filter(None, leaks.values()), None)
     return Course(timeline, wall_clock(timeline.lead), leak, changes)
 
 
@@ -87,8 +88,8 @@ def _stall(rank: Rank) -> Change | None:
     return None
 
 
-def _memory_growth(rank: Rank) -> Change | None:
-    if not (leak := find_leak(rank)):
+def _memory_growth(rank: Rank, leak: Leak | None) -> Change | None:
+    if not leak:
         return None
     memory = "device" if leak.is_on_device else "host"
     words = f"from step {leak.step:,}, {memory} memory grows by "

@@ -27,7 +27,7 @@ from benchbed.observer.timeline.stacks import (
 )
 
 # Periods that few loops share. The short one is for a run with parts that only samples can show.
-_SHORT_INTERVAL_S, _LONG_INTERVAL_S = 0.023, 0.113
+_SHORT_INTERVAL_S, LONG_INTERVAL_S = 0.023, 0.113
 _CLOSE_LOOK_TO_PART = 50  # so that a part which takes 2% of the time keeps the samples frequent
 _LONGEST_CLOSE_LOOK_S = 30.0
 _TICK_S = 2.0
@@ -85,7 +85,7 @@ class Background:
         try:
             while not self.is_stopped:
                 is_close = last < self._close_until and self._steps.count
-                time.sleep(_SHORT_INTERVAL_S if is_close else _LONG_INTERVAL_S)
+                time.sleep(_SHORT_INTERVAL_S if is_close else LONG_INTERVAL_S)
                 activity = self._read_stack()
                 now = time.monotonic()
                 samples = self.samples

@@ -17,6 +17,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from benchbed.observer.failures import is_out_of_memory
 from benchbed.observer.finder import Steps
 from benchbed.observer.places import is_users
 from benchbed.observer.program import FRAMEWORKS
@@ -50,7 +51,6 @@ _GROWTH_BYTES = 4 * 2**20
 _LOOK_TO_COST = 500
 _LONGEST_ENDING_S = 1.0
 _MOST_RECOMPILES = 20
-_NO_MEMORY = ("memoryerror", "out of memory", "resource_exhausted", "can't allocate memory")
 
 
 class Recorder:
@@ -361,9 +361,8 @@ def _describe_error(error: BaseException | None) -> dict[str, Any] | None:
         return None
     frames = list(traceback.walk_tb(error.__traceback__))
     users = [entry for entry in frames if is_users(entry[0].f_code.co_filename)]
-    text = f"{type(error).__name__} {error}".lower()
     return {
         "kind": type(error).__name__,
         "line": line_of(*(users or frames)[-1]) if frames else None,
-        "is_out_of_memory": any(sign in text for sign in _NO_MEMORY),
+        "is_out_of_memory": is_out_of_memory(error),
     }
