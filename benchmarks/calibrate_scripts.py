@@ -46,7 +46,7 @@ def serve_plain_script(given: argparse.Namespace) -> None:
             return
         if given.device == "gpu":
             sys.modules["torch"].cuda.synchronize()
-        if given.step_line and (jax := sys.modules.get("jax")):
+        if jax := sys.modules.get("jax"):  # it runs many steps ahead of the host
             jax.block_until_ready(jax.live_arrays())
         print(time.perf_counter() - began, file=answers)
         calls_left = given.calls * int(sys.stdin.readline())

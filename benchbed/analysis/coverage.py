@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from benchbed.analysis.heap_luck import STEADY_HEAP_VARIABLES
+from benchbed.analysis.recompiles import NOTABLE_SHARE, keeps_compiling
 from benchbed.analysis.row import Row
 from benchbed.spec.sweep import LONG_STRETCH_STEPS
 
@@ -51,6 +52,12 @@ def limits_of(rows: Sequence[Row], names: Sequence[str] = ()) -> list[str]:
         if fewest > 1:
             rare = f"comes less often than every {fewest:,} steps"
         sentences.append(f"Work that {rare} may be missed.")
+    shares = [row.recompile_share or 0 for row in covered if not keeps_compiling(row)]
+    if max(shares, default=0) >= NOTABLE_SHARE:
+        sentences.append(
+            f"Compiling took {'up to ' if len(covered) > 1 else ''}{max(shares):.0%} of the timed "
+            "steps' time. It happened only a few times, so a long run is faster."
+        )
     return sentences
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from benchbed.analysis.answers.phrases import ratio_interval, speed_interval
 from benchbed.analysis.heap_luck import STEADY_HEAP_VARIABLES
 from benchbed.analysis.labels import alike_but_for, case_name, naming_axes
-from benchbed.analysis.recompiles import recompile_sentences
+from benchbed.analysis.recompiles import keeps_compiling, recompile_sentences
 from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import beats, ratio, speed_half_width
 from benchbed.analysis.symptoms import NEXT_STEPS, symptom_sentences
@@ -194,7 +194,7 @@ def _host_sync(row: Row) -> str | None:
 
 
 def _recompiles(row: Row) -> str | None:
-    if (row.recompile_share or 0) < 0.01:
+    if not keeps_compiling(row):
         return None
     rounds = row.record.rounds if row.record else []
     causes = recompile_sentences([found for one in rounds for found in one.recompiles])
@@ -347,7 +347,8 @@ DETECTORS = {
     ),
     "unmoved": Detector(
         _each(_unmoved),
-        "Check that the optimiser has them, and the loss uses them.",
+        "Check that the optimiser has them, that the loss uses them, and that their updates are "
+        "not lost in rounding.",
         is_serious=True,
     ),
     "other-batch-size": Detector(

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
-from benchbed.spec.record import Recompile
+from benchbed.analysis.row import Row
+from benchbed.spec.record import Recompile, Round
 
+NOTABLE_SHARE = 0.01  # of the timed steps' time
 _MOST_CAUSES = 2
+_MOST_SET_UP_BLOCKS, _LARGEST_SET_UP_SHARE = 3, 0.25  # of a round's blocks
 _CAUSES = {
     "shape": "is compiled for each new shape of {argument}. Pad it, and drop a short last batch.",
     "number": "is compiled for each new value of the Python number {argument}. Pass a tensor.",
@@ -15,6 +18,19 @@ _CAUSES = {
     "Keep the model, and call fit once, or use train_on_batch and predict_on_batch.",
     "first": "was compiled for the first time, which a long run pays for only once.",
 }
+
+
+def keeps_compiling(row: Row) -> bool:
+    rounds = row.record.rounds if row.record else []
+    return (row.recompile_share or 0) >= NOTABLE_SHARE and not all(map(is_set_up, rounds))
+
+
+def is_set_up(timed: Round) -> bool:
+    """Whether the round compiled only what a long run compiles once, such as the program for a
+    short last batch or for the first evaluation."""
+    most_blocks = min(_MOST_SET_UP_BLOCKS, _LARGEST_SET_UP_SHARE * len(timed.block_steps))
+    is_rare = timed.compiling_blocks is not None and timed.compiling_blocks <= most_blocks
+    return is_rare and all(one.cause in ("first", "shape") for one in timed.recompiles)
 
 
 def recompile_sentences(found: Sequence[Recompile]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from benchbed.analysis.answers.levers import LIMITING_SHARE, peak_bytes
 from benchbed.analysis.lever_rounds import PLAIN, Combination
 from benchbed.analysis.payback import payback_steps
+from benchbed.analysis.recompiles import keeps_compiling
 from benchbed.analysis.row import Row
 from benchbed.search.combinations import is_slow_to_build
 from benchbed.search.levers import Found
@@ -52,7 +53,7 @@ def _reason(row: Row, has_speedup: bool) -> str | None:
         return row.reason
     if not has_speedup:
         return row.speed_note or "its steps hold other work than those of the plain code"
-    if (row.recompile_share or 0) >= 0.01:
+    if keeps_compiling(row):
         return f"it keeps compiling, for {row.recompile_share:.0%} of the timed steps' time"
     return None
 

@@ -145,6 +145,7 @@ class Round(msgspec.Struct, kw_only=True):
     call_seconds: list[float] = []  # of single steps, each synchronised, for latency
     input_wait_s: float | None = None  # of the timed blocks, spent waiting for a subject's batches
     recompile_s: float | None = None  # and spent compiling
+    compiling_blocks: Count | None = None  # how many of them compiled
     recompiles: list[Recompile] = []  # the first few distinct ones
     evaluation_s: float | None = None  # of the timed blocks, spent in Keras's `evaluate`
     epochs: list[Epoch] = []

@@ -223,6 +223,7 @@ class Member:
             measured.input_wait_s = (measured.input_wait_s or 0) + block.input_wait_s
         if block.recompile_s is not None:
             measured.recompile_s = (measured.recompile_s or 0) + block.recompile_s
+            measured.compiling_blocks = (measured.compiling_blocks or 0) + bool(block.recompile_s)
         if block.recompiles:
             distinct = dict.fromkeys([*measured.recompiles, *block.recompiles])
             measured.recompiles = list(distinct)[:_MOST_RECOMPILES]

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import benchbed
 from benchbed.analysis.summary import summarize
-from benchbed.spec.record import Churn
+from benchbed.spec.record import Churn, Recompile
 from benchbed.spec.text import format_count
 from benchbed.stats.intervals import geometric_interval
 from benchbed.stats.trends import growth_per_step
@@ -86,6 +86,21 @@ def test_one_round_gives_no_interval_and_no_verdict():
 )
 def test_findings(records, codes):
     assert list(benchbed.load(store("run", records)).findings) == codes
+
+
+@pytest.mark.parametrize(
+    ("blocks", "cause", "is_finding"), [(1, "shape", False), (9, "shape", True), (1, "keras", True)]
+)
+def test_compiling_once_for_a_short_batch_is_no_finding(blocks, cause, is_finding):
+    record = made_up([0.001], subject="train")
+    (timed,) = record.rounds
+    for name in ("steps", "samples", "seconds", "rss_bytes", "device_bytes"):
+        setattr(timed, f"block_{name}", getattr(timed, f"block_{name}") * 4)
+    timed.first_step, timed.recompile_s, timed.compiling_blocks = 14, 0.03, blocks
+    timed.recompiles = [Recompile("step", None, cause)]
+    results = results_of(store("run", [record]))
+    assert ("recompiles" in results.rows[0].findings) == is_finding
+    assert ("Compiling took 25%" in " ".join(summarize(results).notes)) != is_finding
 
 
 def test_a_backend_is_fastest_only_where_the_intervals_say_so():
