@@ -91,6 +91,7 @@ class Steps:
         self.are_over = False  # the program has ended
         self.error: BaseException | None = None  # that has ended it
         self.may_wait = True  # for the device. False where the program's real run is followed
+        self.loss_interval = 1  # in steps. Keeping a loss on a GPU takes a copy
         self.has_one_call_a_pass = False  # of the counted model, for each backward pass
         self.last_fetch: Fetch | None = None  # from any loader, until a finder takes it
         # For a program that shows no step:

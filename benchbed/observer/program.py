@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 
@@ -11,6 +10,7 @@ from benchbed.observer.events import Event, shielded
 from benchbed.observer.finder import Steps
 from benchbed.observer.imports import ImportWatcher
 from benchbed.observer.marks import MarkedSteps
+from benchbed.observer.patches import Patches
 
 FRAMEWORKS = ("torch", "tensorflow", "jax")
 
@@ -23,7 +23,7 @@ class Observer:
         self.imported = Event()  # the same, before the program can use it
         self.ended = Event()
         self.steps = Steps(self.end)
-        self._undoing = ExitStack()
+        self._patches = Patches()
         self._has_keras = False
 
     def start(self) -> None:
@@ -32,7 +32,7 @@ class Observer:
         watcher = ImportWatcher(
             [*FRAMEWORKS, "keras"], self.importing.publish, partial(shielded, self._watch)
         )
-        self._undoing.callback(watcher.remove)
+        self._patches.on_undo(watcher.remove)
         os.register_at_fork(after_in_child=self._continue_in_child)
 
     def _continue_in_child(self) -> None:
@@ -53,19 +53,21 @@ class Observer:
     def stop(self) -> None:
         """Undo every patch that only this observer needs."""
         self._stop_finders()
-        self._undoing.close()
+        self._patches.undo()
 
     def _stop_finders(self) -> None:
         for finder in self.steps.finders:
             finder.stop()
 
     def _watch(self, name: str) -> None:
+        if name == "torch" and not self.steps.is_under_way:
+            import_module("benchbed.observer.torch.untracing").wait_for_compiler(self._patches)
         self.imported.publish(name)
         self._marks.hide_from_compiler(lambda function: untraced(function, name))
         if name == "torch":
             found = import_module("benchbed.observer.torch.steps")
             self.steps.finders.append(found.TorchSteps(self.steps))
-            self._undoing.enter_context(found.watch_for_ranks(self.steps))
+            self._patches.on_undo(found.watch_for_ranks(self.steps).close)
         elif name == "keras" and not sys.modules[name].__version__.startswith("2."):
             found = import_module("benchbed.observer.keras.steps")
             self.steps.finders.append(found.KerasSteps(self.steps))
@@ -85,7 +87,7 @@ class Observer:
 def untraced(function: Callable, framework: str) -> Callable:
     """The function, marked so that the framework's compiler runs it as plain Python."""
     if framework == "torch":
-        return sys.modules[framework].compiler.disable(function)
+        return import_module("benchbed.observer.torch.untracing").untraced(function)
     if framework == "tensorflow":
         return sys.modules[framework].autograph.experimental.do_not_convert(function)
     return function

@@ -44,6 +44,10 @@ class Stretch(msgspec.Struct, kw_only=True):
         return self.began_s + self.seconds
 
 
+def mean_step_s(stretches: list[Stretch]) -> float:
+    return sum(one.seconds for one in stretches) / sum(one.steps for one in stretches)
+
+
 class Growing(msgspec.Struct):
     """The variable that was last seen to grow the most."""
 

@@ -72,3 +72,31 @@ def test_undoing_every_patch_leaves_nothing_behind():
     some = {"torch.autograd.backward", "torch.compile", "torch.rand", "model._compiled_call_impl"}
     assert some | {"keras.Model.compile", "jax.jit"} <= set(found["patched"])
     assert found["left"] == []
+
+
+COMPILING_LATE = """
+import sys, torch
+print("torch._dynamo" in sys.modules)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+def step(inputs):
+    model(inputs).sum().backward()
+    optimizer.step()
+
+step(torch.ones(3, 2))
+compiled = torch.compile(step, backend="eager")
+for _ in range(2):
+    compiled(torch.ones(3, 2))
+codes = torch._dynamo.convert_frame.input_codes.seen
+print([one().co_name for one in codes if one() and "observer" in one().co_filename])
+"""
+
+
+@needs("torch")
+@pytest.mark.internals
+def test_the_compiler_is_imported_only_by_the_program_and_then_leaves_the_hooks_alone():
+    Path("subscriber.py").write_text(SUBSCRIBER)
+    lines = run_observed(sys.executable, COMPILING_LATE).stdout.splitlines()
+    assert lines[:4] == ["False", *["step [] 1 1"] * 3]
+    assert not {"publish", "_begin", "_end", "_run"} & set(lines[4].split("'"))

@@ -10,7 +10,7 @@ from benchbed.analysis.watched.changes import Leak, find_leak, find_recompiling,
 from benchbed.analysis.watched.wall_clock import wall_clock
 from benchbed.observer.timeline.journal import host_token
 from benchbed.spec.text import format_bytes, format_count, format_duration, format_seconds
-from benchbed.spec.timeline import Rank, Timeline
+from benchbed.spec.timeline import Rank, Timeline, mean_step_s
 
 _LEAST_SILENCE_S = 60  # of a process that writes every two seconds
 _LEAST_SHARE_OF_LEAK = 0.2  # that a variable must explain to be blamed
@@ -96,9 +96,8 @@ def _memory_growth(rank: Rank, leak: Leak | None) -> Change | None:
     words += f"{format_bytes(leak.bytes_per_step)} a step"
     if left := leak.steps_until_full:
         since = [one for one in rank.stretches[1:] if one.last_step >= leak.step]
-        step_s = sum(one.seconds for one in since) / sum(one.steps for one in since)
         words += f", and would be full in {format_count(left)} more steps"
-        words += f" (about {format_duration(left * step_s)})"
+        words += f" (about {format_duration(left * mean_step_s(since))})"
     growing = rank.training.growing
     size = growing.bytes_per_step if growing else None
     if growing and (size is None or size >= _LEAST_SHARE_OF_LEAK * leak.bytes_per_step):

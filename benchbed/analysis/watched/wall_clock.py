@@ -1,6 +1,6 @@
 """Where a watched training's wall clock went."""
 
-from benchbed.spec.timeline import OTHER, PARTS, TRAINING, Rank, Stretch
+from benchbed.spec.timeline import OTHER, PARTS, TRAINING, Rank, Stretch, mean_step_s
 from benchbed.store.timelines import parts_within
 
 _RECENT_SHARE = 0.5  # of the steps so far, whose pace foretells the rest
@@ -34,5 +34,4 @@ def seconds_left(rank: Rank) -> float | None:
     recent = [one for one in rank.stretches[1:] if one.last_step > rank.steps * _RECENT_SHARE]
     if not (rank.is_running and recent) or planned <= rank.steps:
         return None
-    step_s = sum(one.seconds for one in recent) / sum(one.steps for one in recent)
-    return (planned - rank.steps) * step_s
+    return (planned - rank.steps) * mean_step_s(recent)

@@ -24,6 +24,7 @@ _EARLY_LOOKS = (3, 10, 60)  # at the weights, since a whole training may fit in 
 _STEPS_AT_A_TIME = 32
 _MOST_LOSSES = 64  # of a stretch, that are kept as tensors
 _LONGEST_LOOK_INTERVAL_S = 10.0
+_LOSS_INTERVAL_S = 0.1  # on a GPU
 
 
 class Training:
@@ -35,6 +36,7 @@ class Training:
         self.steps_before = steps.count - 1  # of the process
         self.facts: dict[str, Any] = {"number": number, "steps_before": self.steps_before}
         self._steps = steps
+        steps.loss_interval = 1
         self._first_steps: list[tuple[SeenStep, Stretch]] = []
         self._uncounted: list[SeenStep] = []
         self._tally: Tally | None = None
@@ -135,6 +137,9 @@ class Training:
     def close(self, stretch: Stretch, is_current: bool) -> None:
         """`is_current` is false if the program has gone on to another model, or has ended."""
         self._count(stretch)
+        if self._on_device is not None and self._tally:
+            interval = int(_LOSS_INTERVAL_S * stretch.steps / max(stretch.seconds, 1e-9))
+            self._steps.loss_interval = max(1, min(interval, self.step_count // 20))
         if self._losses:
             self._read_losses(stretch)
         if self._tokens:

@@ -15,8 +15,7 @@ from torch.optim.optimizer import (
 
 from benchbed.observer.events import Event, FunctionCalls, Source
 from benchbed.observer.patches import Patches
-
-untraced = torch.compiler.disable
+from benchbed.observer.torch.untracing import untraced
 
 
 def is_capturing() -> bool:

@@ -13,7 +13,7 @@ from benchbed.observer.events import Event, Source, shielded
 from benchbed.observer.patches import Patches
 from benchbed.observer.seen import Fetch
 from benchbed.observer.torch import private
-from benchbed.observer.torch.events import untraced
+from benchbed.observer.torch.untracing import untraced
 
 _PASS_ATTRIBUTE = "benchbed_pass"
 

@@ -9,6 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+COMPILER = "torch._dynamo"
+
+
+def compiler_entry() -> tuple[Any, str]:
+    """The function that every way of compiling goes through, once `COMPILER` is imported."""
+    return sys.modules[COMPILER], "optimize"
+
 
 def loader_internals() -> tuple[type, str, str]:
     """The base of DataLoader's iterators, its method that starts a pass, and the one that draws a

@@ -20,7 +20,7 @@ from torch.utils.data import RandomSampler, get_worker_info
 from benchbed.observer.dropout import dropout_factor
 from benchbed.observer.patches import Patches
 from benchbed.observer.torch import private
-from benchbed.observer.torch.events import untraced
+from benchbed.observer.torch.untracing import untraced
 
 _DROPOUTS = {
     "dropout": "",

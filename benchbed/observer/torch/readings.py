@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from benchbed.observer.timeline.readings import DeviceMemory, Pending, Readings, spread
-from benchbed.observer.torch.events import is_capturing
 
 _NUMBERS_A_WEIGHT = 256
 
 
 class TorchReadings(Readings):
     def __init__(self, on_gpu: bool) -> None:
-        self._on_gpu = on_gpu
+        # Looking it up would take longer than recording an event in it.
+        self._stream = (
+            torch.cuda.current_stream() if on_gpu and torch.cuda.is_initialized() else None
+        )
 
     def numbers(self, values: list[Any]) -> Pending:
         on_device = [one for one in values if isinstance(one, Tensor) and not one.is_cpu]
@@ -59,10 +61,10 @@ class TorchReadings(Readings):
         return DeviceMemory(allocated["current"], allocated["peak"], size)
 
     def mark_progress(self) -> Any:
-        if not (self._on_gpu and torch.cuda.is_initialized()) or is_capturing():
+        if self._stream is None or torch.cuda.is_current_stream_capturing():
             return None
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(self._stream)
         return event
 
     def device_seconds(self, earlier: Any, later: Any) -> Pending:

@@ -86,7 +86,7 @@ class TorchSteps(StepFinder):
         self._last_optimizer: int | None = None
         self._update_depth = 0
         self._is_repeating = False  # the model's calls repeat a batch that is already counted
-        self._ends_after_backward = False
+        self._has_backward_pass = self._ends_after_backward = False  # in this step
         self._has_new_optimizer_alone = False
         self._scaled_loss: tuple[int, Tensor] | None = None
         self._leaves: dict[int, Tensor] = {}
@@ -172,7 +172,7 @@ class TorchSteps(StepFinder):
         self._is_repeating = False
         step = self.steps.current
         step.updates.append(id(optimizer))
-        if not step.losses:
+        if not self._has_backward_pass:
             step.fetches += self._batches.take_trained()
         is_new = id(optimizer) not in self._optimizers
         self._has_new_optimizer_alone = is_new and len(step.updates) == 1
@@ -187,7 +187,11 @@ class TorchSteps(StepFinder):
         if events.backward.is_running:
             self._ends_after_backward = True
         else:
-            self.steps.end(self, self._has_new_optimizer_alone)
+            self._end_step()
+
+    def _end_step(self) -> None:
+        self._has_backward_pass = False
+        self.steps.end(self, self._has_new_optimizer_alone)
 
     def _is_of_another_model(self, optimizer: Any) -> bool:
         """The last model was not called in this step, as a GAN's critic would have been."""
@@ -220,7 +224,9 @@ class TorchSteps(StepFinder):
 
     def _begin_backward(self, loss: Tensor | None) -> None:
         self._is_evaluating = False
-        if loss is not None and not self._is_repeating:
+        self._has_backward_pass = True
+        is_due = not self.steps.count % self.steps.loss_interval
+        if is_due and loss is not None and not self._is_repeating:
             self._note_loss(loss)
         self.steps.current.fetches += self._batches.take_trained()
 
@@ -232,7 +238,7 @@ class TorchSteps(StepFinder):
             self.steps.misused.publish(f"the script takes no training step. {self.why_no_step()}")
         if self._ends_after_backward or not self._has_optimizer:
             self._ends_after_backward = False
-            self.steps.end(self, self._has_new_optimizer_alone)
+            self._end_step()
 
     def _note_loss(self, loss: Tensor) -> None:
         if self._graphs_to_read and loss.grad_fn:
