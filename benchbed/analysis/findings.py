@@ -5,6 +5,7 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
+from benchbed.analysis import ranks
 from benchbed.analysis.answers.phrases import ratio_interval, speed_interval
 from benchbed.analysis.heap_luck import STEADY_HEAP_VARIABLES
 from benchbed.analysis.labels import alike_but_for, case_name, naming_axes
@@ -44,7 +45,8 @@ def find(rows: list[Row]) -> list[Finding]:
     axes, findings = naming_axes(rows), []
     measured = [row for row in rows if not row.course]
     for code, detector in DETECTORS.items():
-        found = [(row, text, detector.next_step) for row, text in detector.search(measured)]
+        searched = rows if code in ranks.NEXT_STEPS else measured
+        found = [(row, text, detector.next_step) for row, text in detector.search(searched)]
         for row in rows:
             if row.course and (change := row.course.changes.get(code)):
                 found.append((row, change.sentence, change.next_step))
@@ -115,6 +117,16 @@ def _symptom(code: str, row: Row) -> str | None:
     if not (row.verified and row.record) or kind_of(row).has_reference:
         return None
     return symptom_sentences(row.record.symptoms, row.record.rounds[0].loss_curve).get(code)
+
+
+def _among_ranks(code: str, row: Row) -> str | None:
+    rounds = [one for one in row.record.rounds if len(one.usage.ranks) > 1] if row.record else []
+    if not rounds:
+        return None
+    if code != "straggler":
+        return ranks.mistakes([one.facts for one in rounds[0].usage.ranks]).get(code)
+    found = [ranks.straggler(one.usage.ranks, one.step_s) for one in rounds]
+    return found[0][1] if found[0] and all(one and one[0] == found[0][0] for one in found) else None
 
 
 def _stopped_updating(row: Row) -> str | None:
@@ -319,6 +331,10 @@ DETECTORS = {
     **{
         code: Detector(_each(partial(_symptom, code)), step, is_serious=True)
         for code, step in NEXT_STEPS.items()
+    },
+    **{
+        code: Detector(_each(partial(_among_ranks, code)), step, code in ranks.WRONG_TRAINING)
+        for code, step in ranks.NEXT_STEPS.items()
     },
     "stall": Detector(lambda _: iter(()), "", is_serious=True),  # only a watched run can have it
     "failed-resume": Detector(_each(_failed_resume), "Fix that, and resume again."),

@@ -12,6 +12,7 @@ from benchbed.analysis.lever_rounds import use_judged_rounds
 from benchbed.analysis.payback import add_payback
 from benchbed.analysis.row import COLUMNS, SAMPLES, Row
 from benchbed.analysis.rows import source_rows
+from benchbed.analysis.scaling import add_scaling
 from benchbed.analysis.speedups import add_speedups, check_baseline, share_noise
 from benchbed.analysis.training import add_training
 from benchbed.analysis.watched.rows import STRETCH_COLUMNS, stretch_rows
@@ -48,6 +49,7 @@ class Results:
             is_search = bool(source.manifest and source.manifest.command == "faster")
             if is_as_searched := is_search and self.baseline == stored:
                 use_judged_rounds(rows)
+            add_scaling(rows)
             add_training(rows, self.baseline, is_as_searched)
             self.rows += rows
             self.recorded += [(source, row.record, row) for row in rows if row.record]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from benchbed.analysis.heap_luck import HeapLuck
 from benchbed.spec.case import AXES, Case
 from benchbed.spec.metrics import Figures
+from benchbed.spec.ranks import RankUse
 from benchbed.spec.record import Record
 from benchbed.stats.speedups import LogSpeeds, Noise
 
@@ -62,6 +63,7 @@ class Row(Figures):
     unit: str = field(default=SAMPLES, metadata=_NO_COLUMN)  # of those speeds
     drift: float | None = field(default=None, metadata=_NO_COLUMN)  # late ÷ early time
     has_own_batch_size: bool = field(default=False, metadata=_NO_COLUMN)  # no axis chose it
+    has_own_threads: bool = field(default=False, metadata=_NO_COLUMN)
     grows_on_device: bool | None = field(default=None, metadata=_NO_COLUMN)  # None if not known
     noise: Noise = field(default=Noise(), metadata=_NO_COLUMN)
     baseline: "Row | None" = field(default=None, metadata=_NO_COLUMN, repr=False)
@@ -116,6 +118,11 @@ class Row(Figures):
         return str(self.device).startswith("gpu")
 
     @property
+    def rank_uses(self) -> list[RankUse]:
+        """In the first round of a job with several ranks."""
+        return self.record.rounds[0].usage.ranks if self.record and self.record.rounds else []
+
+    @property
     def is_ranked(self) -> bool:
         """Whether it has a speed that may be compared with other rows' speeds."""
         return bool(self.log_speeds or self.samples_per_s) and not self.speed_note
@@ -145,6 +152,7 @@ ADDED_COLUMNS = (
     "wall_s",
     "training_share",
     "ranks",
+    "scaling_efficiency",
 )
 FIRST_COLUMNS = tuple(
     name

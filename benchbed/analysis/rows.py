@@ -50,9 +50,11 @@ def record_row(record: Record, manifest: Manifest | None = None) -> Row:
         technique=record.evidence.technique if record.evidence else None,
         verified=record.status == Status.OK and bool(record.rounds),
         id=record.id,
+        ranks=record.ranks,
         description=record.description,
         levers=levers.NONE if kind.takes_levers else None,
         has_own_batch_size="batch_size" in record.observed_axes,
+        has_own_threads="threads" in record.observed_axes,
         machine=str(record.machine) if record.machine else None,
     )
     if record.software:

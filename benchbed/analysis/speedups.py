@@ -175,7 +175,7 @@ def baseline_pairs(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[tup
     if "subject" in baseline:
         optional += own_axes(rows)
         free.append("backend")
-    if "levers" in baseline and "threads" not in baseline:
+    if "threads" not in baseline:
         free.append("threads")
     optional = [name for name in optional if name not in baseline]
 
@@ -183,9 +183,11 @@ def baseline_pairs(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[tup
         bases = [row for row in rivals if is_baseline(row, baseline)]
         for row in rivals:
             fitting = [base for base in bases if _agree_where_given(row, base, optional)]
-            # Only a lever that sets the thread count may differ from its baseline in that.
-            if "threads" in free and not sets_threads(row.get("levers")):
-                fitting = [base for base in fitting if base.get("threads") == row.get("threads")]
+            # The threads may differ only where a lever or the code itself has chosen them.
+            is_by_lever = "levers" in baseline and sets_threads(row.get("levers"))
+            if "threads" in free and not is_by_lever:
+                alike = [base for base in fitting if base.get("threads") == row.get("threads")]
+                fitting = alike or [b for b in fitting if b.has_own_threads and row.has_own_threads]
             if base := _closest(row, fitting, baseline):
                 yield row, base
 

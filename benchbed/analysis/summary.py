@@ -11,8 +11,10 @@ from benchbed.analysis.answers.phrases import cases
 from benchbed.analysis.findings import DETECTORS, Finding
 from benchbed.analysis.labels import case_name, differing, group, naming_axes
 from benchbed.analysis.lever_rounds import HOW_TRIES_COMPARE
+from benchbed.analysis.ranks import rank_lines
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
+from benchbed.analysis.scaling import scaling_answer
 from benchbed.analysis.watched.answers import watched_answers
 from benchbed.spec import Status
 from benchbed.spec.case import subject_name
@@ -23,6 +25,7 @@ from benchbed.spec.text import format_seconds
 from benchbed.subjects import kind_of
 
 _MOST_PROBLEMS, _MOST_DETAILS, _LONGEST_REASON = 8, 8, 160
+_MOST_JOBS = 3  # whose ranks are listed. The page has those of all
 _LONG_SET_UP_S = 3
 _NOTABLE_OVERHEAD = 0.03  # of a step's time
 _STEP_THAT_HIDES_HOOKS_S = 0.003
@@ -53,6 +56,7 @@ def summarize(results: Results) -> Summary:
         *answers.fastest(counted),
         *answers.time_a_step(timed),
         *answers.against_baseline(timed, results.baseline),
+        *scaling_answer(timed),
         *answers.latency(timed),
         *answers.best_batch_size(sized),
         *answers.comparisons(rankable, results.baseline),
@@ -290,6 +294,8 @@ def details(rows: list[Row]) -> list[Section]:
         if len(lines) > _MOST_DETAILS + 1:
             lines[_MOST_DETAILS:] = [f"and {len(lines) - _MOST_DETAILS:,} more."]
         sections += [Section(title, lines)] if lines else []
+    for row in [row for row in rows if row.rank_uses][-_MOST_JOBS:]:
+        sections.append(Section(f"The ranks of {case_name(row, axes)}", rank_lines(row.rank_uses)))
     for row in rows:
         if "stall" in row.findings and row.record and row.record.stacks:
             sections.append(Section("Stacks during the stall", row.record.stacks.splitlines()))

@@ -1,13 +1,15 @@
 """Where a step's time goes, by phase and by line, from samples of the stack."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
-from benchbed.spec.protocol import OTHER_PHASE, TimeSample
+from benchbed.spec.protocol import COMMUNICATION_PHASE, OTHER_PHASE, TimeSample
 from benchbed.spec.record import TimeSplit
 
 _USUAL_PHASES = ("loading", "forward", "backward", "optimiser")
 _LEAST_LINE_SHARE = 0.005
+_LINES_KEPT = 10  # of each rank
 _LEAST_SEEN = 0.7  # of the timed step. A machine's drift can explain a smaller shortfall
 UNSEEN = "not seen in the sample"
 
@@ -45,3 +47,17 @@ def phase_shares(split: TimeSplit, timed_step_s: float) -> dict[str, float]:
         seconds[UNSEEN] = timed_step_s - sampled_s
     total = sum(seconds.values())
     return {phase: part / total for phase, part in seconds.items()}
+
+
+def seconds_with_other_ranks(samples: list[TimeSample]) -> float:
+    """In the phases in which a rank may wait for the others. The slowest rank waits least."""
+    return sum(one.seconds for one in samples if one.phase in (COMMUNICATION_PHASE, "backward"))
+
+
+def slowest_lines(samples: list[TimeSample], steps: int) -> dict[str, float]:
+    """Seconds a step, by the user's line."""
+    seconds = Counter[str]()
+    for one in samples:
+        if one.file:
+            seconds[f"{Path(one.file).name}:{one.line} in {one.function}"] += one.seconds / steps  # type: ignore[assignment]
+    return dict(seconds.most_common(_LINES_KEPT))

@@ -32,6 +32,9 @@ class Probe:
         self.has_gpu_generator = False
         self.settings: dict[int, Settings] = {}  # by the id of a weight
         self.dropouts: set[str] = set()
+        self.samplers: set[str] = set()
+        self.sampler_seeds: set[int] = set()  # that the code has given to DistributedSampler
+        self.input_sum = 0.0  # over the calls of its models, for as long as those are watched
         self.patches = Patches()
 
     def replace_keras_dropout(self) -> None:
@@ -50,6 +53,11 @@ class Probe:
     def copies_of(self, tensor: Any) -> list[Callable[[], Any]]:
         """Weak references to the other live tensors that equal this weight."""
         return []
+
+    def begin(self, holder: Any) -> bool:
+        """Call it before the first recorded step, with what holds the weights. Says whether the
+        model normalises by the statistics of this process's batch."""
+        return False
 
     def schedulers(self) -> Schedulers | None:
         """Call it once the code has built its optimisers."""

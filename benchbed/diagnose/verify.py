@@ -2,6 +2,7 @@
 
 import sys
 
+from benchbed.analysis import ranks
 from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import check_baseline
 from benchbed.analysis.symptoms import NEXT_STEPS, symptom_sentences
@@ -90,5 +91,7 @@ def verify_case(host: Host, case: Case, to_end: bool = False) -> Verification:
     except CaseFailed as failure:
         found = Diagnosis(faults={failure.status.value: failure.reason})
     found.warnings = symptom_sentences(found.symptoms, found.loss_curve)
-    found.notes += [f"{text} {NEXT_STEPS[code]}" for code, text in found.warnings.items()]
+    found.warnings |= ranks.mistakes(found.ranks) if found.ranks else {}
+    next_steps = NEXT_STEPS | ranks.NEXT_STEPS
+    found.notes += [f"{text} {next_steps[code]}" for code, text in found.warnings.items()]
     return Verification(host.settings.resolve(case), found)

@@ -1,6 +1,7 @@
 """Tells the user's own source files from those of libraries."""
 
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -9,6 +10,14 @@ from pathlib import Path
 _PACKAGE = f"{Path(__file__).resolve().parents[1]}{os.sep}"
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+
+
+shadow_root: str | None = None  # set where a script may run in a copy of its folder
+
+
+def original_path(file: str) -> str:
+    """The path that the user knows a file by, although this process may have read a copy."""
+    return file.removeprefix(shadow_root) if shadow_root else file
 
 
 def is_installed(file: str) -> bool:
@@ -31,3 +40,19 @@ def users_line() -> str | None:
         if is_users(file := frame.f_code.co_filename):
             return f"{Path(file).name}:{line}"
     return None
+
+
+def frames_in_dump(dump: str) -> list[tuple[str, str, str]]:
+    """The file, line and function of the main thread's frames in what faulthandler has written,
+    innermost first. That thread is dumped last."""
+    main_thread = re.split(r"(?m)^(?:Current t|T)hread 0x", dump)[-1]
+    return re.findall(r'File "(.+)", line (\d+) in (\S+)', main_thread)
+
+
+def place_in_dump(dump: str) -> str:
+    """The innermost line of the user's code, as a clause that is empty if there is none."""
+    frames = frames_in_dump(dump)
+    users = [frame for frame in frames if is_users(frame[0])]
+    for file, line, function in users or [frame for frame in frames[:1] if not is_ours(frame[0])]:
+        return f", at {Path(file).name}:{line} in {function}"
+    return ""

@@ -67,7 +67,6 @@ class Observer:
         if name == "torch":
             found = import_module("benchbed.observer.torch.steps")
             self.steps.finders.append(found.TorchSteps(self.steps))
-            self._patches.on_undo(found.watch_for_ranks(self.steps).close)
         elif name == "keras" and not sys.modules[name].__version__.startswith("2."):
             found = import_module("benchbed.observer.keras.steps")
             self.steps.finders.append(found.KerasSteps(self.steps))

@@ -46,6 +46,8 @@ class Fetch:
     has_mask: bool
     has_new_data: bool  # it is the first batch that its data set has ever given
     may_be_evaluation: bool = False
+    # If it starts a pass that a sampler shuffles by its epoch: the data set, and the rows' digest.
+    order: tuple[int, int] | None = None
 
 
 @dataclass(slots=True)

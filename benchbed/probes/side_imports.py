@@ -4,21 +4,17 @@ One rule holds for every import. If the file that Python would load is a copy of
 repository's modules, wherever it lies, the side's own version is loaded instead.
 """
 
+import json
 import os
 import sys
 import sysconfig
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
-
-from benchbed.observer.places import is_installed
+from benchbed.observer.places import is_installed, original_path
 from benchbed.probes import side_reads
-from benchbed.probes.git import git
-from benchbed.probes.software import original_path
-from benchbed.spec import BenchbedError
 
 VARIABLE = "BENCHBED_SIDE"
 _MOST_FILES_COMPARED = 20
@@ -27,7 +23,7 @@ _MOST_FILES_COMPARED = 20
 borrowed: dict[str, str] = {}
 
 
-class SideMap(msgspec.Struct):
+class SideMap(NamedTuple):
     working_tree: str
     root: str  # of this side's tree
     # For each module that either side has, the folders in the tree from which it can be imported.
@@ -37,7 +33,7 @@ class SideMap(msgspec.Struct):
 
 def install() -> None:
     if path := os.environ.get(VARIABLE):
-        side = msgspec.json.decode(Path(path).read_bytes(), type=SideMap)
+        side = SideMap(*json.loads(Path(path).read_bytes()))
         sys.meta_path.insert(0, _Finder(side))
         side_reads.watch(side.changed)
 
@@ -145,6 +141,10 @@ class _Finder:
         return None
 
     def _is_in_history(self, file: Path) -> bool:
+        # Only now, since a launched script must be the first to import NumPy.
+        from benchbed.probes.git import git
+        from benchbed.spec import BenchbedError
+
         try:
             git("cat-file", "-e", git("hash-object", str(file)), cwd=self._working_tree)
         except BenchbedError:

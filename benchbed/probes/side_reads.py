@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchbed.observer.events import subscribe
-from benchbed.observer.places import is_users
+from benchbed.observer.places import is_users, original_path
 from benchbed.probes import reads
-from benchbed.probes.software import original_path
 
 _MOST_UNCHANGED = 100  # past these, it is a data set, whose reading must not be slowed
 

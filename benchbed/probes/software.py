@@ -5,19 +5,11 @@ import platform
 import sys
 from pathlib import Path
 
-from benchbed.observer.places import is_installed
+from benchbed.observer.places import is_installed, original_path
 from benchbed.spec import Framework
 from benchbed.spec.record import Software
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-
-
-shadow_root: str | None = None  # set where a script may run in a copy of its folder
-
-
-def original_path(file: str) -> str:
-    """The path that the user knows a file by, although this process may have read a copy."""
-    return file.removeprefix(shadow_root) if shadow_root else file
 
 
 def own_modules(adapter_module: str) -> dict[str, str]:

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from benchbed.observer.events import subscribe
-from benchbed.observer.places import is_users
+from benchbed.observer.places import is_users, original_path
 from benchbed.probes import reads
-from benchbed.probes.software import original_path
 
 _LARGEST_READ_BYTES = 2**20
 # Settings are read first. Past so many files it is a data set, whose reading must not be slowed.
@@ -30,6 +29,12 @@ def digest_of(file: Path) -> str:
 def note(file: str) -> None:
     if is_users(file) and Path(file).is_file():
         _unreported[original_path(file)] = digest_of(Path(file))
+
+
+def add(digests: dict[str, str]) -> None:
+    """Take over those that another process has noted."""
+    _unreported.update(digests)
+    digests.clear()
 
 
 def newly_imported() -> dict[str, str]:

@@ -57,7 +57,7 @@ class Side:
             if self.is_revision:
                 workspace.moved = self._top, self.root
             workspace.folder.mkdir(parents=True, exist_ok=True)
-            workspace.import_path[:0] = map(str, (workspace.folder, self.root, self.root / "src"))
+            workspace.side_path = [*map(str, (workspace.folder, self.root, self.root / "src"))]
             file = workspace.source_file
             if file and file.parent.resolve().is_relative_to(self._top):
                 in_repository = (file.parent.resolve() / file.name).relative_to(self._top)

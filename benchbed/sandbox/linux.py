@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 
-_SET_NO_NEW_PRIVILEGES = 38
+_SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVILEGES = 36, 38
 _C_LIBRARY = ctypes.CDLL(None, use_errno=True)
 
 
@@ -23,3 +23,8 @@ def call(function: str, *arguments: int | bytes | ctypes.Array | None) -> int:
 def give_up_new_privileges() -> None:
     """The kernel asks for this before an ordinary process may restrict itself."""
     call("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes this process's child, and so stays in its family."""
+    call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)

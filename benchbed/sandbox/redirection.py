@@ -13,9 +13,9 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from benchbed.sandbox import shared_memory
 from benchbed.sandbox.listings import Listing
@@ -73,7 +73,7 @@ _OS_FUNCTIONS = {
     **dict.fromkeys(("listdir", "scandir", "chdir"), _path("list")),
 }
 # The usual libraries' functions that open their files in native code, by module and name.
-LIBRARY_FUNCTIONS: dict[str, dict[str, list[PathArgument]]] = {
+_LIBRARY_FUNCTIONS: dict[str, dict[str, list[PathArgument]]] = {
     "torch": {"save": [PathArgument(1, "f", "replace")], "load": _path("read", "f")},
     "safetensors": {"serialize_file": [PathArgument(1, "filename", "replace")]},
     "safetensors.torch": {"load_file": _path("read", "filename")},
@@ -139,6 +139,8 @@ class Redirection:
     """With `guards_shared_memory`, files in /dev/shm are redirected although the kernel would let
     them be written, since they would outlive the process."""
 
+    libraries: ClassVar = list(_LIBRARY_FUNCTIONS)
+
     def __init__(self, shadow: Shadow, guards_shared_memory: bool) -> None:
         self._shadow, self._guards_shared_memory = shadow, guards_shared_memory
         self._thread = threading.local()
@@ -160,7 +162,7 @@ class Redirection:
 
     def install_in_library(self, module_name: str) -> None:
         module = sys.modules[module_name]
-        for name, paths in LIBRARY_FUNCTIONS[module_name].items():
+        for name, paths in _LIBRARY_FUNCTIONS[module_name].items():
             if hasattr(module, name):
                 setattr(module, name, self._wrapped(getattr(module, name), paths, is_native=True))
 
@@ -246,6 +248,13 @@ class Redirection:
             except OSError:
                 return False
         return True
+
+
+def in_shadow(root: str, writable: Sequence[str], guards_shared_memory: bool) -> Redirection:
+    """Redirect this process's writes to a tree that another process of its job has made."""
+    redirection = Redirection(Shadow(Path(root), tuple(writable)), guards_shared_memory)
+    redirection.install()
+    return redirection
 
 
 def _can_write(file: Path) -> bool:

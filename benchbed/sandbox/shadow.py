@@ -6,6 +6,8 @@ is written, each folder on the way becomes a real folder that holds stand-ins.
 
 import contextlib
 import errno
+import fcntl
+import json
 import os
 import shutil
 import stat
@@ -38,12 +40,37 @@ class Shadow:
         self._changed_listings: set[str] = set()
         # The folders that lack some stand-ins, each with the names that it has been given.
         self._partial: dict[Path, set[str]] = {}
-        self._originals: dict[Path, Path] = {}  # of the real folders
-        root.symlink_to("/")
-        self._fill(root)
+        self._originals: dict[Path, Path] = {}  # of those folders
+        # The processes of a job tell each other through it what they have changed.
+        self._journal = os.open(f"{root}.journal", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        self._bytes_read = 0
+        if not root.exists():
+            root.symlink_to("/")
+            self._fill(root)
+
+    def _note(self, *entry: str | Path) -> None:
+        os.write(self._journal, f"{json.dumps(list(map(str, entry)))}\n".encode())
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        start = self._bytes_read
+        while lines := os.pread(self._journal, 2**16, start).rpartition(b"\n")[0]:
+            start += len(lines) + 1
+            for kind, name, *others in map(json.loads, lines.splitlines()):
+                if kind == "changed":
+                    self._changed.add(name)
+                    self._changed_listings.add(name.rpartition("/")[0])
+                elif kind == "partial":
+                    self._partial[Path(name)], self._originals[Path(name)] = set(), Path(others[0])
+                elif kind == "given":
+                    self._partial.get(Path(name), set()).add(others[0])
+                else:
+                    self._partial.pop(Path(name), None)
+            self._bytes_read = start
 
     def current(self, path: str, for_listing: bool = False) -> str | None:
         """Where an absolute path lies in this tree, or None if it still means the original."""
+        self._catch_up()
         twin = path if path.startswith(self._prefix) else None
         if for_listing and path in self._changed_listings:
             twin = f"{self.root}{path}"
@@ -61,8 +88,8 @@ class Shadow:
             if folder in twin.parents:
                 self._entry(folder, twin.relative_to(folder).parts[0])
         if for_listing and twin in self._partial:
-            self._link_entries(twin, skipped=self._partial[twin])
-            self._partial.pop(twin, None)
+            self._link_entries(twin, self._originals[twin], skipped=self._partial[twin])
+            self._note("complete", twin)
 
     def original_of(self, twin: str | Path) -> str | None:
         """None unless it is a stand-in."""
@@ -74,6 +101,14 @@ class Shadow:
 
     def prepare(self, path: Path, change: Change) -> Path:
         """Gives the place in this tree at which an absolute path can be changed."""
+        fcntl.lockf(self._journal, fcntl.LOCK_EX)
+        try:
+            self._catch_up()
+            return self._prepare(path, change)
+        finally:
+            fcntl.lockf(self._journal, fcntl.LOCK_UN)
+
+    def _prepare(self, path: Path, change: Change) -> Path:
         twin = self._twin(path, follows_link=change != "entry")
         if original := self.original_of(twin):
             if twin.is_dir():
@@ -88,8 +123,8 @@ class Shadow:
         new_folders = takewhile(lambda folder: not folder.exists(), twin.parents)
         for name in (os.path.normpath(path), str(twin), *map(str, new_folders)):
             name = name.removeprefix(str(self.root))
-            self._changed.add(name)
-            self._changed_listings.add(name.rpartition("/")[0])
+            if name not in self._changed:
+                self._note("changed", name)
         return twin
 
     def copy_ahead(self, folder: Path) -> Path | None:
@@ -148,7 +183,7 @@ class Shadow:
 
     def _entry(self, folder: Path, name: str) -> Path:
         if folder in self._partial and name not in self._partial[folder]:
-            self._partial[folder].add(name)
+            self._note("given", folder, name)
             original = self._originals[folder] / name
             if os.path.lexists(original):
                 self._link(str(folder / name), str(original), original.is_symlink())
@@ -159,17 +194,16 @@ class Shadow:
         original = twin.readlink()
         twin.unlink()
         twin.mkdir()
-        self._originals[twin] = original
         try:
             if not _is_larger(original, _MOST_ENTRIES_AT_ONCE):
-                self._link_entries(twin, skipped=set())
+                self._link_entries(twin, original, skipped=set())
                 return
         except PermissionError:  # it may be entered but not listed, as /home often is
             pass
-        self._partial[twin] = set()
+        self._note("partial", twin, original)
 
-    def _link_entries(self, twin: Path, skipped: set[str]) -> None:
-        with os.scandir(self._originals[twin]) as listing:
+    def _link_entries(self, twin: Path, original: Path, skipped: set[str]) -> None:
+        with os.scandir(original) as listing:
             for entry in listing:
                 if entry.name not in skipped:
                     self._link(f"{twin}/{entry.name}", entry.path, entry.is_symlink())

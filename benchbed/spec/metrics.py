@@ -311,6 +311,9 @@ class Figures:
     training_share: float | None = _metric(
         "share of the wall clock in training steps", "share", heading="in training"
     )
+    scaling_efficiency: float | None = _metric(
+        "speed of a rank, over that with the fewest ranks", "share", heading="efficiency"
+    )
 
 
 METRICS: dict[str, Metric] = {one.name: one.metadata["metric"] for one in fields(Figures)}

@@ -8,11 +8,12 @@ import msgspec
 from benchbed.spec import Case, Device, Evidence, Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed
+from benchbed.spec.ranks import RankFacts
 from benchbed.spec.record import Check, Churn, Level, Recompile, Software, Uncounted
 from benchbed.spec.text import format_bytes
 from benchbed.spec.training import Comparison, Symptoms
 
-PROTOCOL = 9  # raise it when two releases could misread each other
+PROTOCOL = 10  # raise it when two releases could misread each other
 
 # Taking steps is "running". The others get the longer timeout. A script is "starting" until it has
 # taken its first step.
@@ -22,6 +23,8 @@ NO_STEP_ADVICE = (
     "benchbed finds steps by the gradients of torch, TensorFlow, Keras and JAX. In any other loop, "
     "call benchbed.mark(loss, samples=n) after each step"
 )
+# The reason with which a worker gives up a script that it runs itself. The driver then launches it.
+NEEDS_LAUNCH = "the script trains in other processes"
 # Names the folder in which a worker's `multiprocessing` keeps its sockets.
 SOCKETS_VARIABLE = "BENCHBED_SOCKETS"
 
@@ -37,6 +40,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
     # They stay paused until the next reply.
     wants_quiet: bool = False
     slow_start: tuple[str, bool] | None = None  # a sentence, and whether waiting on is of no use
+    joined: tuple[int, int] | None = None  # a rank and its process, with a socket for its stacks
     sources: dict[str, str] = {}  # digests of the user's files imported since the last reply
 
 
@@ -98,10 +102,12 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     code: SubjectCode | None
     command: list[str] | None = None  # of a script, with its placeholders filled in
     keras_backend: str | None = None  # the script's value of KERAS_BACKEND
+    launch: Variables | None = None  # for a command that the worker starts, and does not run itself
     by_epochs: bool
     data: str | None  # the folder of prepared arrays
     init: str | None
     exchange: str  # a folder that the sweep's workers share
+    case_id: str
     writable: list[str] = []  # the paths under which a script's writes are real
     stats: bool
     memory_limit: int | None
@@ -114,7 +120,7 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     @property
     def compile_cache(self) -> Path:
         """A case's later rounds reuse what its first compiled, and nothing else is ever reused."""
-        return Path(self.exchange, "compiled", self.case.id)
+        return Path(self.exchange, "compiled", self.case_id)
 
 
 class Origin(msgspec.Struct, kw_only=True):
@@ -154,6 +160,7 @@ class Opening(msgspec.Struct, kw_only=True):
     late_variables: list[str] = []
     description: str | None = None
     weights_unseen: bool = False
+    ranks: int = 1
 
 
 class Closing(msgspec.Struct, kw_only=True):
@@ -205,6 +212,7 @@ class MemoryLine(msgspec.Struct):
 
 OTHER_PHASE = "everything else"
 HOOKS_PHASE = "benchbed's hooks"
+COMMUNICATION_PHASE = "communication"
 
 
 class TimeSample(msgspec.Struct):
@@ -217,6 +225,7 @@ class TimeSample(msgspec.Struct):
     seconds: float
     steps: list[int] = []  # in which it was seen, counted from the first step of the process
     callers: list[tuple[str, int, str]] = []  # the user's frames around it, outermost first
+    rank: int | None = None  # of several
 
 
 class Score(msgspec.Struct, kw_only=True):
@@ -254,6 +263,7 @@ class Diagnosis(msgspec.Struct, kw_only=True):
     trainable_parameters: int | None = None
     frozen_parameters: int | None = None
     symptoms: Symptoms | None = None
+    ranks: list[RankFacts] = []
 
 
 class Verification(msgspec.Struct):

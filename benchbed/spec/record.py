@@ -8,6 +8,7 @@ import msgspec
 from benchbed.spec.backend import DeviceMemory, Evidence
 from benchbed.spec.case import Case, Scalar
 from benchbed.spec.errors import Status
+from benchbed.spec.ranks import RankUse
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.training import Comparison, Symptoms
 
@@ -112,6 +113,7 @@ class Usage(msgspec.Struct, kw_only=True):
     host_syncs: list[str] = []  # where a step makes the host wait for the GPU
     contention: str | None = None  # what else was loading the device
     unmeasured: dict[str, str] = {}  # why a figure is null
+    ranks: list[RankUse] = []  # of a job with several
 
 
 class Recompile(msgspec.Struct, frozen=True):
@@ -228,6 +230,7 @@ class Record(msgspec.Struct, kw_only=True):
     symptoms: Symptoms | None = None
     training: Comparison | None = None  # with its baseline
     time_split: TimeSplit | None = None
+    ranks: Positive = 1
 
     @property
     def planned_case(self) -> Case:

@@ -1,9 +1,11 @@
 """What a user writes to have a script measured: `script`, and `mark` inside it."""
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from benchbed.observer.marks import marked
@@ -22,9 +24,9 @@ def script(command: str | Sequence[str | os.PathLike], **axes: Any) -> Script:
     Parameters
     ----------
     command : str or list of str
-        A Python script, `python -m module` or an installed Python command, with its arguments. It
-        is split into words as a shell would split it, but no shell runs it. `{name}` stands for
-        the value of the axis of that name.
+        Any command that trains in Python, such as `python train.py` or `torchrun train.py`. It is
+        split into words as a shell would split it, but no shell runs it. `{name}` stands for the
+        value of the axis of that name.
     **axes
         The axes to sweep, each with a value or a list of values.
 
@@ -75,3 +77,9 @@ def mark(loss: Any = None, *, samples: Any = None, tokens: Any = None, weights: 
     ...     benchbed.mark(loss, samples=len(labels), weights=params)
     """
     marked.publish(loss, samples, tokens, weights)
+
+
+def split_variables(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The variables that a command sets with its leading `NAME=value` words, and the rest of it."""
+    settings = list(takewhile(re.compile(r"[A-Za-z_]\w*=").match, words))
+    return dict(word.split("=", 1) for word in settings), list(words[len(settings) :])

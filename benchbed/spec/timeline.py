@@ -6,6 +6,7 @@ Times are seconds since the command began, on its own machine's monotonic clock.
 
 import msgspec
 
+from benchbed.spec.ranks import RankFacts
 from benchbed.spec.record import Count, Machine, Positive, Recompile, Seconds
 
 FOLDER = "timeline"
@@ -82,17 +83,21 @@ class Training(msgspec.Struct, kw_only=True):
     growing: Growing | None = None
     after: dict[str, float] | None = None  # the known parts of the time after its last step
     has_later_models: bool = False  # which were too many to get rows of their own
+    rank_facts: RankFacts | None = None
 
 
 class Stall(msgspec.Struct):
     step: Count  # the last one before it, counted over the process
     line: str
+    may_wait_for_ranks: bool = False
 
 
 class Error(msgspec.Struct):
     kind: str
     line: str | None
     is_out_of_memory: bool
+    is_in_script: bool = True  # and not a launcher's report of it
+    follows_other_rank: bool = False  # it has only lost its connection
 
 
 class Process(msgspec.Struct, kw_only=True):
@@ -133,6 +138,7 @@ class Launch(msgspec.Struct, kw_only=True):
     wall_s: Seconds | None = None  # once the command has ended
     exit_code: int | None = None  # minus the number of a signal
     was_out_of_memory: bool = False  # the kernel killed a process for memory meanwhile
+    was_told_to_stop: bool = False  # by a signal, which a launcher may turn into any exit code
 
 
 class Rank(msgspec.Struct, kw_only=True):

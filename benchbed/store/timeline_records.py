@@ -5,9 +5,19 @@ from collections import Counter
 
 from benchbed.spec import Case, Status
 from benchbed.spec.backend import DeviceMemory
+from benchbed.spec.ranks import WHY_UNCOUNTED, RankUse, counted_ranks
 from benchbed.spec.record import Churn, Level, Record, Round, Software, Uncounted, Usage
 from benchbed.spec.text import counted_names
-from benchbed.spec.timeline import COMPILING, DATA, MODEL_AXIS, Launch, Rank, Stretch, Timeline
+from benchbed.spec.timeline import (
+    COMPILING,
+    DATA,
+    MODEL_AXIS,
+    Launch,
+    Process,
+    Rank,
+    Stretch,
+    Timeline,
+)
 from benchbed.store.timelines import Watched, is_under_way
 
 _WARM_UP_STEPS = 10
@@ -44,7 +54,8 @@ def _case(program: str, backend: str, device: str, own_axes: tuple = ()) -> Case
 
 def _without_steps(watched: Watched, launch: Launch) -> Record:
     status, reason = Status.UNSUPPORTED, "no training step was seen"
-    errors = [one.error for one in watched.processes if one.error]
+    failed = sorted((one for one in watched.processes if one.error), key=_distance_from_cause)
+    errors = [one.error for one in failed if one.error]
     stopped = [one.why_stopped for one in watched.processes if one.why_stopped]
     if is_under_way(launch):
         reason = "no training step has been seen yet"
@@ -53,7 +64,9 @@ def _without_steps(watched: Watched, launch: Launch) -> Record:
     elif launch.exit_code and not was_interrupted(launch):
         is_full = launch.was_out_of_memory or any(error.is_out_of_memory for error in errors)
         status = Status.OUT_OF_MEMORY if is_full else Status.CRASHED
-        ending = f"it raised {errors[-1].kind} at {errors[-1].line}" if errors else _exit(launch)
+        ending = f"it raised {errors[0].kind} at {errors[0].line}" if errors else _exit(launch)
+        if errors and failed[0].rank:
+            ending = f"rank {failed[0].rank}: {ending}"
         reason = f"{ending}, before any training step"
     elif calls := sum(one.model_calls for one in watched.processes):
         reason += f", although a model or a compiled function was called {calls:,} times"
@@ -74,6 +87,8 @@ def _record(case: Case, timeline: Timeline) -> Record:
     if training.uncounted or not all(one.samples for one in timed):
         why = training.uncounted or "benchbed has not yet seen what a step holds"
         uncounted = Uncounted(why, shapes="")
+    elif _counted(timeline) is None:
+        uncounted = Uncounted(WHY_UNCOUNTED, shapes="")
     return Record(
         id=case.id,
         case=case,
@@ -82,6 +97,7 @@ def _record(case: Case, timeline: Timeline) -> Record:
         machine=lead.launch.machine,
         software=Software(versions=lead.process.versions, code=""),
         verification=Level.INVARIANTS,
+        ranks=lead.process.ranks,
         uncounted=uncounted,
         observed_axes={"batch_size": training.batch_size} if training.batch_size else {},
         rounds=[_round(timeline, timed)] if timed else [],
@@ -120,6 +136,7 @@ def _round(timeline: Timeline, timed: list[Stretch]) -> Round:
         loss_curve=[(one.last_step, one.loss) for one in lead.stretches if one.loss is not None],
         churn=Churn(gc_s=sum(one.gc_s for one in timed)),
         usage=Usage(
+            ranks=[use for rank in timeline.ranks if (use := _use_of(rank))],
             peak_rss_bytes=max(one.rss_bytes or 0 for one in every) or None,
             device_memory=DeviceMemory(in_use=timed[-1].device_bytes or 0, peak=peak_device)
             if peak_device
@@ -128,22 +145,58 @@ def _round(timeline: Timeline, timed: list[Stretch]) -> Round:
     )
 
 
+def _use_of(rank: Rank) -> RankUse | None:
+    timed = timed_stretches(rank.stretches)
+    if not (timed and rank.training.rank_facts):
+        return None
+    steps, lines = sum(one.steps for one in timed), Counter[str]()
+    for one in timed:
+        lines.update(one.lines)
+    return RankUse(
+        facts=rank.training.rank_facts,
+        steps=steps,
+        samples=0 if rank.training.uncounted else sum(one.samples for one in timed),
+        peak_rss_bytes=max(one.rss_bytes or 0 for one in rank.stretches) or None,
+        peak_device_bytes=rank.training.peak_device_bytes,
+        lines={line: seconds / steps for line, seconds in lines.items()},
+    )
+
+
+def _counted(timeline: Timeline) -> list[Rank] | None:
+    """The ranks whose samples add up to the job's."""
+    facts = [rank.training.rank_facts for rank in timeline.ranks if rank.training.rank_facts]
+    if len(facts) < len(timeline.ranks):
+        return timeline.ranks
+    numbers = counted_ranks(facts)
+    return None if numbers is None else [r for r in timeline.ranks if r.process.rank in numbers]
+
+
 def _job_to_lead(timeline: Timeline, work: str) -> float:
     """The work of all the ranks in a step, over that of the lowest."""
     rates = []
-    for rank in timeline.ranks:
+    for rank in _counted(timeline) or [timeline.lead]:
         rates.append(sum(getattr(one, work) or 0 for one in rank.stretches) / rank.steps)
     return sum(rates) / rates[0] if rates[0] else 0.0
 
 
+def _distance_from_cause(process: Process) -> int:
+    """Once a rank has failed, the others lose their connection, or their launcher kills them."""
+    if not process.error:
+        return 2 if not process.has_ended else 4
+    return 3 if process.error.follows_other_rank else int(not process.error.is_in_script)
+
+
 def _status(timeline: Timeline) -> tuple[Status, str | None]:
-    # The rank that ends first is the cause. The others fail as they wait for it.
+    ranks = sorted(timeline.ranks, key=lambda rank: _distance_from_cause(rank.process))
     for check in (_divergence, _bad_ending, _stillness):
-        for rank in sorted(timeline.ranks, key=lambda rank: rank.process.seen_s):
-            if found := check(rank):
-                status, reason = found
-                who = f"rank {rank.process.rank}: " if rank.process.ranks > 1 else ""
-                return status, who + reason
+        found = [(rank, failure) for rank in ranks if (failure := check(rank))]
+        if not found:
+            continue
+        first, (status, reason) = found[0]
+        distance = _distance_from_cause(first.process)
+        alike = [rank for rank, _ in found if _distance_from_cause(rank.process) == distance]
+        is_named = len(alike) < first.process.ranks and (first.process.error or len(alike) == 1)
+        return status, (f"rank {first.process.rank}: " if is_named else "") + reason
     return Status.OK, None
 
 
@@ -183,14 +236,15 @@ def _bad_ending(rank: Rank) -> tuple[Status, str] | None:
 
 
 def is_interrupted(rank: Rank) -> bool:
-    if rank.process.error:
+    if rank.process.error and not rank.process.error.follows_other_rank:
         return rank.ends_process and rank.process.error.kind == "KeyboardInterrupt"
     return rank.ends_command and was_interrupted(rank.launch)
 
 
 def was_interrupted(launch: Launch) -> bool:
     """A shell reports a signal as 128 more than its number."""
-    return any(launch.exit_code in (-number, 128 + number) for number in _POLITE_SIGNALS)
+    has_died_of_one = any(launch.exit_code in (-one, 128 + one) for one in _POLITE_SIGNALS)
+    return has_died_of_one or launch.was_told_to_stop
 
 
 def _exit(launch: Launch) -> str:

@@ -25,7 +25,7 @@ from benchbed.spec.timeline import (
 Document = TypeVar("Document")
 Warn = Callable[[str], None]
 
-_LONGEST_SILENCE_S = 60  # of a living process on another machine, whose clock may differ
+_LONGEST_SILENCE_S = 600  # of a living process on another machine, by the time of its file
 
 
 class Watched(NamedTuple):
@@ -42,7 +42,9 @@ def read_watched(run: Path, warn: Warn) -> Watched:
     for name, process in processes.items():
         unknown = Launch(id=process.launch, host="", pid=0, program=process.program, started=0)
         launch = launches.setdefault(process.launch, unknown)
-        is_running = not process.has_ended and _is_alive(process, launch)
+        is_running = not process.has_ended and _is_alive(
+            process, launch, folder / f"{name}.process.json"
+        )
         stretches = _read_stretches(folder / f"{name}.stretches.jsonl", warn) + process.latest
         for training in process.trainings:
             if own := _without_repeats([s for s in stretches if s.training == training.number]):
@@ -75,10 +77,10 @@ def is_under_way(launch: Launch) -> bool:
     return launch.host != host_token() or _has_lived_since(launch.pid, launch.started)
 
 
-def _is_alive(process: Process, launch: Launch) -> bool:
+def _is_alive(process: Process, launch: Launch, file: Path) -> bool:
     if process.host == host_token():
         return _has_lived_since(process.pid, process.written)
-    return launch.wall_s is None and abs(time.time() - process.written) < _LONGEST_SILENCE_S
+    return launch.wall_s is None and time.time() - file.stat().st_mtime < _LONGEST_SILENCE_S
 
 
 def _has_lived_since(pid: int, moment: float) -> bool:

@@ -15,6 +15,7 @@ from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.levers import Offer
 from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening, Phase, Score
+from benchbed.spec.ranks import RankFacts
 from benchbed.spec.training import Replay, Symptoms, Trace
 from benchbed.stats.losses import LossCurve
 
@@ -136,6 +137,10 @@ class Subject(ABC):
 
     def find_symptoms(self) -> Symptoms | None:
         """From untimed steps: the signs of bugs that raise no error."""
+        return None
+
+    def rank_facts(self) -> RankFacts | None:
+        """For one of several ranks."""
         return None
 
     def offer_levers(self, names: list[str]) -> list[Offer]:

@@ -12,7 +12,6 @@ from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import (
     Declaration,
     Job,
-    Survey,
 )
 from benchbed.spec.sweep import Sweep, split_subject
 from benchbed.spec.training import Comparison
@@ -50,7 +49,7 @@ class Host:
         self.workspace = self._place.workspace
         self.scratch = self._place.scratch.path
         self.exchange = self._place.scratch.exchange  # for the files that workers write
-        self.servers = Servers(sweep, self._place, self.machine.cpus)
+        self.servers = Servers(sweep, self._place, self.machine)
         self.cards = Cards(self.servers, self.machine)
         self.worker_bytes: dict[str, tuple[int, int]] = {}  # host and GPU, of earlier groups
         self.cold_compiles: dict[str, tuple[float, int]] = {}  # seconds and company, by case
@@ -143,26 +142,30 @@ class Host:
 
         `round_number` counts from 0, and is None for a worker that gives no round.
         """
-        survey = self.servers.surveys([case.backend])[case.backend]
-        if isinstance(survey, CaseFailed):
-            raise CaseFailed(survey.status, survey.reason)
-        absent = self._absence(case, survey)
+        absent = self._absence(case)
         if absent and not (self.kind.may_decline_cases and self.machine.gpus):
             raise absent
-
-        job = self._job(case, pinned_cpu, is_probed)
         card = self.cards.of(case)
-        threads = job.case.threads if job.sets_threads else None
         rss_limit = None if case.on_gpu else self.sweep.memory_limit
-        with ExitStack() as stack:
-            stack.enter_context(device_lock(case.device, gpu.uuid(card) if card else case.device))
+
+        def fork() -> tuple[Child, Job]:
+            job = self._job(case, pinned_cpu, is_probed)
+            threads = job.case.threads if job.sets_threads else None
             child = self.servers.fork_for(case, round_number, threads, rss_limit)
             self._children.add(child)
             stack.callback(self._children.discard, child)
             stack.callback(child.end)
             if job.command:
                 stack.enter_context(self._scripts.protection.confining(child))
-            yield LiveWorker(child, job, absent)
+            return child, job
+
+        def launch() -> tuple[Child, Job]:
+            self.servers.launched.add(str(case.subject))
+            return fork()
+
+        with ExitStack() as stack:
+            stack.enter_context(device_lock(case.device, gpu.uuid(card) if card else case.device))
+            yield LiveWorker(*fork(), absent, launch)
 
     def _job(self, case: Case, pinned_cpu: int | None, is_probed: bool) -> Job:
         settings = self.settings
@@ -174,6 +177,7 @@ class Host:
             data=str(self.inputs.data.absolute()) if self.inputs.data else None,
             init=str(self.inputs.init) if self.inputs.init else None,
             exchange=str(self.exchange),
+            case_id=settings.resolve(case).id,
             stats=self.sweep.stats,
             memory_limit=self.sweep.memory_limit,
             pinned_cpu=pinned_cpu,
@@ -187,10 +191,21 @@ class Host:
             job.command = self._scripts.command_for(script, job.case.axes, job.adapter)
             job.code = None
             job.keras_backend = self._scripts.keras_backend(self.servers, script, case.backend)
+            if script.name in self.servers.launched:
+                job.launch = self._scripts.launch_variables(self.servers, script, case.backend)
             job.writable = list(self._scripts.protection.allowed)
         return job
 
-    def _absence(self, case: Case, survey: Survey) -> CaseFailed | None:
+    def _absence(self, case: Case) -> CaseFailed | None:
+        """Raises CaseFailed if the case's backend cannot start at all."""
+        if case.subject in self.servers.launched:  # its framework may be in another environment
+            is_absent = case.on_gpu and case.device_index >= len(self.machine.gpus)
+            return (
+                CaseFailed(Status.UNAVAILABLE, f"there is no {case.device}") if is_absent else None
+            )
+        survey = self.servers.surveys([case.backend])[case.backend]
+        if isinstance(survey, CaseFailed):
+            raise CaseFailed(survey.status, survey.reason)
         found = [device.name for device in survey.devices]
         if case.device in found:
             return None

@@ -3,12 +3,21 @@
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate
 
+from benchbed.analysis.time_split import seconds_with_other_ranks
 from benchbed.spec.errors import CaseFailed, too_few_steps
-from benchbed.spec.protocol import Block, Closing, Job, MemoryLine, Opening, TimeSample
+from benchbed.spec.protocol import (
+    NEEDS_LAUNCH,
+    Block,
+    Closing,
+    Job,
+    MemoryLine,
+    Opening,
+    TimeSample,
+)
 from benchbed.subjects import kind_of
-from benchbed.supervisor.processes import Child, Result
+from benchbed.supervisor.processes import Arguments, Child, Result
 from benchbed.worker.scout import Scout
 from benchbed.worker.server import Worker
 from benchbed.worker.session import Session
@@ -21,9 +30,17 @@ _LONGEST_CHECK_S = 0.5
 class LiveWorker:
     """The driver's interface to a worker. `call` is for requests that need no bookkeeping."""
 
-    def __init__(self, child: Child, job: Job, lacks_device: CaseFailed | None = None) -> None:
+    def __init__(
+        self,
+        child: Child,
+        job: Job,
+        lacks_device: CaseFailed | None,
+        launch: Callable[[], tuple[Child, Job]],
+    ) -> None:
+        """`launch` gives another worker, for a script that turns out to train elsewhere."""
         self.child, self.case, self._job, self._lacks_device = child, job.case, job, lacks_device
-        self.call = child.call
+        self._launch = launch
+        self.samples_by_rank: dict[int | None, list[TimeSample]] = {}  # the latest
         self.step_s = 0.0  # lately
         self.steps_taken = 0
         self.ends_after: int | None = None  # a script's steps, from an earlier run. Set it at once
@@ -31,6 +48,26 @@ class LiveWorker:
         self._longest_block = kind_of(job.case).longest_block(job.case)
         self._longest_timed = 1
         self._is_paused = False
+
+    @property
+    def is_launched(self) -> bool:
+        return self._job.launch is not None
+
+    def call(
+        self,
+        method: Callable[Concatenate[Any, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        try:
+            return self.child.call(method, *arguments, **keywords)
+        except CaseFailed as failure:
+            if failure.reason != NEEDS_LAUNCH:
+                raise
+        self.child.end()
+        self.child, self._job = self._launch()
+        self.prepare()
+        return self.child.call(method, *arguments, **keywords)
 
     @property
     def ended_after(self) -> int | None:
@@ -136,9 +173,12 @@ class LiveWorker:
         return lines
 
     def sample_time(self, steps: int, waits_for_gpu: bool = True) -> list[TimeSample]:
-        """There are no samples if a script ends meanwhile."""
+        """Of several ranks, those of the slowest. There are none if a script ends meanwhile."""
         self.steps_taken += steps
-        return self.untimed_pass(Session.sample_time, steps, waits_for_gpu) or []
+        self.samples_by_rank = {}
+        for sample in self.untimed_pass(Session.sample_time, steps, waits_for_gpu) or []:
+            self.samples_by_rank.setdefault(sample.rank, []).append(sample)
+        return min(self.samples_by_rank.values(), key=seconds_with_other_ranks, default=[])
 
     def pause(self) -> None:
         """Idle thread pools spin for a while, which would slow a worker that is timed next."""

@@ -106,6 +106,8 @@ class Member:
                 self._admit(admit)
                 raise
             self._admit(admit)
+            if worker.is_launched:  # no survey has seen its environment
+                self.record.software = worker.call(Session.origin).software
 
     def _admit(self, admit: Callable[[Origin], None] | None) -> None:
         if admit and not self.worker.child.ended:
@@ -161,6 +163,7 @@ class Member:
         record.observed_axes, record.first_batch = opening.observed_axes, opening.first_batch
         record.has_batches, record.late_variables = opening.has_batches, opening.late_variables
         record.description, record.weights_unseen = opening.description, opening.weights_unseen
+        record.ranks = opening.ranks
 
     def check_twin(self) -> None:
         """After a first round on a GPU, once the worker has ended."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchbed.analysis.time_split import split_time
+from benchbed.analysis.time_split import slowest_lines, split_time
 from benchbed.spec.protocol import Observation
 from benchbed.spec.record import Record, Round, TimeSplit, Usage
 from benchbed.subjects.base import Subject
@@ -68,6 +68,9 @@ class Passes:
         wanted = min(timed_steps, self.worker.block_steps(_SAMPLED_S), most_steps)
         steps = self.worker.affordable(wanted, parts=3)
         if samples := self.worker.sample_time(steps):
+            for rank in self.usage.ranks:
+                own = self.worker.samples_by_rank.get(rank.facts.rank, [])
+                rank.lines = slowest_lines(own, steps)
             phases = split_time(samples, steps)["phases"]
             seconds = {one["phase"]: one["s_per_step"] for one in phases}
             if sum(seconds.values()) * steps >= _LEAST_SAMPLED_S:

@@ -16,13 +16,14 @@ import psutil
 
 from benchbed.probes import environment
 from benchbed.probes.machine import available_memory, oom_kills
+from benchbed.sandbox.family import end_descendants
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.protocol import PROTOCOL, Fork, Phase, Reply, over_limit
+from benchbed.spec.protocol import NEEDS_LAUNCH, PROTOCOL, Fork, Phase, Reply, over_limit
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.text import format_bytes
 from benchbed.supervisor.console import warn
-from benchbed.supervisor.stalls import describe_stall, read_stacks
+from benchbed.supervisor.stalls import describe_ranks_stall, describe_stall, read_stacks
 from benchbed.worker.channel import Channel
 from benchbed.worker.requests import Request, result_of
 from benchbed.worker.server import ForkServer
@@ -219,11 +220,14 @@ class Child:
         self.is_held = False  # paused for another worker's sake, which is no stall of its own
         # Adds to the reason for a failure, given that reason and the end of the worker's output.
         self.explain: Callable[[str, str], str] | None = None
+        self.runs_script = False  # which may start processes in groups of their own
         self.before_end: Callable[[], None] = lambda: None
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._channel, self._log = Channel(ours), _Log()
         self._stack_socket, their_stack_socket = socket.socketpair()
+        self._ranks: dict[int, socket.socket] = {}  # of a launched job, for their stacks
+        self._groups: set[int] = set()  # of its processes, beside the worker's own
         self.pid: int | None = None
         try:
             given = theirs.fileno(), lifeline, self._log.writer, their_stack_socket.fileno()
@@ -303,6 +307,9 @@ class Child:
                 if reply.slow_start:
                     self._note_slow_start(*reply.slow_start)
                     continue
+                if reply.joined:
+                    self._note_rank(*reply.joined)
+                    continue
                 self.sources |= self._on_import(reply.sources)
                 return reply
             rss = self._rss()
@@ -317,8 +324,16 @@ class Child:
                 raise CaseFailed(Status.OUT_OF_MEMORY, reason)
         raise self._stall(phase, patience)
 
+    def _note_rank(self, rank: int, pid: int) -> None:
+        self._ranks[rank] = socket.socket(fileno=self._channel.descriptors.pop(0))
+        with contextlib.suppress(ProcessLookupError):
+            self._groups.add(os.getpgid(pid))
+
     def _note_slow_start(self, sentence: str, is_hopeless: bool) -> None:
         """A user who has chosen a timeout knows how long the start takes."""
+        if sentence == NEEDS_LAUNCH:
+            self.end()
+            raise CaseFailed(Status.UNSUPPORTED, sentence)
         if is_hopeless and self._limits.start_timeout == Sweep().start_timeout:
             self.end()
             advice = "If it only starts slowly, give a --start-timeout, such as 900"
@@ -335,6 +350,12 @@ class Child:
         return None
 
     def _stall(self, phase: Phase, patience: float) -> CaseFailed:
+        if self._ranks and phase != "starting":
+            stacks = {rank: read_stacks(link) for rank, link in sorted(self._ranks.items())}
+            ends = [f"Rank {rank}:\n{one[-_LOG_TAIL_BYTES:]}" for rank, one in stacks.items()]
+            self.stacks = "\n".join(ends)
+            self.end()
+            return CaseFailed(Status.STALLED, describe_ranks_stall(patience, stacks))
         held = format_bytes(self._rss() or 0)
         dumped = read_stacks(self._stack_socket)
         self.stacks = dumped[-4 * _LOG_TAIL_BYTES :] or None  # the main thread comes last
@@ -356,7 +377,8 @@ class Child:
     def signal(self, number: int) -> None:
         """To the worker and its children, such as a loader's processes."""
         if self.pid and not self.ended:
-            _signal_group(self.pid, number)
+            for group in {self.pid, *self._groups}:
+                _signal_group(group, number)
 
     def private_bytes(self) -> int:
         """The host memory that the worker and its children do not share with the fork server."""
@@ -376,10 +398,13 @@ class Child:
         """Kill the worker with its children, and wait until its device is free."""
         if self.ended:
             return
-        self._stack_socket.close()
+        for link in (self._stack_socket, *self._ranks.values()):
+            link.close()
         self.before_end()
         if self.pid and self._server.alive:
             # It is not reaped yet, so the id is still its own.
+            if self.runs_script:
+                end_descendants(self.pid)
             _signal_group(self.pid, signal.SIGKILL)
             with contextlib.suppress(CaseFailed):
                 self._exit_code = self._server.reap(self.pid)

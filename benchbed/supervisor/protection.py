@@ -90,6 +90,7 @@ class Protection:
         assert self.means
         with self._own_folder() as folder:
             policy = Policy(self.means, folder, (str(self._scratch.exchange), *self.allowed))
+            child.runs_script = True
             earlier_segments, approver = shared_memory.entries(), None
             try:
                 child.call(Worker.confine, policy)

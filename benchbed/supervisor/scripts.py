@@ -7,9 +7,10 @@ from typing import Any
 
 from benchbed import backends
 from benchbed.sandbox.policy import Means
-from benchbed.spec import BenchbedError, Status
+from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.protocol import Declaration, ScriptTrial
+from benchbed.spec.protocol import NEEDS_LAUNCH, Declaration, ScriptTrial, Variables
+from benchbed.spec.script import split_variables
 from benchbed.spec.sweep import Sweep
 from benchbed.subjects.script import axes
 from benchbed.subjects.script.command import read_program
@@ -18,6 +19,7 @@ from benchbed.supervisor.processes import Server
 from benchbed.supervisor.protection import Protection
 from benchbed.supervisor.servers import Servers
 from benchbed.worker.scout import Scout
+from benchbed.worker.server import Worker
 
 
 class Scripts:
@@ -33,11 +35,8 @@ class Scripts:
 
         Raises CaseFailed if it cannot be started at all.
         """
-        if read_program(script.command or ()).interpreter and not servers.sweep.command:
-            raise BenchbedError(
-                f"{script.name} names its own interpreter. In a file of subjects, write `python`, "
-                "and choose the interpreter in a sweep file's backends table."
-            )
+        if read_program(script.command or ()).is_launched:
+            servers.launched.add(script.name)
         given = axes.given_axes(servers.sweep, script, has_siblings=not servers.sweep.command)
         values = {name: given[name][0] for name in given}
         axes.require_values(script, [*given, "batch_size"])
@@ -52,8 +51,9 @@ class Scripts:
 
         key = (*command, label, until_first_step)
         if key not in self._trials:
+            self._choose_protection(servers, label or "numpy")
             self._trials[key] = self._try(
-                servers, command, label or "numpy", adapter, until_first_step
+                servers, script, command, label or "numpy", until_first_step
             )
         trial = self._trials[key]
         servers.early_variables[script.name] = trial.early_variables
@@ -61,35 +61,45 @@ class Scripts:
         if not knows_device:
             script.axes["device"] = [(trial.device or "cpu").partition(",")[0]]
 
-    def _try(
-        self,
-        servers: Servers,
-        command: list[str],
-        label: str,
-        adapter: str | None,
-        until_first_step: bool,
-    ) -> ScriptTrial:
+    def _choose_protection(self, servers: Servers, label: str) -> None:
         def find_means(own_folder: str, tries_namespaces: bool) -> Means:
             with servers.scout(servers.bare_server(label), label) as child:
                 return child.call(Scout.find_means, own_folder, tries_namespaces)
 
+        if self.protection.means is None:
+            self.protection.choose(find_means)
+            self._place.tell(self.protection.notice())
+
+    def _try(
+        self, servers: Servers, script: Declaration, command: list[str], label: str, to_step: bool
+    ) -> ScriptTrial:
+        adapter = servers.workspace.adapter(label) if script.name in self._given_backend else None
+        keras_backend = self.keras_backend(servers, script, label)
+
         def run(server: Server, is_to_step: bool) -> ScriptTrial:
             try:
                 with servers.scout(server, label) as child, self.protection.confining(child):
+                    if script.name in servers.launched:
+                        variables = self.launch_variables(servers, script, label)
+                        return child.call(Worker.try_command, command, variables)
                     return child.call(Scout.try_script, command, keras_backend, is_to_step)
             except CaseFailed as failure:
+                if failure.reason == NEEDS_LAUNCH:
+                    servers.launched.add(script.name)
+                    return run(servers.bare_server(label), is_to_step)
                 if failure.status in (Status.UNAVAILABLE, Status.STALLED):
                     raise
             return ScriptTrial()  # the worker died, which the cases will report
 
-        if self.protection.means is None:
-            self.protection.choose(find_means)
-            self._place.tell(self.protection.notice())
-        keras_backend = servers.variables(label).get("KERAS_BACKEND")
-        if adapter in backends.FRAMEWORKS:
-            keras_backend = adapter
+        if script.name in servers.launched and not to_step:
+            return ScriptTrial()
         trial = run(servers.bare_server(label), is_to_step=False)
-        if not until_first_step or trial.has_stepped or not trial.framework:
+        if (
+            not to_step
+            or trial.has_stepped
+            or not trial.framework
+            or script.name in servers.launched
+        ):
             return trial
         server = servers.bare_server(label)
         if _may_preload(trial, adapter):  # the cases need that server anyway
@@ -98,6 +108,10 @@ class Scripts:
         trial.framework = stepped.framework or trial.framework
         trial.device = stepped.device
         return trial
+
+    def launch_variables(self, servers: Servers, script: Declaration, label: str) -> Variables:
+        keras_backend = self.keras_backend(servers, script, label)
+        return servers.workspace.command_variables(label) | {"KERAS_BACKEND": keras_backend}
 
     def keras_backend(self, servers: Servers, script: Declaration, label: str) -> str | None:
         """A script may train in one framework and use Keras in another. So the variable follows
@@ -115,7 +129,10 @@ class Scripts:
         target = read_program(command).target
         if os.sep in target and Path(target).is_relative_to(workspace.project):
             command[command.index(target)] = os.path.relpath(target, workspace.first_folder)
-        return [command[0], *map(workspace.relocated, command[1:])]
+        program = len(split_variables(command)[0])  # it may be an environment's, inside the project
+        return [
+            word if at == program else workspace.relocated(word) for at, word in enumerate(command)
+        ]
 
 
 def _may_preload(start: ScriptTrial, adapter: str | None) -> bool:

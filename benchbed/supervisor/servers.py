@@ -20,7 +20,7 @@ from benchbed.spec.protocol import (
     Survey,
     Variables,
 )
-from benchbed.spec.record import Software
+from benchbed.spec.record import Machine, Software
 from benchbed.spec.sweep import Sweep
 from benchbed.subjects import kind_of
 from benchbed.supervisor.place import Place
@@ -31,15 +31,17 @@ from benchbed.worker.scout import Scout
 
 
 class Servers:
-    def __init__(self, sweep: Sweep, place: Place, cpus: int) -> None:
+    def __init__(self, sweep: Sweep, place: Place, machine: Machine) -> None:
         self.sweep = sweep
         self.kind = kind_of(sweep)
         self.workspace = place.workspace
         self.sources = SourceLedger()
         # By script: the variables that it sets before it imports its framework.
         self.early_variables: dict[str, Variables] = {}
+        self.launched: set[str] = set()  # the scripts that a worker cannot run in its own process
         self._place = place
-        self._cpus = cpus
+        self._cpus = machine.cpus
+        self._has_gpus = bool(machine.gpus)
         self._pool = ServerPool()
         self._extra_variables: dict[str, str] = {}
         self._surveys: dict[str, Survey | CaseFailed] = {}
@@ -66,7 +68,7 @@ class Servers:
     def renew(self, cases: list[Case]) -> None:
         """Start, side by side, the new servers that further rounds of these cases need."""
         keys = {}
-        for case in cases:
+        for case in [case for case in cases if case.subject not in self.launched]:
             key = self._server_key(case)
             self._pool.retire_if_used(*key, case.id)
             keys[key] = case
@@ -85,7 +87,7 @@ class Servers:
         self, case: Case, round_number: int | None, threads: int | None, rss_limit: int | None
     ) -> Child:
         """`round_number` counts from 0, and is None for a worker that gives no round."""
-        if round_number:
+        if round_number and case.subject not in self.launched:  # that starts afresh anyway
             self._pool.retire_if_used(*self._server_key(case), case.id)
         server = self._server_for(case)
         if round_number is not None:
@@ -133,6 +135,8 @@ class Servers:
 
     def devices(self, labels: list[str]) -> dict[str, list[str]]:
         """A backend that cannot start gets a device too, so that its cases are there to say why."""
+        if self.sweep.command and self.launched:  # its framework may be in another environment
+            return {label: ["cpu", "gpu"][: 1 + self._has_gpus] for label in labels}
         devices = {}
         for label, survey in self.surveys(labels).items():
             if isinstance(survey, Survey):
@@ -195,12 +199,14 @@ class Servers:
         return self._server(self._launch(label), imports, so_far)
 
     def _server_for(self, case: Case) -> Server:
-        if self.early_variables.get(str(case.subject)):
+        if self.early_variables.get(str(case.subject)) or case.subject in self.launched:
             return self._server(*self._server_key(case))
         return self.server(case.backend)
 
     def _server_key(self, case: Case) -> tuple[Launch, Imports]:
         launch = self._launch(case.backend)
+        if case.subject in self.launched:
+            return launch, NO_IMPORTS
         early = self.early_variables.get(str(case.subject))
         if not early:
             return launch, self._imports(case.backend)

@@ -3,9 +3,9 @@
 import contextlib
 import re
 import socket
-from pathlib import Path
 
-from benchbed.observer.places import is_ours, is_users
+from benchbed.observer.places import frames_in_dump, is_ours, place_in_dump
+from benchbed.observer.ranks import may_wait_for_ranks
 from benchbed.spec.protocol import NO_STEP_ADVICE, STEP_MARK, Phase
 
 _QUIET_S = 0.3
@@ -32,14 +32,14 @@ def _drain(connection: socket.socket) -> bytes:
 
 def describe_stall(phase: Phase, patience: float, held: str, stacks: str) -> str:
     """`held` is the worker's host memory, in words."""
-    where = _place(stacks)
+    where = place_in_dump(stacks)
     if phase == "starting":
         return (
             f"the script took no training step in {patience:g} s{where}. If it needs longer to "
             f"start, raise --start-timeout. {NO_STEP_ADVICE}"
         )
-    if step := re.search(rf"^{STEP_MARK}(\d+)$", stacks, re.MULTILINE):
-        where += f", in step {int(step[1]):,}"
+    if step := _step_in(stacks):
+        where += f", in step {step:,}"
     flag = "--timeout" if phase == "running" else "--start-timeout"
     return (
         f"no progress for {patience:g} s while {phase}{where}, with {held} of host memory held. "
@@ -47,11 +47,38 @@ def describe_stall(phase: Phase, patience: float, held: str, stacks: str) -> str
     )
 
 
-def _place(stacks: str) -> str:
-    """The innermost line of the user's code on the main thread, which is dumped last."""
-    main_thread = re.split(r"(?m)^(?:Current t|T)hread 0x", stacks)[-1]
-    frames = re.findall(r'File "(.+)", line (\d+) in (\S+)', main_thread)
-    users = [frame for frame in frames if is_users(frame[0])]
-    for file, line, function in users or [frame for frame in frames[:1] if not is_ours(frame[0])]:
-        return f", at {Path(file).name}:{line} in {function}"
-    return ""
+def describe_ranks_stall(patience: float, stacks: dict[int, str]) -> str:
+    """For a launched job, from each rank's stacks. It names the ranks that the others wait for."""
+    steps = {rank: _step_in(dump) for rank, dump in stacks.items()}
+    waiting = {rank for rank, dump in stacks.items() if _is_waiting(dump)}
+    suspects = [rank for rank, dump in stacks.items() if rank not in waiting and _has_script(dump)]
+    advice = "If it only needs longer, raise --timeout."
+    if not suspects and len(waiting) < len(stacks):
+        idle, busy = min(stacks.keys() - waiting), min(waiting, default=0)
+        return (
+            f"no progress for {patience:g} s: rank {busy} waits{place_in_dump(stacks[busy])}, for "
+            f"rank {idle}, which has ended or has finished its steps. All ranks must take the "
+            "same number of steps."
+        )
+    # On a GPU, a rank that waits may do so at any line. But it has got further.
+    rank = min(suspects or stacks, key=lambda one: steps[one] or 0)
+    where = place_in_dump(stacks[rank]) + (f", in step {steps[rank]:,}" if steps[rank] else "")
+    if len(stacks) == 1:
+        return f"no progress for {patience:g} s{where}. {advice}"
+    if not suspects:
+        return f"no progress for {patience:g} s: every rank waits for another, rank {rank}{where}."
+    return f"rank {rank}: no progress for {patience:g} s{where}. {advice}"
+
+
+def _step_in(stacks: str) -> int | None:
+    found = re.search(rf"^{STEP_MARK}(\d+)$", stacks, re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def _is_waiting(stacks: str) -> bool:
+    theirs = [frame for frame in frames_in_dump(stacks) if not is_ours(frame[0])]
+    return any(may_wait_for_ranks(file, function) for file, _, function in theirs[:1])
+
+
+def _has_script(stacks: str) -> bool:
+    return not any(file.endswith("/probes/handoff.py") for file, _, _ in frames_in_dump(stacks)[:1])

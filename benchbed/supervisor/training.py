@@ -17,6 +17,7 @@ from benchbed.subjects import kind_of
 from benchbed.subjects.base import Subject
 from benchbed.subjects.equivalence.inquiry import likely_variations
 from benchbed.subjects.equivalence.judge import judge, may_compensate
+from benchbed.subjects.equivalence.ranks import explained_by_batch_norm, may_be_batch_norm
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
 
@@ -107,13 +108,21 @@ class Baseline:
             reason = failure.reason.rstrip(".")
             return Comparison(Training.UNKNOWN, f"{who} could not be recorded: {reason}.")
 
-    def lead(self, candidate: Version, without_autocast: bool = False) -> Replay:
+    def lead(
+        self, candidate: Version, without_autocast: bool = False, freezes_batch_norm: bool = False
+    ) -> Replay:
         """Record the baseline as this candidate needs it, once. Raises CaseFailed."""
         own = self._version
         across_devices = candidate.case.on_gpu != own.case.on_gpu
         across_frameworks = candidate.framework != own.framework
         batches_a_step = self._batches_a_step.get(candidate, 1)
-        key = across_devices, across_frameworks, batches_a_step, without_autocast
+        key = (
+            across_devices,
+            across_frameworks,
+            batches_a_step,
+            without_autocast,
+            freezes_batch_norm,
+        )
         if key not in self._leads:
             replay = Replay(
                 folder=tempfile.mkdtemp(dir=self._folder.name),
@@ -123,6 +132,7 @@ class Baseline:
                 across_devices=across_devices,
                 across_frameworks=across_frameworks,
                 without_autocast=without_autocast,
+                freezes_batch_norm=freezes_batch_norm,
             )
             self._leads[key] = replace(replay, leader=own.record(replay))
         return self._leads[key]
@@ -137,6 +147,10 @@ class Baseline:
             self._batches_a_step[candidate] = math.lcm(*sizes)
             return self.follow(candidate, without_compiler)
         found = self._judge(lead, run)
+        if found.verdict == Training.DIFFERENT and may_be_batch_norm(lead.leader, self._trace(run)):
+            frozen = self.lead(candidate, freezes_batch_norm=True)
+            again = _Run(candidate, replace(frozen, is_candidate=True))
+            return explained_by_batch_norm(self._judge(frozen, again))
         if found.verdict == Training.DIFFERENT and may_compensate(lead.leader, self._trace(run)):
             own = replace(run.replay, variation=Variation(keeps_own_gradients=True))
             by_updates = self._judge(lead, _Run(candidate, own))

@@ -28,8 +28,7 @@ class Workspace:
         self.python = sys.executable  # for labels that name none
         self.import_path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
         self.folder = self.first_folder = Path.cwd()
-        if sweep.command and (interpreter := read_program(sweep.command).interpreter):
-            self.python, self.import_path = interpreter, []
+        self.side_path: list[str] = []  # the folders of a gate's side, which come before all others
         self._command = sweep.command
         self.source_file = kind_of(sweep).source_file(sweep)
         self.env = without_observer(os.environ)  # `watch` may be running this very command
@@ -72,10 +71,20 @@ class Workspace:
         for framework in backends.frameworks_for(self.adapter(label)):
             variables |= framework.variables
         variables |= self.env
-        if self.import_path and not environment.python:
-            variables["PYTHONPATH"] = os.pathsep.join(self.import_path)
+        if (self.side_path or self.import_path) and not environment.python:
+            variables["PYTHONPATH"] = os.pathsep.join(self.side_path + self.import_path)
         for name, value in environment.env.items():
             variables[name] = restore_text(value)
+        return variables
+
+    def command_variables(self, label: str) -> dict[str, str | None]:
+        """What a launched command gets in place of the worker's own. It may start any Python."""
+        environment = self.environment(label)
+        given = environment.env.get("PYTHONPATH") or self.env.get("PYTHONPATH") or ""
+        path = filter(None, [*self.side_path, self.relocated(restore_text(given))])
+        variables = {"PYTHONPATH": os.pathsep.join(path) or None}
+        if (python := self.launch(label).python) != sys.executable and os.sep in python:
+            variables["PATH"] = os.pathsep.join([str(Path(python).parent), *os.get_exec_path()])
         return variables
 
     def launch(self, label: str) -> Launch:

@@ -258,8 +258,8 @@ class Schedule:
         def keep(record: Record, weights: bytes | None) -> None:
             if record.status != Status.OK:
                 self._on_plan(-max(0, planned - self._rounds[self._cases[record.id]] - 1))
-            elif record.flops_per_step and self._sweep.stats and not record.peak_flops_per_s:
-                record.peak_flops_per_s = self._peaks.of(record.case)
+            elif record.flops_per_step and self._sweep.stats and record.ranks == 1:
+                record.peak_flops_per_s = record.peak_flops_per_s or self._peaks.of(record.case)
             self._keep(record, weights)
             self._note(record)
 

@@ -19,6 +19,7 @@ from benchbed.analysis.labels import (
     varying,
 )
 from benchbed.analysis.payback import sparse_and_dense
+from benchbed.analysis.ranks import rank_lines
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
 from benchbed.analysis.speedups import ratio
@@ -194,6 +195,7 @@ def _row(row: Row, axes: list[str], metrics: list[str], most_points: int) -> dic
         "unit": None if row.speed_note else row.unit,
         "noise": row.noise,
         "hasOwnBatchSize": row.has_own_batch_size,
+        "hasOwnThreads": row.has_own_threads,
         "curves": curves,
         "split": [[phase, round(share, 4)] for phase, share in _split(row).items()],
         "evidence": _evidence(row),
@@ -230,6 +232,7 @@ def _evidence(row: Row) -> list[str]:
     if shares := _split(row):
         parts = ", ".join(f"{phase} {_percentage(share)}" for phase, share in shares.items())
         lines.append(f"The wall clock: {parts}." if row.course else f"A step's time: {parts}.")
+    lines += rank_lines(row.rank_uses)
     lines.append(row.speed_note and f"Not ranked: {row.speed_note}")
     lines.append(row.technique and f"Technique: {row.technique}")
     if (record := row.record) and (seen := record.evidence):

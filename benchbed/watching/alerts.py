@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from benchbed.analysis.labels import case_name
+from benchbed.analysis.ranks import WRONG_TRAINING
 from benchbed.analysis.results import Results
 from benchbed.spec import Status
 from benchbed.supervisor.console import warn
@@ -36,8 +37,12 @@ class Alerts:
 
     def look(self) -> list[str]:
         """A trend may pass, as a cache's growth does, so it must be seen twice running."""
-        found = {}
-        for number, row in enumerate(Results([self._folder], lambda _: None).rows):
+        found: dict[tuple, str] = {}
+        results = Results([self._folder], lambda _: None)
+        for one in results.findings:
+            if one.code in WRONG_TRAINING:
+                found[one.case, one.code, 0] = f"{one.code}: {one.case}: {one.with_next_step}"
+        for number, row in enumerate(results.rows):
             name = case_name(row, ["subject", *row.own_axes])
             if row.status in _FAILED_CHECKS:
                 found[number, row.status, 0] = f"{row.status}: {name}: {row.reason}."

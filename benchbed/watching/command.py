@@ -3,19 +3,18 @@
 import contextlib
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from itertools import takewhile
 from pathlib import Path
 
 from benchbed.observer.environment import variables
 from benchbed.observer.timeline.start import VARIABLE
 from benchbed.spec import BenchbedError
+from benchbed.spec.script import split_variables
 from benchbed.supervisor.console import warn
 from benchbed.watching.launch import Launching
 from benchbed.watching.signals import Relay
@@ -27,11 +26,10 @@ _POLL_S = 1.0
 
 def watch_command(words: list[str], out: Path | None, environment: Mapping[str, str]) -> int:
     """Gives the command's exit code, or minus the signal that killed it."""
-    settings = list(takewhile(re.compile(r"[A-Za-z_]\w*=").match, words))
-    command = words[len(settings) :]
+    leading, command = split_variables(words)
     if not command:
         raise BenchbedError("give the command after `--`: benchbed watch -- python train.py")
-    environment = {**environment, **dict(word.split("=", 1) for word in settings)}
+    environment = {**environment, **leading}
     launching = None
     try:
         launching = Launching(out, _program_of(command))
@@ -62,6 +60,7 @@ def watch_command(words: list[str], out: Path | None, environment: Mapping[str, 
     with contextlib.suppress(KeyboardInterrupt), _shielded(faults):
         follower.join()
         if launching and not faults:
+            launching.launch.was_told_to_stop = relay.has_passed_stop
             launching.end(exit_code, moment)
             _conclude(launching)
     return exit_code

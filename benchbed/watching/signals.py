@@ -23,6 +23,7 @@ class Relay:
 
     def __init__(self) -> None:
         self.deliver: Callable[[int], None] = sys.exit
+        self.has_passed_stop = False
         self._wanted = [one for one in _PASSED_ON if signal.getsignal(one) != signal.SIG_IGN]
         questions, self._questions = os.pipe()
         self._answers, answers = os.pipe()
@@ -37,6 +38,7 @@ class Relay:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _pass_on(self, number: int, _: object) -> None:
+        self.has_passed_stop |= number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         with contextlib.suppress(OSError):
             os.write(self._questions, bytes([number]))
             if os.read(self._answers, 1) == b"y":

@@ -2,7 +2,7 @@ import socket
 import sys
 
 from benchbed.probes import environment
-from benchbed.worker.process import end_with_driver
+from benchbed.worker.lifeline import end_with_driver
 
 if __name__ == "__main__":
     folder, descriptors = sys.argv[1], list(map(int, sys.argv[2:]))

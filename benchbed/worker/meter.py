@@ -7,9 +7,11 @@ from contextlib import suppress
 import psutil
 
 from benchbed import backends
+from benchbed.observer.ranks import is_other_rank
 from benchbed.probes import gpu, heap
 from benchbed.spec.errors import wrong
 from benchbed.spec.protocol import Block
+from benchbed.spec.ranks import RankUse
 from benchbed.spec.record import Usage
 from benchbed.stats.trends import rise, rises_in_jumps, steady_rise
 from benchbed.subjects import kind_of
@@ -29,7 +31,7 @@ class Meter:
         self._allocated_by_epoch: list[int] = []
         heap.release_freed_memory()
         self._kernel_keeps_peak = heap.reset_peak_rss()
-        self._largest_rss = self._samples = 0
+        self._largest_rss = self._samples = self._steps = 0
         self._training_s = self._cpu_s = 0.0
         self._helpers_bytes = 0
         self._next_look_s = 0.0
@@ -38,6 +40,7 @@ class Meter:
 
     def add(self, block: Block, busy_cores: float) -> None:
         self._samples += block.samples
+        self._steps += block.steps
         self._training_s += block.seconds
         self._cpu_s += busy_cores * block.seconds
         self._largest_rss = max(self._largest_rss, block.rss_bytes or 0)
@@ -51,6 +54,15 @@ class Meter:
             self._helpers_bytes = max(self._helpers_bytes, _helpers_bytes())
 
     def read(self) -> Usage:
+        usage = self._read_own()
+        if facts := self._subject.rank_facts():
+            own = RankUse(facts=facts, steps=self._steps, samples=self._samples)
+            own.peak_rss_bytes = usage.peak_rss_bytes
+            own.peak_device_bytes = usage.device_memory.peak if usage.device_memory else None
+            usage.ranks = [own]
+        return usage
+
+    def _read_own(self) -> Usage:
         usage, case = Usage(), self._case
         self._check_threads()
         usage.refilled_free_heap = self._refilled_free_heap()
@@ -99,7 +111,7 @@ def _helpers_bytes() -> int:
     total = 0
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):  # it has just ended
-            total += child.memory_full_info().uss
+            total += 0 if is_other_rank(child.pid) else child.memory_full_info().uss
     return total
 
 

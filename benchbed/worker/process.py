@@ -1,15 +1,10 @@
 """Settings of the worker's whole process, made before a framework computes anything."""
 
 import ctypes
-import fcntl
 import multiprocessing.util
 import os
 import platform
-import select
-import signal
-import sys
 import tempfile
-import threading
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
@@ -19,27 +14,6 @@ from benchbed.sandbox.entry import short_name_for
 
 # Where glibc's fenv_t keeps the control register, in 32-bit words, and its flush-to-zero bits.
 _FLUSH_BITS = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}
-
-
-def end_with_driver(lifeline: int) -> None:
-    """Have this process and its children killed once the pipe's other end closes, which it does
-    however the driver ends. On Linux the kernel sees to it, so a hang in native code is no bar."""
-    if os.getpgrp() != os.getpid():
-        os.setpgid(0, 0)
-
-    def end_on_close(timeout_ms: int | None) -> None:
-        poll = select.poll()
-        poll.register(lifeline, select.POLLIN)
-        if poll.poll(timeout_ms):
-            os.killpg(0, signal.SIGKILL)
-
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        end_on_close(0)
-    else:
-        threading.Thread(target=end_on_close, args=(None,), daemon=True).start()
 
 
 def keep_sockets_in(folder: Path) -> None:

@@ -23,22 +23,25 @@ class Request(msgspec.Struct):
         return cls(owner, name, [msgspec.Raw(msgspec.json.encode(one)) for one in arguments])
 
     def answer(self, owners: Mapping[str, object]) -> object:
+        arguments = self.read_arguments(owners)
+        return getattr(owners[self.owner], self.method)(*arguments)
+
+    def read_arguments(self, owners: Mapping[str, object]) -> list[Any]:
         """A worker refuses what it does not know, since it would otherwise run another case."""
         try:
             method = getattr(owners[self.owner], self.method)
-            types = [kind for name, kind in _types(method.__func__).items() if name != "return"]
-            arguments = []
-            for given, kind in zip(self.arguments, types, strict=True):
-                arguments.append(msgspec.json.decode(given, type=kind))
+            hints = _types(getattr(method, "__func__", method))
+            types = [kind for name, kind in hints.items() if name != "return"]
+            pairs = zip(self.arguments, types, strict=True)
+            return [msgspec.json.decode(given, type=kind) for given, kind in pairs]
         except (AttributeError, LookupError, ValueError) as error:
             reason = f"the worker's benchbed does not know this request ({error})"
             advice = "Install the same release for both."
             raise CaseFailed(Status.UNAVAILABLE, f"{reason}. {advice}") from None
-        return method(*arguments)
 
 
 def result_of(method: Callable, sent: Any) -> Any:
-    return msgspec.convert(sent, _types(method)["return"])
+    return msgspec.convert(sent, _types(method)["return"], str_keys=True)
 
 
 _types: Callable[[Callable], dict[str, Any]] = cache(typing.get_type_hints)

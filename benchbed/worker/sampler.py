@@ -10,9 +10,9 @@ from time import perf_counter, sleep
 from types import CodeType, FrameType
 
 from benchbed import backends
-from benchbed.observer.places import is_users
+from benchbed.observer.places import is_users, original_path
 from benchbed.observer.program import untraced
-from benchbed.probes.software import original_path
+from benchbed.probes import handoff
 from benchbed.spec.protocol import HOOKS_PHASE, OTHER_PHASE, TimeSample
 from benchbed.subjects.base import Subject
 
@@ -21,6 +21,7 @@ _LATE_S = 0.0001  # about the time that a thread needs to wake
 _OFF_THE_CLOCK = "benchbed's reading of a script's steps"
 _PHASES_IN_ANY_FRAMEWORK = (
     ("/benchbed/subjects/script/runner.py:_read", _OFF_THE_CLOCK),
+    ("/benchbed/probes/handoff.py", _OFF_THE_CLOCK),
     ("/benchbed/subjects/step/feed.py", "loading"),
     ("/keras/src/trainers/data_adapters/", "loading"),
     ("/keras/src/trainers/epoch_iterator.py", "loading"),
@@ -35,8 +36,9 @@ _PHASES_IN_ANY_FRAMEWORK = (
 # Models and their gradients also run inside these, as a transform or a recomputation does.
 _ENCLOSING_PHASES = ("loading", "backward", "validation", "callbacks", _OFF_THE_CLOCK)
 
-_HOOK_FILES = ("/benchbed/observer/", "/benchbed/subjects/script/loop.py")
+_HOOK_FILES = ("/benchbed/observer/", *(f"/script/{n}.py" for n in ("loop", "forked", "launched")))
 
+_WAITING_HOOKS = ("run_transformed", "wait_for_ranks")  # for JAX, and for the other ranks
 _HOOK_WRAPPER = "/torch/_dynamo/eval_frame.py"  # which keeps the compiler out of a hook
 
 # These count as part of the function around them.
@@ -79,8 +81,10 @@ class _Sampler:
         self._last = self._next_due = math.inf
 
     def sample_during(self, work: Callable[[], object]) -> None:
-        watcher = threading.Thread(target=self._watch, args=(threading.get_ident(),), daemon=True)
-        earlier = signal.signal(signal.SIGALRM, untraced(self._sample, self._subject.job.adapter))
+        stepping = handoff.call(threading.get_ident)
+        watcher = threading.Thread(target=self._watch, args=(stepping,), daemon=True)
+        handler = untraced(self._sample, self._subject.job.adapter)
+        earlier = handoff.call(signal.signal, signal.SIGALRM, handler)
         signal.siginterrupt(signal.SIGALRM, False)
         self._last = perf_counter()
         self._next_due = self._last + _INTERVAL_S
@@ -91,7 +95,7 @@ class _Sampler:
         finally:
             self._is_done = True
             signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, earlier)
+            handoff.call(signal.signal, signal.SIGALRM, earlier)
             self.seconds[OTHER_PHASE, ()] += perf_counter() - self._last
             watcher.join()
 
@@ -157,7 +161,7 @@ def _is_in_hook(frame: FrameType) -> bool:
         frame = frame.f_back
     code = frame.f_code
     is_ours = any(part in code.co_filename for part in _HOOK_FILES)
-    return is_ours and code.co_name != "run_transformed"  # which waits for JAX
+    return is_ours and code.co_name not in _WAITING_HOOKS
 
 
 class _StackReader:

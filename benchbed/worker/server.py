@@ -23,13 +23,25 @@ from benchbed.observer import lines
 from benchbed.probes import environment, side_imports, sources
 from benchbed.sandbox.policy import Policy
 from benchbed.spec.errors import CaseFailed, failure_of
-from benchbed.spec.protocol import PROTOCOL, SOCKETS_VARIABLE, Fork, Job, Phase, Reply
+from benchbed.spec.protocol import (
+    PROTOCOL,
+    SOCKETS_VARIABLE,
+    Fork,
+    Job,
+    Phase,
+    Reply,
+    ScriptTrial,
+    Variables,
+)
 from benchbed.subjects import kind_of
 from benchbed.subjects.base import Phases
 from benchbed.subjects.script.surroundings import confine
 from benchbed.worker import stalls
 from benchbed.worker.channel import Channel
-from benchbed.worker.process import end_with_driver, keep_sockets_in, thread_variables
+from benchbed.worker.clocks import StoppableClocks
+from benchbed.worker.launched.launcher import Launcher
+from benchbed.worker.lifeline import end_with_driver
+from benchbed.worker.process import keep_sockets_in, thread_variables
 from benchbed.worker.requests import Request
 from benchbed.worker.scout import Scout
 from benchbed.worker.session import Session
@@ -138,7 +150,7 @@ def become_worker(folder: str, connection: int, lifeline: int, log: int, stacks:
         phases = Phases(partial(_announce, channel), partial(_report_slow_start, channel))
         choices.alone = partial(phases, "compiling", alone=True)
         worker = Worker(channel, phases, stacks)
-        _serve(channel, worker.answer, worker.session.ended_after)
+        _serve(channel, worker.answer, worker.ended_after)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -150,7 +162,9 @@ class Worker:
         self._channel = channel
         self._stacks = stacks
         self._scout = Scout(phases)
-        self.session = Session(phases)
+        self._phases = phases
+        self.session = Session(phases, StoppableClocks())
+        self._launcher: Launcher | None = None
         self._reports_stalls = False
 
     def confine(self, policy: Policy) -> None:
@@ -161,14 +175,26 @@ class Worker:
 
     def prepare(self, job: Job) -> None:
         """Set up the process and load the subject, which may decline the case."""
+        if job.launch is not None:
+            self._launcher = Launcher(self._channel, self._phases)
+            self._launcher.prepare(job)
+            return
         # The built-in model may have to limit malloc to one arena, before there are threads.
         self._begin_work(reports_stalls=not kind_of(job.case).allows_process_settings)
         with self.session.clocks.running():
             self.session.prepare(job)
 
+    def try_command(self, command: list[str], variables: Variables) -> ScriptTrial:
+        return Launcher(self._channel, self._phases).try_command(command, variables)
+
+    def ended_after(self) -> int | None:
+        return (self._launcher or self.session).ended_after()
+
     def answer(self, request: Request) -> object:
         if request.owner == "Worker":
             return request.answer({"Worker": self})
+        if self._launcher:
+            return self._launcher.answer(request)
         self._begin_work(reports_stalls=True)
         subject = getattr(self.session, "subject", None)
         owners = {"Scout": self._scout, "Session": self.session, "Subject": subject}

@@ -14,11 +14,12 @@ from time import perf_counter, process_time
 from threadpoolctl import threadpool_limits
 
 from benchbed import backends
-from benchbed.probes import heap
+from benchbed.probes import handoff, heap
 from benchbed.probes.allocations import count_allocations
 from benchbed.probes.churn import measure_churn
 from benchbed.probes.memory_lines import profile_memory
-from benchbed.spec.errors import wrong
+from benchbed.spec import Status
+from benchbed.spec.errors import CaseFailed, wrong
 from benchbed.spec.protocol import (
     Block,
     Closing,
@@ -31,7 +32,7 @@ from benchbed.spec.protocol import (
 )
 from benchbed.spec.record import Allocations, Recompile, Usage
 from benchbed.subjects import kind_of
-from benchbed.subjects.base import Done, Phases, Work
+from benchbed.subjects.base import Done, Phases, Subject, Work
 from benchbed.worker import process
 from benchbed.worker.clocks import StoppableClocks
 from benchbed.worker.meter import Meter, freed_by_collection, held_per_step
@@ -44,11 +45,11 @@ _ENERGY_WINDOW_S = 0.6
 
 
 class Session:
-    def __init__(self, phases: Phases) -> None:
+    def __init__(self, phases: Phases, clocks: StoppableClocks) -> None:
         self._phase = phases
         self._meter: Meter | None = None
         self._cpu_to_pin: int | None = None
-        self.clocks = StoppableClocks()
+        self.clocks = clocks
         self._unmeasured: dict[str, str] = {}
         self._loss_curve: list[tuple[int, float]] = []  # up to the last timed step
 
@@ -89,12 +90,15 @@ class Session:
 
     def profile(self, path: str, steps: int) -> None:
         """Write a Chrome trace of a block."""
-        with self._phase("compiling"), self.subject.toolkit.profiler(Path(path)):
+        with self._phase("compiling"), handoff.entered(self.subject.toolkit.profiler(Path(path))):
             self._watched_block(steps)()
 
     def profile_memory(self, path: str, steps: int) -> list[MemoryLine]:
-        with self._phase("checking"):
-            return profile_memory(self._watched_block(steps), steps, Path(path))
+        try:
+            with self._phase("checking"):
+                return profile_memory(self._watched_block(steps), steps, Path(path))
+        except ImportError as error:
+            raise CaseFailed(Status.UNAVAILABLE, _without_memray(error)) from None
 
     def sample_time(self, steps: int, waits_for_gpu: bool) -> list[TimeSample]:
         return sample_time(self.subject.block(steps, counted=False), self.subject, waits_for_gpu)
@@ -108,14 +112,12 @@ class Session:
 
     def prepare(self, job: Job) -> None:
         """Set up the process. docs/method.md lists every setting that is changed here."""
-        self._job, case = job, job.case
-        self._phase.capped = bool(job.memory_limit)
+        case = job.case
         if kind_of(case).allows_process_settings:
             self._put_frameworks_on_equal_terms()
         else:
             self.clocks.install()
-        if case.heap == "steady" and not heap.keep_freed_memory():
-            self._unmeasured["heap"] = "left at the system's default: a steady one needs glibc"
+        self._take_on(job)
         os.environ.update(backends.cache_variables(job.compile_cache, job.adapter))
         with self._phase("compiling"):
             if job.command:  # a script imports its own framework
@@ -132,6 +134,21 @@ class Session:
                 self.subject = kind_of(case).load(job, self._phase)
         if job.sets_threads:  # again, since the user's file may have set other values
             os.environ.update(process.thread_variables(case.threads or 1))
+
+    def adopt(self, job: Job, subject: Subject) -> None:
+        """In place of `prepare`, in a launched process. Its launcher has set its variables."""
+        self._take_on(job)
+        self.subject = subject
+
+    def _take_on(self, job: Job) -> None:
+        self._job = job
+        self._phase.capped = bool(job.memory_limit)
+        if job.case.heap == "steady" and not heap.keep_freed_memory():
+            self._unmeasured["heap"] = "left at the system's default: a steady one needs glibc"
+
+    def keep_up(self, steps: int) -> None:
+        """Take steps only because another rank needs them."""
+        self.subject.run(steps)
 
     def _set_threads(self) -> None:
         if self._job.sets_threads:
@@ -170,7 +187,7 @@ class Session:
         with self._sharing(cores):
             opening = self.subject.open()
         opening.device_bytes = self.subject.device_bytes()
-        if not opening.prefetches:
+        if not (opening.prefetches or self.subject.rank_facts()):
             self._cpu_to_pin = self._job.pinned_cpu
         return opening
 
@@ -274,4 +291,8 @@ class Session:
                 ]
                 return min(counts, key=lambda count: count.bytes)
         except (ImportError, OSError) as error:
-            return f"memray cannot run here: {error}"
+            return _without_memray(error)
+
+
+def _without_memray(error: Exception) -> str:
+    return f"memray cannot run in the environment of the code: {error}"

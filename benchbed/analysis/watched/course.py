@@ -13,6 +13,7 @@ from benchbed.spec.text import format_bytes, format_count, format_duration, form
 from benchbed.spec.timeline import Rank, Timeline, mean_step_s
 
 _LEAST_SILENCE_S = 60  # of a process that writes every two seconds
+_LATEST_WAITS = 20  # steps
 _LEAST_SHARE_OF_LEAK = 0.2  # that a variable must explain to be blamed
 
 
@@ -40,24 +41,26 @@ def course_of(timeline: Timeline) -> Course:
     }
     changes = {}
     for code, search in searches.items():
-        if found := list(_of_each_rank(search, timeline)):
-            changes[code] = found[0]
-            if code == "stall" and len(found) > 1:  # the ranks that wait have stalled too
-                changes[code] = found[0]._replace(sentence=_distinct_sentences(found))
+        if found := next(_of_each_rank(search, timeline), None):
+            changes[code] = found
     leak = next(filter(None, leaks.values()), None)
     return Course(timeline, wall_clock(timeline.lead), leak, changes)
 
 
 def _of_each_rank(search: Callable[[Rank], Change | None], timeline: Timeline) -> Iterator[Change]:
-    for rank in timeline.ranks:
+    for rank in sorted(timeline.ranks, key=_order_of_suspicion):
         if found := search(rank):
             who = f"On rank {rank.process.rank}, " if rank.process.ranks > 1 else ""
             yield found._replace(sentence=who + found.sentence)
 
 
-def _distinct_sentences(found: list[Change]) -> str:
-    by_place = {one.sentence.rpartition(" at ")[2]: one.sentence for one in reversed(found)}
-    return " ".join(sorted(by_place.values()))
+def _order_of_suspicion(rank: Rank) -> tuple:
+    """When one rank hangs or slows down, so do those that wait for it. On a GPU they may wait at
+    any line, but they have got further."""
+    stall = rank.process.stalls[-1] if rank.process.stalls else None
+    waits = rank.training.rank_facts.waits if rank.training.rank_facts else {}
+    latest_s = sum(waits[step][0] for step in sorted(waits)[-_LATEST_WAITS:])
+    return bool(stall and stall.may_wait_for_ranks), stall.step if stall else 0, latest_s
 
 
 def _stall(rank: Rank) -> Change | None:

@@ -36,7 +36,7 @@ def add_timeline(row: Row, timeline: Timeline) -> None:
     row.drift = row.speed_note = row.heap_luck = row.compiled_beside = row.levers = None
 
     course = row.course = course_of(timeline)
-    row.steps, row.ranks = timeline.lead.steps, timeline.lead.process.ranks
+    row.steps = timeline.lead.steps
     row.wall_s = sum(course.parts.values())
     row.training_share = course.parts[TRAINING] / row.wall_s if row.wall_s else None
     losses = [one.loss for one in timeline.lead.stretches if one.loss is not None]

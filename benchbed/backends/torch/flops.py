@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from benchbed.backends.torch import private
+from benchbed.probes import handoff
 
 _PRODUCTS = ("mm", "mv", "matmul", "linear", "conv")
 
@@ -22,7 +23,10 @@ def count_flops(work: Callable[[], object]) -> int | str:
         if is_sparse and any(name in str(operator) for name in _PRODUCTS):
             sparse_products.append(operator)
 
-    with FlopCounterMode(display=False) as counter, private.watching_operators(note):
+    with (
+        handoff.entered(FlopCounterMode(display=False)) as counter,
+        handoff.entered(private.watching_operators(note)),
+    ):
         work()
     if sparse_products:
         return "the step has sparse products, which torch's counter would count as dense ones"

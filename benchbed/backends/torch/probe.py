@@ -12,13 +12,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import DistributedSampler
 
 from benchbed.backends.probe import Probe
 from benchbed.backends.torch.schedules import Schedulers, mean_learning_rate
 from benchbed.observer.events import subscribe
+from benchbed.observer.ranks import rank_and_ranks
 from benchbed.observer.torch import events, private, randomness
+from benchbed.observer.torch.calls import model_calls, tensors_in
 from benchbed.observer.torch.loaders import loading
-from benchbed.observer.torch.models import parameters_of
+from benchbed.observer.torch.models import layers_in, parameters_of
+from benchbed.probes import handoff
 from benchbed.spec.training import ROUNDING, Replay, Settings
 
 _SETTINGS = (
@@ -44,7 +48,6 @@ class TorchProbe(Probe):
         self._tf32: list[str] = []  # the kinds of operator in which it was allowed
         self._promotion: _PromoteToFloat64 | None = None
         self._loader_batch_sizes: set[int] = set()
-        self._has_shuffled = False
         self._worker_states = Path(replay.folder, f"loader-states-{os.getpid()}")
 
         handlers: dict[Any, Callable] = {
@@ -58,6 +61,8 @@ class TorchProbe(Probe):
         }
         patches = self.patches
         patches.on_undo(subscribe(handlers).close)
+        self._first_calls = subscribe({model_calls.given: self._note_inputs})
+        patches.on_undo(self._first_calls.close)
         private.steady_compiler()
         if replay.without_autocast:
             randomness.switch_autocast_off(patches)
@@ -69,13 +74,34 @@ class TorchProbe(Probe):
         randomness.draw_alike(patches, replay.across_devices, self._note_gpu_generator)
         randomness.steady_loaders(patches, seed, self._shuffling_seed, self._note_worker_state)
 
-    def _shuffling_seed(self) -> int:
-        self._has_shuffled = True
+    def _note_inputs(self, _: Any, inputs: Any) -> None:
+        """Padding may depend on the other samples of a batch, so a mask is applied."""
+        tensors = dict(tensors_in("", inputs, 3))
+        first: Any = next(iter(tensors.values()), None)
+        if type(first) is not Tensor or first.layout != torch.strided or first.is_nested:
+            return
+        mask = tensors.get("attention_mask")
+        if not (events.is_capturing() or first.is_complex()):
+            kept = first * mask if mask is not None and mask.shape == first.shape else first
+            self.input_sum += float(kept.detach().double().sum())
+
+    def begin(self, holder: Any) -> bool:
+        self._first_calls.close()
+        layers = [one for one in layers_in(holder) if private.is_batch_norm(one) and one.training]
+        for layer in layers if self.replay.freezes_batch_norm else ():
+            layer.eval()
+            vars(layer)["train"] = lambda *_: None
+        return any(not isinstance(layer, torch.nn.SyncBatchNorm) for layer in layers)
+
+    def _shuffling_seed(self, sampler: Any) -> int:
+        is_distributed = isinstance(sampler, DistributedSampler)
+        self.samplers.add("distributed" if is_distributed else "random")
+        self.sampler_seeds.update([sampler.seed] if is_distributed else [])
         return self.step_seed
 
     @property
     def has_replaced_draws(self) -> bool:
-        return self._has_shuffled or bool(self.dropouts)
+        return bool(self.samplers or self.dropouts)
 
     def _note_worker_state(self, generator: str, state: int) -> None:
         """It is called in a loader's process."""
@@ -109,7 +135,7 @@ class TorchProbe(Probe):
             self._loss_scale = scaler.get_scale()
 
     def _note_batch_size(self, loader: Any) -> None:
-        self._loader_batch_sizes.add(loader.batch_size or 0)
+        self._loader_batch_sizes.add((loader.batch_size or 0) * rank_and_ranks()[1])
 
     def _note_loss(self, loss: Tensor | None) -> None:
         if loss is None or events.is_capturing():
@@ -205,7 +231,9 @@ class TorchProbe(Probe):
         # Batches of another size get other augmentations.
         state = torch.get_rng_state().numpy().tobytes() + str(self._loader_batch_sizes).encode()
         if torch.cuda.is_initialized():
-            drawn = torch.cuda.default_generators[torch.cuda.current_device()].get_offset()
+            drawn = torch.cuda.default_generators[
+                handoff.call(torch.cuda.current_device)
+            ].get_offset()
             state += str(drawn or "").encode()
         return state
 
@@ -215,7 +243,7 @@ class TorchProbe(Probe):
             tensor.data = tensor.data.double()
             tensor.grad = None if gradient is None else gradient.double()
         self._promotion = _PromoteToFloat64()
-        self._promotion.__enter__()
+        handoff.call(self._promotion.__enter__)
         return True
 
 

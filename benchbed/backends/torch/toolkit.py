@@ -25,9 +25,11 @@ from benchbed.observer.torch.recompiles import compilations
 from benchbed.observer.torch.scalers import skipped_updates
 from benchbed.observer.torch.site import TorchSite
 from benchbed.observer.torch.symptoms import watch_symptoms
+from benchbed.probes import handoff
 from benchbed.probes.cpu import widest_vectors
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
+from benchbed.spec.protocol import COMMUNICATION_PHASE
 from benchbed.spec.training import Replay
 
 _UPLOADS = ("to", "cuda", "tensor", "as_tensor", "copy_")
@@ -37,6 +39,7 @@ _LEAST_CONDENSED, _ROW = 2**18, 1021  # a prime, so that the rows cut across a m
 
 class TorchToolkit(Toolkit):
     phases = (
+        ("/observer/torch/collectives.py", COMMUNICATION_PHASE),
         ("/torch/utils/data/", "loading"),
         ("/accelerate/data_loader.py", "loading"),
         ("/torch/autograd/__init__.py:backward", "backward"),
@@ -105,7 +108,8 @@ class TorchToolkit(Toolkit):
         return device_name(tensor.device.type, tensor.device.index)
 
     def to_host(self, tensor: Tensor) -> NDArray:
-        tensor = tensor.detach().to_dense()
+        tensor = tensor.detach()
+        tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor.to_dense()
         is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
         return (tensor.float() if is_narrow else tensor).to("cpu", copy=True).numpy()
 
@@ -140,7 +144,7 @@ class TorchToolkit(Toolkit):
             torch.cuda.synchronize(self.device)
 
     def numbers(self, losses: list[Any]) -> NDArray:
-        if all(isinstance(loss, Tensor) for loss in losses):
+        if all(type(loss) is Tensor for loss in losses):
             return super().numbers(torch.stack(losses).tolist())
         return super().numbers(list(map(float, losses)))
 
@@ -184,7 +188,7 @@ class TorchToolkit(Toolkit):
         # A mode would make compiled code compile again.
         with (
             warnings.catch_warnings(),
-            nullcontext() if self.compile_seconds() else _QuietUploads(),
+            nullcontext() if self.compile_seconds() else handoff.entered(_QuietUploads()),
         ):
             warnings.simplefilter("always")
             warnings.showwarning = note  # type: ignore[assignment]
@@ -210,7 +214,7 @@ class TorchToolkit(Toolkit):
         return routes
 
     def threads(self) -> int:
-        return torch.get_num_threads()
+        return handoff.call(torch.get_num_threads)
 
     def kernels(self) -> dict[str, str]:
         onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled

@@ -1,5 +1,5 @@
-"""Python runs this as it starts, if this folder is on PYTHONPATH. It loads the observer alone, so
-the interpreter needs neither benchbed nor its dependencies."""
+"""Python runs this as it starts, if this folder is on PYTHONPATH. It loads the observer from beside
+itself, so the interpreter needs neither benchbed nor its dependencies."""
 
 import contextlib
 import importlib.machinery
@@ -19,10 +19,15 @@ def _run_own_sitecustomize() -> None:
 
 
 def _load_observer() -> None:
-    file = os.path.join(os.path.dirname(_FOLDER), "__init__.py")  # noqa: PTH118, PTH120
-    found = importlib.util.spec_from_file_location("benchbed.observer", file)
-    assert found
+    name, folder = "benchbed.observer", os.path.dirname(_FOLDER)  # noqa: PTH120
+    if not (subscriber := os.environ.get("BENCHBED_OBSERVER")):
+        return
+    if subscriber.startswith("benchbed.worker."):
+        name, folder = "benchbed", os.path.dirname(folder)  # noqa: PTH120
+    found = importlib.util.spec_from_file_location(name, f"{folder}/__init__.py")
+    assert found and found.loader
     sys.modules[found.name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(sys.modules[found.name])
     importlib.import_module("benchbed.observer.environment").observe_this_process()
 
 

@@ -138,7 +138,8 @@ class Background:
             self._still.popleft()
         limit_s = max(LEAST_STALL_S, _STALL_TO_PAUSE * self.longest_pause_s)
         if len(self._still) * _TICK_S >= limit_s and len(self.stalls) < _MOST_STALLS:
-            self.stalls.append({"step": steps.count, "line": activity.line})
+            stall = {"step": steps.count, "line": activity.line}
+            self.stalls.append(stall | {"may_wait_for_ranks": activity.may_wait_for_ranks})
             (self._journal.folder / STACKS_WANTED).write_text(self._journal.name)
 
     def _request(self) -> int:

@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+from benchbed.observer.ranks import is_other_rank
+
 _PAGE_BYTES = resource.getpagesize()
 _LEAST_INTERVAL_S = 1.0
 _INTERVAL_TO_COST = 300
@@ -45,7 +47,8 @@ def _descendants(pid: int) -> list[int]:
     found = []
     with contextlib.suppress(OSError):  # it has just ended
         for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-            found += [int(child), *_descendants(int(child))]
+            if not is_other_rank(int(child)):
+                found += [int(child), *_descendants(int(child))]
     return found
 
 

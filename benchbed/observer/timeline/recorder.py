@@ -21,6 +21,7 @@ from benchbed.observer.failures import is_out_of_memory
 from benchbed.observer.finder import Steps
 from benchbed.observer.places import is_users
 from benchbed.observer.program import FRAMEWORKS
+from benchbed.observer.ranks import announced_rank, is_about_lost_peer, rank_and_ranks
 from benchbed.observer.seen import SeenStep
 from benchbed.observer.timeline.background import Background, Samples
 from benchbed.observer.timeline.growth import Growth
@@ -37,7 +38,7 @@ from benchbed.observer.timeline.stacks import (
     line_of,
 )
 from benchbed.observer.timeline.stretches import Stretch, Stretches
-from benchbed.observer.timeline.training import Training, rank_and_ranks
+from benchbed.observer.timeline.training import Training
 
 OTHER, START_UP = "other", "start-up"
 _NAMED_PARTS = (COMPILING, CHECKPOINTS, EVALUATION, DATA)
@@ -212,7 +213,7 @@ class Recorder:
         rank, ranks = rank_and_ranks()
         self._state |= {"versions": versions, "rank": rank, "ranks": ranks}
         gc.callbacks.append(self._time_collection)
-        # A process that `multiprocessing` has forked ends without running `atexit`'s functions.
+        # A subclass of `Process` with a `run` of its own may end without `atexit`'s functions.
         processes = sys.modules.get("multiprocessing")
         if processes and processes.parent_process():
             import_module("multiprocessing.util").Finalize(
@@ -294,6 +295,8 @@ class Recorder:
             deadline = time.monotonic() + _LONGEST_ENDING_S
             while not self._trainings[-1].collect() and time.monotonic() < deadline:
                 time.sleep(0.005)
+        elif rank := announced_rank() or rank_and_ranks()[0]:
+            self._state["rank"] = rank
         self._state["has_ended"] = True
         self._state["error"] = _describe_error(self._steps.error)
         self.stop()
@@ -328,7 +331,7 @@ class Recorder:
         with self._writing:
             background = self._background
             state = self._state | {"seen_s": self._now_s(), "written": time.time()}
-            state["trainings"] = [dict(one.facts) for one in list(self._trainings)]
+            state["trainings"] = [one.document() for one in list(self._trainings)]
             state["since_last_step"] = _parts_of(dict(background.samples))
             state["stalls"] = list(background.stalls)
             state["rss_bytes"] = self._memory.read()[0]
@@ -365,4 +368,6 @@ def _describe_error(error: BaseException | None) -> dict[str, Any] | None:
         "kind": type(error).__name__,
         "line": line_of(*(users or frames)[-1]) if frames else None,
         "is_out_of_memory": is_out_of_memory(error),
+        "is_in_script": bool(users) and 'File "' not in str(error),
+        "follows_other_rank": is_about_lost_peer(str(error)),
     }

@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from benchbed.observer.places import is_ours, is_users
+from benchbed.observer.ranks import may_wait_for_ranks
 
 COMPILING, CHECKPOINTS, EVALUATION, DATA = "compiling", "checkpoints", "evaluation", "data"
 TIMED_DATA = "data, whose wait is timed exactly"
@@ -63,6 +64,7 @@ class Activity(NamedTuple):
     line: str  # the innermost of the user's, or else of a library's
     is_loading: bool  # from a loader whose wait is timed
     is_without_gradients: bool = False  # inside `no_grad` or `inference_mode`
+    may_wait_for_ranks: bool = False
 
 
 class StackReader:
@@ -99,7 +101,9 @@ class StackReader:
             frame = frame.f_back
         place = users or innermost
         line = line_of(place) if place else ""
-        return Activity(_ORDER[rank], line, is_loading, is_without_gradients)
+        inner = innermost.f_code if innermost else None
+        may_wait = bool(inner and may_wait_for_ranks(inner.co_filename, inner.co_name))
+        return Activity(_ORDER[rank], line, is_loading, is_without_gradients, may_wait)
 
     def _learn(self, code: CodeType) -> tuple[int, bool]:
         file = code.co_filename

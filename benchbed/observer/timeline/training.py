@@ -1,12 +1,13 @@
 """One model's training within a process: what it is, its samples, its losses and its weights."""
 
 import math
-import sys
 from collections import deque
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from benchbed.observer.finder import Steps
+from benchbed.observer.ranks import rank_and_ranks
 from benchbed.observer.seen import SeenStep
 from benchbed.observer.tally import Tally
 from benchbed.observer.timeline.readings import (
@@ -49,6 +50,13 @@ class Training:
         self._on_device: Any = None  # something small, by which its memory is found
         self.readings = Readings()
         self._identify(first)
+        self.rank_watch: Any = None
+        if rank_and_ranks()[1] > 1:
+            self.rank_watch = import_module("benchbed.observer.torch.ranks").RankWatch(steps)
+
+    def document(self) -> dict[str, Any]:
+        """Any thread may ask."""
+        return self.facts | {"rank_facts": self.rank_watch and self.rank_watch.facts()}
 
     def _identify(self, step: SeenStep) -> None:
         weights = trained_tensors(self._steps.weights())
@@ -66,6 +74,8 @@ class Training:
     def add(self, step: SeenStep, stretch: Stretch) -> None:
         """Steps are counted some at a time, since code that has just run is much faster."""
         self.step_count += 1
+        if self.rank_watch and not self._steps.are_over:
+            self.rank_watch.end_step(step)
         if self.step_count in _EARLY_LOOKS and not self._steps.are_over:
             self._look_at_weights(stretch)
         if self._tally is None:
@@ -157,6 +167,9 @@ class Training:
         self.collect()
 
     def finish(self, last: Stretch | None) -> None:
+        if self.rank_watch:
+            self.rank_watch.collect()
+            self.rank_watch.stop()
         if self._first_steps:
             self._settle()
         if last:
@@ -229,10 +242,3 @@ def _add_tokens(stretch: Stretch, numbers: list[float]) -> None:
 
 def _set_learning_rate(stretch: Stretch, numbers: list[float]) -> None:
     stretch.learning_rate = numbers[0]
-
-
-def rank_and_ranks() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return 0, 1

@@ -34,6 +34,7 @@ class _ModelCalls(Source):
         super().__init__()
         self.entered = Event(self)  # with the module, before it runs
         self.trained = Event(self)  # with the Call, if gradients are on
+        self.given = Event(self)  # just before that, with the module and all its arguments
         self.evaluated = Event(self)  # if they are off, with a function that gives the Call
         self._models: weakref.WeakSet[Watched] = weakref.WeakSet()
         self._is_searching = False
@@ -168,6 +169,8 @@ class _ModelCalls(Source):
         if not torch.is_grad_enabled():
             self.evaluated.publish(lambda: watched.describe(arguments, keywords))
             return None
+        if self.given.handlers:
+            self.given.publish(watched.module, [*arguments, keywords])
         if call := shielded(watched.describe, arguments, keywords):
             self.trained.publish(call)
         return call
@@ -215,7 +218,7 @@ def _await_backward(call: Call | None, output: Any) -> None:
         if call.backward_pass is None:
             call.backward_pass = backward.count
 
-    for _, tensor in _tensors_in("", output):
+    for _, tensor in tensors_in("", output):
         if node := tensor.grad_fn:
             node.register_prehook(reached)
 
@@ -264,7 +267,7 @@ class Watched:
         for argument, value in [*zip(names, arguments, strict=False), *keywords.items()]:
             if type(value) is list:  # such as images of different sizes
                 call.inputs[f"len({argument})"] = Input((len(value),), False, False)
-            for name, tensor in _tensors_in(str(argument), value):
+            for name, tensor in tensors_in(str(argument), value):
                 if tensor.is_nested:
                     continue
                 is_integer = tensor.dtype in (torch.int64, torch.int32)
@@ -275,18 +278,18 @@ class Watched:
         return call
 
 
-def _tensors_in(name: str, value: Any, depth: int = 2) -> list[tuple[str, Tensor]]:
+def tensors_in(name: str, value: Any, depth: int = 2) -> list[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         return [(name, value)]
     found = []
     if depth and isinstance(value, list | tuple):
         for index, member in enumerate(value[:_MEMBERS_READ]):
-            found += _tensors_in(f"{name}[{index}]", member, depth - 1)
+            found += tensors_in(f"{name}[{index}]", member, depth - 1)
     elif depth and isinstance(value, Mapping):
         for key, member in value.items():
-            found += _tensors_in(str(key), member, depth - 1)
+            found += tensors_in(str(key), member, depth - 1)
     elif depth == 2 and hasattr(value, "__dict__"):  # such as a dataclass or a distribution
-        found += _tensors_in(name, vars(value), 1)
+        found += tensors_in(name, vars(value), 1)
     return found
 
 

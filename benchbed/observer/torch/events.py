@@ -1,7 +1,9 @@
 """The events of torch's functions. Those of models and of loaders have files of their own."""
 
 import functools
+import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from benchbed.observer.events import Event, FunctionCalls, Source
+from benchbed.observer.events import Event, FunctionCalls, Source, subscribe
 from benchbed.observer.patches import Patches
 from benchbed.observer.torch.untracing import untraced
 
@@ -135,3 +137,20 @@ scaler_step = FunctionCalls(torch.amp.GradScaler, "step", untraced)
 spawning = FunctionCalls(torch.multiprocessing, "spawn")
 process_starting = FunctionCalls(torch.multiprocessing, "start_processes")
 group_creation = FunctionCalls(torch.distributed, "init_process_group")
+
+
+def on_other_ranks(handler: Callable[[], None]) -> ExitStack:
+    """Subscribes to the signs that a program is about to train in other processes too."""
+
+    def note_start(*_: Any, **__: Any) -> None:
+        handler()
+
+    def note_group(*arguments: Any, **keywords: Any) -> None:
+        ranks = arguments[3] if len(arguments) > 3 else keywords.get("world_size", -1)
+        if max(ranks, int(os.environ.get("WORLD_SIZE", "1"))) > 1:
+            handler()
+
+    handlers = {spawning.before: note_start, process_starting.before: note_start}
+    if torch.distributed.is_available():
+        handlers[group_creation.before] = note_group
+    return subscribe(handlers)

@@ -2,6 +2,7 @@
 
 import inspect
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -44,6 +45,10 @@ class _Pass:
         self._has_new_data = is_new(loader.dataset)
         self.is_batched = loader.batch_sampler is not None
         self.drawn_rows: deque[int] = deque()
+        self.first_indices: Any = None
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        is_shuffled = hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", False)
+        self._shuffled_data = id(loader.dataset) if is_shuffled else None
         try:
             self._batches: int | None = len(loader) if self._is_exact else None
         except (TypeError, NotImplementedError):
@@ -51,9 +56,14 @@ class _Pass:
 
     def describe(self, batch: Any) -> Fetch:
         rows = self.drawn_rows.popleft() if self.drawn_rows else None
-        has_mask = isinstance(batch, Mapping) and "attention_mask" in batch
+        has_mask = (
+            type(batch) is not list and isinstance(batch, Mapping) and "attention_mask" in batch
+        )
         starts_pass = not self._has_begun
         self._has_begun = True
+        order = None
+        if starts_pass and self._shuffled_data and self.first_indices is not None:
+            order = self._shuffled_data, zlib.crc32(repr(self.first_indices).encode())
         return Fetch(
             self._loader,
             rows,
@@ -62,6 +72,7 @@ class _Pass:
             starts_pass,
             has_mask,
             starts_pass and self._has_new_data,
+            order=order,
         )
 
 
@@ -131,6 +142,8 @@ def _draw_indices(original: Callable, iterator: Any) -> Any:
     current = getattr(iterator, _PASS_ATTRIBUTE, None)
     if current and current.is_batched and hasattr(indices, "__len__"):
         current.drawn_rows.append(len(indices))
+        if current.first_indices is None:
+            current.first_indices = indices
     return indices
 
 

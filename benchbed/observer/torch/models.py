@@ -37,5 +37,18 @@ def unowned(tensors: list[Tensor], models: list[Module]) -> list[Tensor]:
     return [tensor for tensor in tensors if id(tensor) not in owned]
 
 
+def name_of(model: Module) -> str:
+    """That of the user's class, inside a wrapper for several ranks."""
+    while type(model).__name__.endswith("DataParallel") and hasattr(model, "module"):
+        model = private.uncompiled(model.module)  # type: ignore[arg-type]
+    return type(model).__name__
+
+
+def layers_in(holder: object) -> list[Module]:
+    """All the modules of a model, or of a dict of models."""
+    models = holder.values() if isinstance(holder, dict) else [holder]
+    return [layer for model in models if isinstance(model, Module) for layer in model.modules()]
+
+
 def has_optimizer() -> bool:
     return any(issubclass(type(one), Optimizer) for one in gc.get_objects())

@@ -96,7 +96,11 @@ def depends_on_mode(module: torch.nn.Module) -> bool:
     """Whether it is a dropout or batch norm layer that `eval()` switches off."""
     if isinstance(module, torch.nn.modules.dropout._DropoutNd):
         return module.p > 0
-    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+    return is_batch_norm(module) and bool(module.track_running_stats)
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
 def flatten(value: Any) -> tuple[list[Any], Any]:
@@ -116,3 +120,13 @@ def take_guard_failures() -> list[tuple[CodeType, str]]:
     found = [(code, str(one)) for code, all_ in utilities.guard_failures.items() for one in all_]
     utilities.guard_failures.clear()
     return found
+
+
+def buffer_broadcast() -> tuple[Any, str]:
+    """The function in which DDP copies the first rank's buffers, before a forward pass."""
+    return torch.distributed, "_broadcast_coalesced"
+
+
+def after_gradients(function: Callable[[], None]) -> None:
+    """Call it during a backward pass. The function runs once every gradient is computed."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)

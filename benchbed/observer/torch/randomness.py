@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.data import RandomSampler, get_worker_info
+from torch.utils.data import DistributedSampler, RandomSampler, get_worker_info
 
 from benchbed.observer.dropout import dropout_factor
 from benchbed.observer.patches import Patches
@@ -165,7 +165,7 @@ def switch_autocast_off(patches: Patches) -> None:
 def steady_loaders(
     patches: Patches,
     seed: int,
-    step_seed: Callable[[], int],
+    step_seed: Callable[[Any], int],
     on_worker_state: Callable[[str, int], None],
 ) -> None:
     """A shuffle depends on the step in which it begins, however many passes came before it. A
@@ -178,9 +178,22 @@ def steady_loaders(
 
     def shuffle(original: Callable, sampler: Any) -> Iterator[int]:
         if sampler.generator is None or hasattr(sampler, _OUR_SHUFFLE):
-            sampler.generator = torch.Generator().manual_seed(step_seed())
+            sampler.generator = torch.Generator().manual_seed(step_seed(sampler))
             setattr(sampler, _OUR_SHUFFLE, True)
         return original(sampler)
+
+    def share_out(original: Callable, sampler: Any) -> Iterator[int]:
+        """It gives the order of the other sampler. A pass with the last one's epoch repeats it."""
+        if not sampler.shuffle:
+            return original(sampler)
+        epoch, seed = getattr(sampler, _OUR_SHUFFLE, (None, 0))
+        seed = seed if epoch == sampler.epoch else step_seed(sampler)
+        setattr(sampler, _OUR_SHUFFLE, (sampler.epoch, seed))
+        own, sampler.seed = sampler.seed, seed - sampler.epoch
+        try:
+            return original(sampler)
+        finally:
+            sampler.seed = own
 
     def fetch(original: Callable, fetcher: Any, indices: Any) -> Any:
         if not (isinstance(indices, list) and indices and isinstance(indices[0], int)):
@@ -197,6 +210,7 @@ def steady_loaders(
         return batch
 
     patches.wrap(RandomSampler, "__iter__", untraced(shuffle))
+    patches.wrap(DistributedSampler, "__iter__", untraced(share_out))
     patches.wrap(private.batch_fetcher(), "fetch", untraced(fetch))
 
 

@@ -1,9 +1,7 @@
 """Finds the steps of a torch script, from its optimisers and its backward passes."""
 
-import os
 import weakref
 from collections import Counter, deque
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -20,25 +18,6 @@ from benchbed.observer.torch.loaders import loading
 
 _MOST_PASSES_A_STEP = 4096
 _GRAPHS_READ = 4
-_SEVERAL_RANKS = (
-    "the script starts its training in other processes. benchbed times one process, and "
-    "one rank's speed is not the job's. Run the script on one device, in its own process"
-)
-
-
-def watch_for_ranks(steps: Steps) -> ExitStack:
-    def refuse(*_: Any, **__: Any) -> None:
-        steps.unsupported.publish(_SEVERAL_RANKS)
-
-    def check_group(*arguments: Any, **keywords: Any) -> None:
-        ranks = arguments[3] if len(arguments) > 3 else keywords.get("world_size", -1)
-        if max(ranks, int(os.environ.get("WORLD_SIZE", "1"))) > 1:
-            refuse()
-
-    handlers = {events.spawning.before: refuse, events.process_starting.before: refuse}
-    if torch.distributed.is_available():
-        handlers[events.group_creation.before] = check_group
-    return subscribe(handlers)
 
 
 class _WaitingBatches:
@@ -299,7 +278,7 @@ class TorchSteps(StepFinder):
         for optimizer in self._optimizers.values():
             # Accelerate hands a scaler its own wrapper.
             optimizers.append(type(getattr(optimizer, "optimizer", optimizer)).__name__)
-        names = [type(model).__name__ for model in self._trained_models()]
+        names = [models.name_of(model) for model in self._trained_models()]
         if self._leaves and not self._has_optimizer:
             optimizers = ["no optimiser (each backward pass is taken for a step)"]
         return Training(names, optimizers, sorted(self._dtypes))

@@ -15,6 +15,7 @@ _SAMPLE_SIZE = 2**16
 
 class LeaderArrays:
     def __init__(self, folder: str, is_leader: bool) -> None:
+        self.saves = True  # of several ranks, only the first does
         self._folder, self._is_leader = Path(folder), is_leader
 
     def _path(self, key: str) -> Path:
@@ -22,7 +23,8 @@ class LeaderArrays:
         return self._folder / f"{zlib.crc32(data):x}-{zlib.adler32(data):x}.npy"
 
     def save(self, key: str, values: NDArray) -> None:
-        np.save(self._path(key), values)
+        if self.saves:
+            np.save(self._path(key), values)
 
     def load(self, key: str) -> NDArray | None:
         path = self._path(key)

@@ -15,6 +15,7 @@ from benchbed.subjects.equivalence.inquiry import (
     Vary,
 )
 from benchbed.subjects.equivalence.later_steps import judge_later_steps
+from benchbed.subjects.equivalence.ranks import explained_by_data, other_shuffle
 from benchbed.subjects.equivalence.schedules import other_schedule
 from benchbed.subjects.equivalence.seeding import other_seeding
 from benchbed.subjects.equivalence.state import other_state
@@ -28,8 +29,11 @@ def judge(leader: Trace, candidate: Trace, vary: Vary, across_frameworks: bool) 
         return Comparison(Training.UNKNOWN, reason)
     has_tensors = candidate.start != Start.OWN and bool(leader.weights or not leader.trains)
     difference = _other_program(inquiry)
-    if has_tensors:
-        difference = difference or judge_first_steps(inquiry)
+    difference = difference or other_shuffle(leader, candidate)
+    if has_tensors and not difference:
+        if found := explained_by_data(leader, candidate):
+            return found
+        difference = judge_first_steps(inquiry)
         difference = difference or other_state(leader, candidate, inquiry.is_exact)
     difference = difference or other_seeding(leader, candidate)
     difference = difference or judge_later_steps(inquiry, has_tensors)
@@ -38,6 +42,8 @@ def judge(leader: Trace, candidate: Trace, vary: Vary, across_frameworks: bool) 
         return Comparison(Training.DIFFERENT, difference)
     if candidate.start == Start.COPIED:
         inquiry.remarks.append("It starts from other weights, so it was given the baseline's.")
+    if leader.samplers and candidate.samplers and leader.samplers != candidate.samplers:
+        inquiry.remarks.append("They shuffle their data differently, so both were given one order.")
     is_whole = bool(leader.ended_after and candidate.ended_after)
     sentences = [*_agreement(inquiry, has_tensors), *inquiry.remarks]
     last = last_common_step(leader, candidate)

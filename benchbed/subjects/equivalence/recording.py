@@ -34,11 +34,11 @@ from benchbed.spec.training import (
 from benchbed.subjects.base import Phases
 from benchbed.subjects.equivalence.arrays import LeaderArrays, finite, norm, sample
 from benchbed.subjects.equivalence.pairing import pair_weights
+from benchbed.subjects.equivalence.ranks import OVERLAPPING
 from benchbed.subjects.equivalence.schedules import keras_schedule
 from benchbed.subjects.equivalence.seeding import SeedingWatch
 from benchbed.subjects.equivalence.start import Weights
 from benchbed.subjects.equivalence.state import StateWatch
-from benchbed.subjects.step.loading import seed_host
 from benchbed.subjects.user.stepper import Stepper
 
 _UPDATES, _UPDATES_IF_LARGE = 5, 2
@@ -74,6 +74,7 @@ class Recorder:
         self.probe.end_step()
         trace.draws.append(self._draws())
         with self._phase("compiling"):
+            self._meet_ranks()
             state = StateWatch(self._weights, self._toolkit, self.probe)
             self._begin()
             self._schedulers = self.probe.schedulers()
@@ -98,6 +99,26 @@ class Recorder:
             with self._phase("compiling"):
                 trace.schedule = self._schedule_ahead()
         return trace
+
+    def _meet_ranks(self) -> None:
+        """Every rank records, and the first one's trace stands for the job."""
+        runner, trace = self._runner, self._trace
+        self._arrays.saves = runner.rank == 0
+        self._seeding.meet_ranks(runner)
+        trace.has_batch_statistics = self.probe.begin(runner.holder())
+        trace.input_sums = runner.gather(finite(self.probe.input_sum))
+        trace.ranks = len(trace.input_sums)
+        trace.samplers = sorted(self.probe.samplers)
+        if trace.ranks == 1:
+            return
+        if len({str(seeds) for seeds in runner.gather(sorted(self.probe.sampler_seeds))}) > 1:
+            trace.samplers.append(OVERLAPPING)
+        weights = self._weights.now().values()
+        is_split = any(hasattr(weight.tensor, "device_mesh") for weight in weights)
+        own = [info.norm for info in self._weights.describe().values() if not info.is_state]
+        if is_split or any(norms != own for norms in runner.gather(own)):
+            reason = "its ranks hold different weights, as under FSDP or tensor parallelism"
+            raise CaseFailed(Status.UNSUPPORTED, reason)
 
     def _schedule_ahead(self) -> Schedule | None:
         if self._runner.keras_dtypes():
@@ -160,7 +181,7 @@ class Recorder:
         self._toolkit.take_scaler_counts()
         probe.on_gradient = self._exchange_gradient if is_compared else None
         before = self._samples() if is_compared else {}
-        while self._wants_first_step():
+        while self._runner.gather(self._wants_first_step())[0]:
             self._readings = step = StepReadings(self._number + 1)
             if not self._take_step():
                 break
@@ -258,9 +279,8 @@ class Recorder:
         began = time.perf_counter()
         while len(trace.losses) < most_steps and NOT_FINITE not in trace.losses[-1:]:
             may_overrun = leader or len(trace.losses) < _LEAST_CURVE_STEPS
-            if time.perf_counter() - began > seconds * (_OVERTIME if may_overrun else 1):
-                return
-            if not self._take_step():
+            is_late = time.perf_counter() - began > seconds * (_OVERTIME if may_overrun else 1)
+            if self._runner.gather(is_late)[0] or not self._take_step():
                 return
             if self._runner.may_end and len(trace.losses) % _STEPS_BETWEEN_LOOKS == 0:
                 trace.state_at_end = state.movements()
@@ -270,9 +290,7 @@ class Recorder:
         # Every step is seeded, so that an extra draw in one step does not change all the rest.
         seed = (self._seed * 1_000_003 + self._number + 1) % 2**32
         self.probe.step_seed = seed
-        seed_host(seed)
-        self._toolkit.seed_step(seed)
-        self._seeding.begin_step()
+        self._seeding.begin_step(seed, self._toolkit)
         phase: Phase = "running" if self._replay.without_compiler else "compiling"
         with self._phase(phase):
             done = self._runner.take(1)
@@ -284,7 +302,8 @@ class Recorder:
             # A Step ends after its scheduler's step, so the new rate is that of the next one.
             self._schedulers.note_step(self._number + (not self._runner.may_end))
         loss, learning_rate = self.probe.end_step()
-        self._trace.losses.append(finite(float(done.losses[0]) if loss is None else loss))
+        losses = self._runner.gather(float(done.losses[0]) if loss is None else loss)
+        self._trace.losses.append(finite(sum(losses) / len(losses)))
         self._trace.step_draws.append(self._draws())
         self._trace.learning_rates.append(None if learning_rate is None else finite(learning_rate))
         before, after = self._watched_values, self._read_watched()

@@ -1,23 +1,34 @@
-"""Notices where the code's own seeding repeats its random numbers.
+"""Seeds each step, and notices where the code's own seeding repeats its random numbers.
 
 A comparison seeds every step and every batch itself, which would hide that. But no two steps get
 the same seed, so a generator's state can recur only if the code has set it.
 """
 
+import hashlib
 import pickle
 import random
 
 import numpy as np
 
 from benchbed.backends.probe import Probe
+from benchbed.backends.toolkit import Toolkit
+from benchbed.probes import handoff
 from benchbed.spec.training import Trace, last_common_step
+from benchbed.subjects.user.stepper import Stepper
 
 _FRAMEWORKS = "the framework's generator"
+_RANK_STRIDE = 2_654_435_761
+
+
+def _digest(state: bytes) -> int:
+    """Unlike `hash`, it is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(state, digest_size=8).digest())
 
 
 class SeedingWatch:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
+        self._offsets = [0, 0, 0]  # of this rank's seed, for each generator
         self._seeded: dict[str, int] = {}
         self._first_seen: dict[tuple[str, int], int] = {}  # the step that ended in each state
         self._repeats: dict[str, tuple[int, int]] = {}
@@ -25,11 +36,22 @@ class SeedingWatch:
     def _states(self) -> dict[str, int]:
         return {
             "Python's generator": hash(random.getstate()[1]),
-            "NumPy's generator": hash(pickle.dumps(np.random.get_state())),
-            _FRAMEWORKS: hash(self._probe.random_state()),
+            "NumPy's generator": _digest(pickle.dumps(np.random.get_state())),
+            _FRAMEWORKS: _digest(self._probe.random_state()),
         }
 
-    def begin_step(self) -> None:
+    def meet_ranks(self, runner: Stepper) -> None:
+        """A generator that the code has seeded alike on all ranks stays so, and so does one that
+        it has seeded differently."""
+        own = self._states()
+        first = runner.gather(own)[0]
+        self._offsets = [_RANK_STRIDE * runner.rank * (own[name] != first[name]) for name in own]
+
+    def begin_step(self, seed: int, toolkit: Toolkit) -> None:
+        python, numpy, framework = ((seed + offset) % 2**32 for offset in self._offsets)
+        random.seed(python)
+        np.random.seed(numpy)
+        handoff.call(toolkit.seed_step, framework)
         self._seeded = self._states()
 
     def end_step(self, number: int) -> None:

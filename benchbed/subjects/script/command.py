@@ -4,12 +4,15 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from benchbed.spec import BenchbedError
 from benchbed.spec.case import AXES
+from benchbed.spec.script import split_variables
 
 # `{{name}}` is a literal `{name}`. `${name}` is left for the script, as Hydra needs.
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w-]*\})\}|(?<!\$)\{([A-Za-z_][\w-]*)\}")
@@ -18,15 +21,17 @@ _HARMLESS_OPTIONS = ("-u", "-B")  # a worker is unbuffered, and its writes are d
 _LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "fabric"),
     *("accelerate", "accelerate-launch", "accelerate.commands.launch"),
-    *("mpirun", "mpiexec", "srun", "horovodrun"),
+    *("horovodrun", "poetry", "pdm", "pipenv", "hatch"),
 }
 
 
 class Program(NamedTuple):
+    """What a command runs. Of a launcher's command, it is the script that is named there."""
+
     form: Literal["file", "module", "installed"]
     target: str
     arguments: list[str]
-    interpreter: str | None = None  # None stands for the worker's own
+    is_launched: bool = False  # so the worker cannot run it inside its own process
 
     @property
     def name(self) -> str:
@@ -34,26 +39,37 @@ class Program(NamedTuple):
 
 
 def read_program(command: Sequence[str]) -> Program:
-    """Raises BenchbedError for a command that cannot be run inside one Python process."""
-    first, *rest = command
-    if re.match(r"\w+=", first):
-        raise BenchbedError(f"no shell runs the command, so set {first} before starting benchbed")
+    variables, words = split_variables(command)
+    if not words:
+        raise BenchbedError("the command only sets variables: write `VAR=1 python train.py`")
+    program = _plain_program(*words)
+    if program and not (variables or program.name in _LAUNCHERS):
+        return program
+    for earlier, word in pairwise(["", *words]):
+        if word.endswith((".py", ".sh")) and not re.search(r"[\s=]", word):
+            return Program("file", word, [], is_launched=True)
+        if earlier == "-m" and word not in _LAUNCHERS:
+            return Program("module", word, [], is_launched=True)
+    return Program("file" if os.sep in words[0] else "installed", words[0], [], is_launched=True)
+
+
+def _plain_program(first: str, *rest: str) -> Program | None:
+    """None unless benchbed's own interpreter would run it, with no options."""
     if _INTERPRETER.fullmatch(Path(first).name):
-        program = _after_interpreter(rest)._replace(interpreter=_other_interpreter(first))
-    elif first.endswith(".py") or os.sep in first:
-        program = Program("file", first, rest)
-    else:
-        program = Program("installed", first, rest)
-    if program.name in _LAUNCHERS:
-        raise BenchbedError(
-            f"{program.name} is a launcher, which starts the training in other processes. benchbed "
-            "times one process, and one rank's speed is not the job's. Give the command of a "
-            "single process, such as `python train.py`."
-        )
-    return program
+        return _after_interpreter(list(rest)) if _is_own_interpreter(first) else None
+    if first.endswith(".py") or _PLACEHOLDER.fullmatch(first):
+        return Program("file", first, list(rest))
+    installed = Path(sysconfig.get_path("scripts"), first)
+    if os.sep in first or not installed.is_file():
+        return None
+    with installed.open("rb") as opened:
+        start = opened.read(512)
+    # Where the interpreter's path is long, an installer starts the file with a line of shell.
+    is_python = b"python" in start.partition(b"\n")[0] or b"'''exec'" in start
+    return Program("installed", first, list(rest)) if is_python else None
 
 
-def _after_interpreter(words: list[str]) -> Program:
+def _after_interpreter(words: list[str]) -> Program | None:
     while words and words[0] in _HARMLESS_OPTIONS:
         words = words[1:]
     if not words or words == ["-m"]:
@@ -63,23 +79,16 @@ def _after_interpreter(words: list[str]) -> Program:
         return Program("module", rest[0], rest[1:])
     if first.startswith("-m"):
         return Program("module", first[2:], rest)
-    if first.startswith("-"):
-        raise BenchbedError(
-            f"benchbed cannot pass {first} to Python. Give a script or `-m module`, and use "
-            "variables such as PYTHONOPTIMIZE or PYTHONWARNINGS for Python's own options."
-        )
-    return Program("file", first, rest)
+    return None if first.startswith("-") else Program("file", first, rest)
 
 
-def _other_interpreter(given: str) -> str | None:
+def _is_own_interpreter(given: str) -> bool:
     if given in ("python", "python3"):
-        return None
+        return True
     found = shutil.which(os.path.expanduser(given))  # noqa: PTH111
-    if found is None:
-        raise BenchbedError(f"cannot find the interpreter {given}")
-    # Not resolved: a virtual environment's python is a link that must stay one.
-    path, ours = Path(found).absolute(), Path(sys.executable)
-    return None if path.parent == ours.parent and path.samefile(ours) else str(path)
+    # Not resolved: a virtual environment's python is a link to another environment's.
+    ours = Path(sys.executable)
+    return bool(found and Path(found).absolute().parent == ours.parent and ours.samefile(found))
 
 
 def placeholders(command: Sequence[str]) -> list[str]:

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from benchbed.probes import environment
 from benchbed.spec.protocol import Declaration, Job
 from benchbed.spec.sweep import Sweep
-from benchbed.subjects.script import axes
+from benchbed.subjects.script import axes, surroundings
+from benchbed.subjects.script.command import read_program
 from benchbed.subjects.step.kind import StepKind
 
 if TYPE_CHECKING:
@@ -28,9 +30,13 @@ class ScriptKind(StepKind):
         return True
 
     def load(self, job: Job, phase: "Phases") -> "Subject":
+        from benchbed.subjects.script.forked import ForkedLoop
         from benchbed.subjects.script.subject import ScriptSubject
 
-        return ScriptSubject(job, phase)
+        assert job.command
+        surroundings.enter(job.case.device)
+        environment.update({"KERAS_BACKEND": job.keras_backend})  # the server may have set another
+        return ScriptSubject(job, phase, ForkedLoop(read_program(job.command), phase))
 
     def how_to_state_samples(self, has_batches: bool) -> str:
         return "call benchbed.mark(loss, samples=n) after each step"

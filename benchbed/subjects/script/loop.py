@@ -1,56 +1,66 @@
 """Takes a script's steps in blocks, although the script owns its loop.
 
-The script runs in a greenlet, and the end of a block's last step switches back to the worker. A
-second thread would not do, since profilers and FLOP counters watch only their own thread.
+The end of a block's last step switches from the script to the worker. `forked.py` does that for a
+script that the worker runs itself, and `launched.py` for one that another program has started.
 """
 
-import os
-import threading
+from abc import ABC, abstractmethod
 from typing import Any
-
-from greenlet import getcurrent, greenlet
 
 from benchbed import backends
 from benchbed.observer.events import subscribe
 from benchbed.observer.program import FRAMEWORKS, Observer
 from benchbed.observer.seen import SeenStep
-from benchbed.probes import allocations
 from benchbed.spec import Status
-from benchbed.spec.errors import CaseFailed, too_few_steps
-from benchbed.subjects.base import Phases
-from benchbed.subjects.script.command import Program
-from benchbed.subjects.script.patience import watch_start, what_was_seen
-from benchbed.subjects.script.program import run_program
+from benchbed.spec.errors import CaseFailed
 from benchbed.subjects.user.stepper import now
 from benchbed.subjects.user.tensors import find_weights
 
+OTHER_THREAD = "the script trains on another thread than its main one, and cannot be paused"
 
-class Loop:
-    """Subscribe to the events of `observer` before the first call of `advance`."""
 
-    def __init__(self, program: Program, phase: Phases) -> None:
-        self._program = program
-        self._phase = phase
+class Loop(ABC):
+    """Subscribe to the events of `observer` before the script goes on."""
+
+    rank, ranks = 0, 1
+    rank_watch: Any = None  # with several ranks
+
+    def __init__(self, observer: Observer) -> None:
         self.imported: list[str] = []  # the frameworks, in the order in which the script began to
-        self.observer = Observer()
-        self.steps = self.observer.steps
+        self.observer = observer
+        self.steps = observer.steps
         self.last_step_ended = 0.0  # by the clock of `now`
         self._block: list[SeenStep] = []
-        self._wanted = 0
+        self._wanted = 1
         self._failure: CaseFailed | None = None
-        self._worker = getcurrent()
-        self._script = greenlet(self._run)
-        self._process = os.getpid()
-        self._thread = threading.get_ident()
         subscribe(
             {
-                self.observer.importing: self._note_import,
-                self.observer.imported: self._note_import,
+                observer.importing: self._note_import,
+                observer.imported: self._note_import,
                 self.steps.ended: self._end_step,
                 self.steps.misused: lambda why: self.refuse(CaseFailed(Status.CRASHED, why)),
                 self.steps.unsupported: self._refuse_as_unsupported,
             }
         )
+
+    @abstractmethod
+    def _resume_script(self) -> None:
+        """It returns once the script has paused or ended."""
+
+    @abstractmethod
+    def _pause_script(self) -> None: ...
+
+    @abstractmethod
+    def refuse(self, failure: CaseFailed) -> None:
+        """Stop the script for good. An exception could be caught by the script itself."""
+
+    def allowance(self, steps: int) -> int:
+        """How many of so many steps this rank may take now. Call it before each `advance`."""
+        return steps
+
+    def gather(self, value: Any) -> list[Any]:
+        """The value that each rank gives here, the lowest rank's first."""
+        return [value]
 
     def _note_import(self, name: str) -> None:
         if name in FRAMEWORKS and name not in self.imported:
@@ -59,55 +69,22 @@ class Loop:
     def advance(self, steps: int) -> list[SeenStep]:
         """Let the script take so many steps, or fewer if it ends. Raises CaseFailed if it fails."""
         self._wanted = steps
-        if not (self._failure or self.steps.are_over):
-            self._script.switch()
+        if not (self._failure or self.steps.are_over or self._block):
+            self._resume_script()
         if self._failure:
             raise self._failure
         block = self._block
         self._block = []
         return block
 
-    def _run(self) -> None:
-        try:
-            self.observer.start()
-            watch_start(self.steps, self.imported, self._phase.report)
-            run_program(self._program, self.refuse)
-            if any(finder.has_unfinished_step for finder in self.steps.finders):
-                if not self.steps.count:
-                    raise too_few_steps(1)
-            elif not self.steps.count:
-                raise self._never_stepped()
-            self.observer.end()
-        except CaseFailed as failure:
-            self._failure = self._failure or failure
-        if os.getpid() != self._process:  # the script forked, and this is its child
-            os._exit(0)
-
-    def _never_stepped(self) -> CaseFailed:
-        reason = "the script ended without taking a training step"
-        seen = what_was_seen(self.steps, self.imported)
-        advice = "If it resumed from a finished checkpoint, give it more epochs"
-        return CaseFailed(Status.UNSUPPORTED, f"{reason}. {seen}. {advice}")
-
     def _end_step(self, step: SeenStep) -> None:
-        if threading.get_ident() != self._thread:
-            reason = "the script trains on another thread than its main one, and cannot be paused"
-            self._refuse_as_unsupported(reason)
         self.last_step_ended = now()
         self._block.append(step)
         if len(self._block) >= self._wanted:
-            self._worker.switch()
-            allocations.follow_resumed_frames()
+            self._pause_script()
 
     def _refuse_as_unsupported(self, reason: str) -> None:
         self.refuse(CaseFailed(Status.UNSUPPORTED, reason))
-
-    def refuse(self, failure: CaseFailed) -> None:
-        """Stop the script for good. An exception could be caught by the script itself."""
-        self._failure = self._failure or failure
-        if os.getpid() != self._process or threading.get_ident() != self._thread:
-            raise SystemExit(failure.reason)
-        self._worker.switch()
 
     def framework(self, loss: Any) -> str | None:
         """The one that trains, going by the finders, the loss and the weights."""

@@ -21,7 +21,9 @@ _PREPARING = ("<frozen importlib", "/_inductor/", "/_dynamo/output_graph", "/jax
 Report = Callable[[str, bool], None]  # takes a sentence, and whether waiting on is of no use
 
 
-def watch_start(steps: Steps, imported: list[str], report: Report) -> None:
+def watch_start(
+    steps: Steps, imported: list[str], report: Report, is_only_process: bool = True
+) -> None:
     """`imported` is kept up to date with the frameworks that the script has imported."""
     main, cpu_before = threading.get_ident(), time.process_time()
 
@@ -32,6 +34,9 @@ def watch_start(steps: Steps, imported: list[str], report: Report) -> None:
         frames = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[main])]
         files = [frame.f_code.co_filename for frame in frames]
         users = [frame for frame in frames if is_users(frame.f_code.co_filename)]
+        is_starting = any("subprocess" in file or "multiprocessing" in file for file in files[:3])
+        if not is_only_process and (is_starting or not users):
+            return  # it is a launcher
         where = ""
         if users:
             code = users[0].f_code
@@ -44,6 +49,7 @@ def watch_start(steps: Steps, imported: list[str], report: Report) -> None:
         marks_steps = any({"benchbed", "mark"} & frame.f_globals.keys() for frame in users)
         # With an optimiser, it may be evaluating first. Without calls, it may be preparing data.
         may_begin = steps.has_optimizer or (bool(imported) and steps.model_calls < _MANY_CALLS)
+        may_begin |= not is_only_process  # this one may only prepare the data
         report(". ".join(sentences), is_busy and not (is_preparing or marks_steps or may_begin))
 
     # Not one of `threading`'s, which a script may list or join.

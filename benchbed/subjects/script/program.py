@@ -3,7 +3,6 @@
 import io
 import os
 import runpy
-import shutil
 import sys
 import sysconfig
 from collections.abc import Callable
@@ -54,26 +53,11 @@ def _run_file(file: Path) -> None:
 def _file_of(program: Program) -> Path:
     file = Path(program.target).expanduser().absolute()
     if program.form == "installed":
-        folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-        found = shutil.which(program.target, path=folders)
-        if found is None:
-            raise CaseFailed(Status.UNAVAILABLE, f"there is no command named {program.target}")
-        file = Path(found)
+        file = Path(sysconfig.get_path("scripts"), program.target)
     if not file.exists():
         is_module = Path(f"{program.target.replace('.', os.sep)}.py").is_file()
         hint = f". For the module, write `python -m {program.target}`" if is_module else ""
         raise CaseFailed(Status.UNAVAILABLE, f"cannot read {program.target}: no such file{hint}")
-    if file.is_file() and file.suffix != ".py":
-        with file.open("rb") as opened:
-            start = opened.read(512)
-        # Where the interpreter's path is long, an installer starts the file with a line of shell.
-        is_python = b"python" in start.partition(b"\n")[0] or b"'''exec'" in start
-        if start.startswith((b"#!", b"\x7fELF", b"\xcf\xfa")) and not is_python:
-            raise CaseFailed(
-                Status.UNAVAILABLE,
-                f"{program.target} is not a Python program, so benchbed cannot see its steps. "
-                "Give the Python command that it would run, such as `python train.py`",
-            )
     return file
 
 

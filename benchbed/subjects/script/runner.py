@@ -53,6 +53,13 @@ class ScriptRunner(Stepper):
             return False
         return bool(self.pass_steps) and not self._loop.steps.leader.may_change_task
 
+    @property
+    def rank(self) -> int:
+        return self._loop.rank
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._loop.gather(value)
+
     def holder(self) -> Any:
         return self._loop.steps.weights()
 
@@ -68,6 +75,7 @@ class ScriptRunner(Stepper):
 
     def _take_part(self, steps: int) -> Done:
         """The clock covers all that the script does, and the wait for the device."""
+        steps = self._loop.allowance(steps)
         began = now()
         seen = self._loop.advance(steps)
         if not seen:

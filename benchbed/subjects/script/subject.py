@@ -9,20 +9,20 @@ import psutil
 from benchbed import backends
 from benchbed.observer.events import subscribe
 from benchbed.observer.tally import Tally
-from benchbed.probes import environment
+from benchbed.probes import handoff
 from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, too_few_steps, wrong
 from benchbed.spec.protocol import Closing, Job, Observation, Opening
+from benchbed.spec.ranks import RankFacts
 from benchbed.spec.record import Level, Uncounted
 from benchbed.spec.training import Replay, Trace
 from benchbed.subjects.base import Phases
 from benchbed.subjects.equivalence.recording import Recorder
-from benchbed.subjects.script import surroundings
-from benchbed.subjects.script.command import read_program
 from benchbed.subjects.script.description import describe_training
 from benchbed.subjects.script.loop import Loop
 from benchbed.subjects.script.runner import ScriptRunner
+from benchbed.subjects.script.trial import framework_and_device
 from benchbed.subjects.step.counting import checked_count
 from benchbed.subjects.step.loading import seed_host
 from benchbed.subjects.user import invariants
@@ -36,18 +36,22 @@ _FEWEST_STEPS = 5  # two to see the weights move, two to warm up, and one to tim
 class ScriptSubject(UsersSubject):
     _runner: ScriptRunner
 
-    def __init__(self, job: Job, phase: Phases) -> None:
+    def __init__(self, job: Job, phase: Phases, loop: Loop, replay: Replay | None = None) -> None:
+        """A launched script is under way before it is asked to record, so it needs its `replay`."""
         super().__init__(job, phase)
-        assert job.command
+        self.seed = job.case.seed
         self._closing: Closing | None = None
-        self._replay: Replay | None = None
         self._recorder: Recorder | None = None
-        surroundings.enter(job.case.device)
-        if self.case.on_gpu:  # it is now the only one that this process sees
+        self._loop = loop
+        self._expect(replay)
+        self._threads_before = set(threading.enumerate())
+        if self.case.on_gpu:  # the script's first GPU is the one that was asked for
             self.case = msgspec.structs.replace(self.case, device="gpu")
-        environment.update({"KERAS_BACKEND": job.keras_backend})  # the server may have set another
-        self._loop = Loop(read_program(job.command), phase)
-        subscribe({self._loop.observer.imported: self._set_up_framework})
+        subscribe({loop.observer.imported: self._set_up_framework})
+
+    def _expect(self, replay: Replay | None) -> None:
+        self._replay = replay
+        self._loop.steps.batches_a_step = replay.batches_a_step if replay else 1
 
     @property
     def ended_after(self) -> int | None:
@@ -61,7 +65,7 @@ class ScriptSubject(UsersSubject):
             return
         toolkit = backends.toolkit_of(name)
         toolkit.cache_start_up(self.job.compile_cache)
-        toolkit.seed(self.case.seed)
+        toolkit.seed(self.seed)
         if self.job.sets_threads and self.case.threads:
             toolkit.set_threads(self.case.threads)
         if self.job.memory_limit and self.case.on_gpu and name == self.job.adapter:
@@ -77,9 +81,11 @@ class ScriptSubject(UsersSubject):
             self._levers.site.begin_first_step()
 
     def _pull_levers(self) -> None:
+        if self._levers and self._loop.ranks > 1:
+            raise CaseFailed(Status.UNSUPPORTED, "levers, and so `faster`, need a single rank")
         if self._levers:
             with self.phase("compiling"):
-                self._levers.pull()
+                handoff.call(self._levers.pull)
 
     def _prepare_recorder(self) -> None:
         if self._replay and not self._recorder:
@@ -89,18 +95,22 @@ class ScriptSubject(UsersSubject):
 
     def record_training(self, replay: Replay) -> Trace:
         """A script shows its weights only by taking steps. Until then, its updates are withheld."""
-        self._replay = replay
-        self._loop.steps.batches_a_step = replay.batches_a_step
+        self._expect(replay)
         self._start_script()
         self._prepare_recorder()  # NumPy's import is not watched
         assert self._recorder
         if self._recorder.probe.has_withheld:
             with self.phase("compiling"):
                 self._runner.take(1)  # a GAN's second optimiser appears only now
+        last = self._runner.first_steps[-1:]
+        tally = Tally(last, None, self._loop.steps.leader, _stated_count)
+        counts = self._runner.gather(sum(tally.usual_step(last)))
         for finder in self._loop.steps.finders:
             finder.watch_only(None)
         self._pull_levers()
-        return self._recorder.record(self._runner, self._loop.steps.count)
+        trace = self._recorder.record(self._runner, self._loop.steps.count)
+        trace.samples_a_step = sum(counts) if all(counts) else None
+        return trace
 
     def open(self) -> Opening:
         if self.job.by_epochs:
@@ -109,7 +119,6 @@ class ScriptSubject(UsersSubject):
         return self._open()
 
     def _open(self) -> Opening:
-        threads_before = set(threading.enumerate())
         start_s = self._start_script()
         self._pull_levers()
         runner = self._runner
@@ -147,7 +156,7 @@ class ScriptSubject(UsersSubject):
             compile_s=start_s + later_s,
             compiling_steps=self._first_steps() - 1,
             may_end=True,
-            prefetches=self._has_helpers(threads_before),
+            prefetches=self._has_helpers(),
             steps_taken=self.steps,
             has_batches=has_batches,
             restarts_batches=has_batches,
@@ -164,7 +173,8 @@ class ScriptSubject(UsersSubject):
 
     def _start_script(self) -> float:
         """Run it up to the end of its first step, and give the seconds that this took."""
-        seed_host(self.case.seed)
+        if not self._loop.steps.count:
+            seed_host(self.seed)
         with self.phase("starting"):
             began = time.perf_counter()
             (first,) = self._loop.advance(1)
@@ -177,6 +187,10 @@ class ScriptSubject(UsersSubject):
                 reason = f"the script trains in {used or 'another framework'}, not in {adapter}"
                 raise CaseFailed(Status.UNSUPPORTED, reason)
             self.toolkit = backends.toolkit_of(adapter)
+            if self.case.on_gpu and self._loop.ranks > 1:  # each has chosen its own
+                device = str(framework_and_device(self._loop, first)[1])
+                own = device if device.startswith("gpu") else self.case.device
+                self.case = msgspec.structs.replace(self.case, device=own)
             self.toolkit.attach(self.case)
             self._runner = ScriptRunner(self._loop, self.case, self.toolkit, first)
             self._check_devices()
@@ -211,9 +225,9 @@ class ScriptSubject(UsersSubject):
             steps = self._loop.steps.count
             raise wrong(f"no weight moved in {steps} steps. Is the learning rate zero?")
 
-    def _has_helpers(self, threads_before: set[threading.Thread]) -> bool:
+    def _has_helpers(self) -> bool:
         """Whether other processes or threads may prepare its batches."""
-        new = set(threading.enumerate()) - threads_before
+        new = set(threading.enumerate()) - self._threads_before
         has_threads = any(not type(one).__module__.startswith("tqdm") for one in new)
         return has_threads or bool(psutil.Process().children()) or self.job.adapter == "tensorflow"
 
@@ -224,6 +238,17 @@ class ScriptSubject(UsersSubject):
         if not self.job.sets_threads and (threads := self.toolkit.threads()):
             axes["threads"] = threads
         return axes
+
+    def begin_timing(self) -> None:
+        super().begin_timing()
+        if self._loop.rank_watch:
+            self._loop.rank_watch.waits.restart()
+
+    def rank_facts(self) -> RankFacts | None:
+        if watch := self._loop.rank_watch:
+            watch.collect()
+            return RankFacts(**watch.facts())
+        return None
 
     def current_step(self) -> int:
         return self._loop.steps.count + 1

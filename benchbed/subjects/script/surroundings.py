@@ -3,11 +3,12 @@
 import os
 from pathlib import Path
 
+from benchbed.observer import places
 from benchbed.observer.imports import ImportWatcher
-from benchbed.probes import environment, software
+from benchbed.probes import environment
 from benchbed.sandbox import entry
 from benchbed.sandbox.policy import Policy
-from benchbed.sandbox.redirection import LIBRARY_FUNCTIONS, can_create_in
+from benchbed.sandbox.redirection import can_create_in
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 
@@ -35,6 +36,19 @@ def confine(policy: Policy) -> int | None:
     return _confinement.listener
 
 
+def policy() -> Policy:
+    assert _confinement
+    return _confinement.policy
+
+
+def shadow_settings() -> tuple[str, tuple[str, ...], bool] | None:
+    """For `redirection.in_shadow` in another process. None where no write needs redirecting."""
+    assert _confinement
+    if not _confinement.refuses_writes:
+        return None
+    return str(policy().shadow_root), policy().writable, policy().means.files == "landlock"
+
+
 def enter(device: str | None) -> None:
     """Set up the script's environment. With a `device`, the script sees no other GPU."""
     assert _confinement, "a script runs only in a worker that has been confined"
@@ -45,8 +59,8 @@ def enter(device: str | None) -> None:
             beside_other_caches = Path(os.environ["TRITON_CACHE_DIR"]).with_name("extensions")
             os.environ["TORCH_EXTENSIONS_DIR"] = str(beside_other_caches)
         redirection = entry.redirect_writes(_confinement)
-        software.shadow_root = str(policy.shadow_root)
-        ImportWatcher(list(LIBRARY_FUNCTIONS), lambda _: None, redirection.install_in_library)
+        places.shadow_root = str(policy.shadow_root)
+        ImportWatcher(redirection.libraries, lambda _: None, redirection.install_in_library)
     _keep_offline(policy)
     if device:
         _hide_other_gpus(device)

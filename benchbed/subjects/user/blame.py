@@ -23,24 +23,32 @@ def blamed() -> Iterator[None]:
     except LeverRefused as refusal:
         raise CaseFailed(Status.UNSUPPORTED, str(refusal)) from None
     except (Exception, SystemExit) as error:
-        summary = traceback.TracebackException.from_exception(error)
-        frames = [frame for frame in summary.stack if not is_ours(frame.filename)]
-        summary.stack = traceback.StackSummary.from_list(frames)
-        text = "".join(summary.format(chain=False))
-        print(text, file=sys.stderr)
-        failure = failure_of(error)
-        # From the text, since a loader's process and TensorFlow put their frames in the message.
-        places = re.findall(r'File "([^"]+)", line (\d+)', text)
-        places = [
-            (file, line) for file, line in places if is_users(file) and "__autograph" not in file
-        ]
-        what = failure.reason
-        if isinstance(error, SystemExit):
-            what = _why_it_exited(error, frames)
-        elif 'File "' in str(error):
-            what = text.strip().rpartition("\n")[2].strip()[:500]
-        where = f"{Path(places[-1][0]).name}:{places[-1][1]}: " if places else ""
-        raise CaseFailed(failure.status, where + what) from None
+        print(_without_our_frames(error)[1], file=sys.stderr)
+        raise failure_in_code(error) from None
+
+
+def _without_our_frames(error: BaseException) -> tuple[list[traceback.FrameSummary], str]:
+    summary = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in summary.stack if not is_ours(frame.filename)]
+    summary.stack = traceback.StackSummary.from_list(frames)
+    return frames, "".join(summary.format(chain=False))
+
+
+def failure_in_code(error: BaseException) -> CaseFailed:
+    if isinstance(error, CaseFailed):
+        return error
+    frames, text = _without_our_frames(error)
+    failure = failure_of(error)
+    # From the text, since a loader's process and TensorFlow put their frames in the message.
+    places = re.findall(r'File "([^"]+)", line (\d+)', text)
+    places = [(file, line) for file, line in places if is_users(file) and "__autograph" not in file]
+    what = failure.reason
+    if isinstance(error, SystemExit):
+        what = _why_it_exited(error, frames)
+    elif 'File "' in str(error):
+        what = text.strip().rpartition("\n")[2].strip()[:500]
+    where = f"{Path(places[-1][0]).name}:{places[-1][1]}: " if places else ""
+    return CaseFailed(failure.status, where + what)
 
 
 def _why_it_exited(ending: SystemExit, frames: list[traceback.FrameSummary]) -> str:

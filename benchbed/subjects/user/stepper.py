@@ -50,6 +50,14 @@ class Stepper(ABC):
         """Whether it is known to train one loss on a fixed data set."""
         return True
 
+    @property
+    def rank(self) -> int:
+        return 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """The value that each rank gives here, the lowest rank's first."""
+        return [value]
+
     @abstractmethod
     def holder(self) -> Any:
         """What holds the weights: a model, a collection, or a function that gives one."""

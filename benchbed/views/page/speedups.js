@@ -37,8 +37,12 @@ function showSpeedup(row, values) {
   [row.figures.speedup, row.figures.speedup_low, row.figures.speedup_high] = values;
 }
 
-// The base with the row's batch size, unless the code chose that. Its own run and backend come first.
+// The base with the row's threads and batch size, unless the code chose those. Its own run and backend come first.
 function closestBase(row, bases, axis) {
+  if (axis !== "threads") {
+    const alike = bases.filter(base => base.axes.threads === row.axes.threads);
+    bases = alike.length ? alike : bases.filter(base => base.hasOwnThreads && row.hasOwnThreads);
+  }
   if (axis !== "batch_size") {
     const alike = bases.filter(base => base.axes.batch_size === row.axes.batch_size);
     bases = alike.length ? alike : bases.filter(base => base.hasOwnBatchSize || row.hasOwnBatchSize);
@@ -53,7 +57,7 @@ function setBaseline(axis, value) {
   const names = Object.keys(data.axes);
   // These come and go with the baseline's axis, as density does with weights.
   const optional = names.filter(name => data.axes[name].follows.includes(axis));
-  const free = [axis, "run", "batch_size", ...optional, {run: "machine", subject: "backend"}[axis]];
+  const free = [axis, "run", "batch_size", "threads", ...optional, {run: "machine", subject: "backend"}[axis]];
   const agrees = (a, b) => optional.every(name => a.axes[name] === b.axes[name] || a.axes[name] === null || b.axes[name] === null);
   for (const rivals of groupBy(data.rows, names.filter(name => !free.includes(name)))) {
     const bases = rivals.filter(row => row.axes[axis] === value && !failed(row) && row.status !== "unsupported");
