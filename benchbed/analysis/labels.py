@@ -144,7 +144,8 @@ def differing(rows: Sequence[Row], *but: str) -> list[str]:
     """
     if all(row.course for row in rows):  # their other axes were not chosen
         return _splitting(rows, ["run", "subject", *own_axes(rows)], but)
-    axes = causes_first(identity(rows))
+    observed = {axis for row in rows if row.record for axis in row.record.observed_axes}
+    axes = sorted(causes_first(identity(rows)), key=observed.__contains__)
     choices = [_splitting(rows, order, but) for order in ([*axes, "run"], ["run", *axes])]
     return min(choices, key=len)
 

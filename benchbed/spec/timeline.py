@@ -170,5 +170,9 @@ class Timeline(msgspec.Struct, kw_only=True):
 
     @property
     def lead(self) -> Rank:
-        """Ranks take their steps together, and the lowest one does the saving and logging."""
-        return self.ranks[0]
+        """Ranks take their steps together, and the lowest one does the saving and logging. But if
+        it was killed, another may have recorded more."""
+        lowest = self.ranks[0]
+        if lowest.is_running or lowest.process.has_ended:
+            return lowest
+        return max(self.ranks, key=lambda rank: rank.steps)

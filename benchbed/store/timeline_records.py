@@ -172,11 +172,14 @@ def _counted(timeline: Timeline) -> list[Rank] | None:
 
 
 def _job_to_lead(timeline: Timeline, work: str) -> float:
-    """The work of all the ranks in a step, over that of the lowest."""
-    rates = []
-    for rank in _counted(timeline) or [timeline.lead]:
-        rates.append(sum(getattr(one, work) or 0 for one in rank.stretches) / rank.steps)
-    return sum(rates) / rates[0] if rates[0] else 0.0
+    """The work of all the ranks in a step, over that of the leading one."""
+
+    def rate(rank: Rank) -> float:
+        return sum(getattr(one, work) or 0 for one in rank.stretches) / rank.steps
+
+    if not (own := rate(timeline.lead)):
+        return 0.0
+    return sum(rate(rank) or own for rank in _counted(timeline) or [timeline.lead]) / own
 
 
 def _distance_from_cause(process: Process) -> int:

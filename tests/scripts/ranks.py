@@ -1,10 +1,11 @@
 """Trains on any number of ranks, with 32 samples a step in all: ranks.py [MISTAKE...]
 
-With `spawn` it starts two ranks itself.
+With `spawn` or `fork` it starts two ranks itself.
 """
 
 import os
 import signal
+import socket
 import sys
 import time
 
@@ -26,7 +27,7 @@ class Rows(Dataset):
 
     def __getitem__(self, number):
         if self.is_slow:
-            time.sleep(0.002)  # the slow line
+            time.sleep(0.001)  # the slow line
         return self.inputs[number], self.inputs[number, :4].argmax()
 
 
@@ -100,7 +101,10 @@ def train(rank, ranks):
 
 if __name__ == "__main__":
     if GIVEN & {"spawn", "fork"}:
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=os.environ.get("PORT", "29517"))
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = os.environ.get("PLANTED_PORT") or str(free.getsockname()[1])
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+        torch.optim.SGD([torch.ones(1)])  # its first use imports much, which forks can share
         how = "fork" if "fork" in GIVEN else "spawn"
         torch.multiprocessing.start_processes(train, (2,), 2, start_method=how)
     else:

@@ -272,8 +272,8 @@ def test_a_stored_case_is_never_run_with_its_stand_in():
 def test_an_error_about_the_command_does_not_quote_its_secret():
     done = cli("run", "python", "train.py", "--password", "swordfish")
     assert "put `--` before" in done.stderr and "swordfish" not in done.stderr
-    with pytest.raises(benchbed.BenchbedError, match="no shell runs") as error:
-        benchbed.run(benchbed.script("DB_PASSWORD=marlinspike python train.py"))
+    with pytest.raises(benchbed.BenchbedError, match="cannot start") as error:
+        benchbed.run(benchbed.script("DB_PASSWORD=marlinspike absent train.py"))
     assert "marlinspike" not in str(error.value)
 
 

@@ -107,14 +107,10 @@ def test_a_value_stays_text_inside_its_word(value, around):
         ("--seed 1,2 -- python train.py", "the command has no {seed}"),
         ("-- python train.py {width}", "--set width=A,B"),
         ("-- python train.py {batch_size}", "--batch-size A,B"),
-        ("-- torchrun --nproc-per-node 2 train.py", "one rank's speed"),
-        ("-- python -m torch.distributed.run train.py", "one rank's speed"),
-        ("-- accelerate launch train.py", "one rank's speed"),
-        ("-- SIZE=1 python train.py", "set SIZE=1 before starting"),
-        ("-- python -c pass", "cannot pass -c"),
+        ("-- SIZE=1", "only sets variables"),
+        ("-- absent-launcher train.py", "cannot start absent-launcher"),
         ("-- python absent.py", "cannot read absent.py"),
         ("-- python -m absent", "no module named absent"),
-        ("-- sh train.sh", "not a Python program"),
         ("python train.py", "put `--` before the command"),
         ("train.py", "`-- python train.py`"),
     ],
@@ -152,18 +148,11 @@ def test_a_loop_without_a_step_is_given_up_with_advice():
 
 
 @needs("torch")
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("torch.multiprocessing.spawn(print, nprocs=2)", "one rank's speed"),
-        ("torch.distributed.init_process_group('gloo', world_size=2, rank=0)", "one rank's speed"),
-        ("torch.optim.SGD([weight]); weight.sum().backward()", "never called an optimiser's step"),
-    ],
-)
-def test_a_torch_script_that_cannot_be_timed_says_why(line, message):
+def test_a_torch_script_that_never_updates_says_so():
+    line = "torch.optim.SGD([weight]); weight.sum().backward()"
     Path("train.py").write_text(f"import torch\nweight = torch.ones(1, requires_grad=True)\n{line}")
     assert run("python", "train.py", flags=["--backend=torch"]).returncode
-    assert message in benchbed.load("run").reason[0]
+    assert "never called an optimiser's step" in benchbed.load("run").reason[0]
 
 
 @needs("torch")
@@ -246,8 +235,22 @@ def test_it(benchbed_case):
     pytester.runpytest_inprocess("--benchmark-max-time=0.05").assert_outcomes(passed=1)
 
 
-def test_only_another_environments_python_is_another_interpreter():
+@pytest.mark.parametrize(
+    ("command", "name", "is_launched"),
+    [
+        (f"{sys.executable} -u train.py", "train.py", False),
+        ("pytest train.py", "pytest", False),
+        ("venv/python train.py", "train.py", True),
+        ("python -O train.py", "train.py", True),
+        ("OMP_NUM_THREADS={n} python a/train.py x.py", "train.py", True),
+        ("python -m torch.distributed.run --nproc-per-node 2 train.py", "train.py", True),
+        ("uv run python -m pkg.train", "pkg.train", True),
+        ("bash scripts/train.sh", "train.sh", True),
+        ("make train", "make", True),
+    ],
+)
+def test_a_command_is_named_after_its_script_and_launched_if_need_be(command, name, is_launched):
     Path("venv").mkdir()
     Path("venv/python").symlink_to(sys.executable)
-    assert read_program([sys.executable, "train.py"]).interpreter is None
-    assert read_program(["venv/python", "train.py"]).interpreter == f"{Path.cwd()}/venv/python"
+    program = read_program(command.split())
+    assert (program.name, program.is_launched) == (name, is_launched)

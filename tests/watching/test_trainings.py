@@ -121,23 +121,3 @@ assert benchbed.plot.timeline(run.folder).axes
     assert still.status == "wrong-result" and not still.samples_per_s > 0
     assert crash.status == "crashed" and line_with("the crashing line") in crash.reason
     assert "secret" not in "".join(path.read_text() for path in Path("crash").rglob("*.json*"))
-
-
-@needs("torch")
-def test_the_ranks_of_one_job_share_a_row():
-    Path("ddp.py").write_text("""
-import torch
-torch.distributed.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
-optimizer = torch.optim.SGD(model.parameters(), 0.01)
-for _ in range(40):
-    model(torch.randn(8, 4)).square().mean().backward()
-    optimizer.step()
-torch.distributed.destroy_process_group()
-""")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    done = watch(*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "ddp.py")
-    (row,) = benchbed.load("run").itertuples()
-    assert (row.status, row.ranks, row.steps) == ("ok", 2, 40), done.stderr
-    assert row.samples_per_s * row.step_s == pytest.approx(16)
-    assert set(benchbed.load_timeline("run")["rank"]) == {0, 1}

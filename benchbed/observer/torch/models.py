@@ -40,8 +40,8 @@ def unowned(tensors: list[Tensor], models: list[Module]) -> list[Tensor]:
 def name_of(model: Module) -> str:
     """That of the user's class, inside a wrapper for several ranks."""
     while type(model).__name__.endswith("DataParallel") and hasattr(model, "module"):
-        model = private.uncompiled(model.module)  # type: ignore[arg-type]
-    return type(model).__name__
+        model = private.uncompiled(model.module)
+    return type(model).__name__.removeprefix("FSDP")
 
 
 def layers_in(holder: object) -> list[Module]:

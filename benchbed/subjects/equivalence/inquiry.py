@@ -93,7 +93,9 @@ class Inquiry:
                 "benchbed cannot see which of those this code uses."
             )
             yield Allowance(Training.UNKNOWN, rounding, _disturbed(rounding), remark)
-        if self.is_port or leader.draws != candidate.draws:
+        # Starting ranks draws numbers too. Their data has been seen to agree.
+        first = int(leader.ranks != candidate.ranks)
+        if self.is_port or leader.draws[first:] != candidate.draws[first:]:
             remark = (
                 "The two versions draw different random numbers, and differ by no more than two "
                 "seeds of the baseline do. For a verdict, draw them in the same order."

@@ -16,7 +16,7 @@ from benchbed.spec.errors import CaseFailed, too_few_steps, wrong
 from benchbed.spec.protocol import Closing, Job, Observation, Opening
 from benchbed.spec.ranks import RankFacts
 from benchbed.spec.record import Level, Uncounted
-from benchbed.spec.training import Replay, Trace
+from benchbed.spec.training import Replay, Symptoms, Trace
 from benchbed.subjects.base import Phases
 from benchbed.subjects.equivalence.recording import Recorder
 from benchbed.subjects.script.description import describe_training
@@ -243,6 +243,12 @@ class ScriptSubject(UsersSubject):
         super().begin_timing()
         if self._loop.rank_watch:
             self._loop.rank_watch.waits.restart()
+
+    def find_symptoms(self) -> Symptoms | None:
+        facts = self.rank_facts()
+        if facts and facts.is_split:  # the gradients of shards do not pass the usual hooks
+            return Symptoms(has_fixed_task=self._runner.has_fixed_task)
+        return super().find_symptoms()
 
     def rank_facts(self) -> RankFacts | None:
         if watch := self._loop.rank_watch:

@@ -21,6 +21,7 @@ from benchbed.worker.launched import messages
 from benchbed.worker.launched.command import Command, Joining, likeliest_cause, require_new_rank
 
 _GRACE_S = 0.3  # for the other ranks' failures, of which one may be the cause
+_KILLED = "the process that trains was killed, or exited abruptly"
 
 Call = tuple[str, str, list[Any]]  # the method's class, its name, and its arguments
 
@@ -86,7 +87,7 @@ class Lockstep:
                     kind, content = pickle.loads(self.ranks[rank].connection.recv_bytes())
                 except (EOFError, ConnectionError):
                     del listening[source]
-                    failures.insert(0, self._death(rank))
+                    failures.append(self._death(rank))
                     kind, content = messages.DONE, Reply()
                 if kind == messages.PHASE:
                     self._note_phase(rank, content)
@@ -99,6 +100,8 @@ class Lockstep:
                 deadline = deadline or time.monotonic() + _GRACE_S
         if failures:
             reasons = [failure.reason for _, failure in failures]
+            # A launcher kills the other ranks once one has died.
+            failures.sort(key=lambda one: one[1].reason == _KILLED)
             is_common = reasons == reasons[:1] * len(self.ranks)
             raise failures[0][1] if is_common else likeliest_cause(failures)
 
@@ -118,9 +121,7 @@ class Lockstep:
         file = Path(messages.crash_file(self._command.folder, self.ranks[rank].pid))
         dump = file.read_text(errors="replace")
         print(dump, file=sys.stderr)
-        failure = CaseFailed(
-            Status.CRASHED, "the process that trains was killed, or exited abruptly"
-        )
+        failure = CaseFailed(Status.CRASHED, _KILLED)
         if dump:
             cause = dump.partition("\n")[0].removeprefix("Fatal Python error: ")
             failure.reason = f"the process that trains died ({cause}){place_in_dump(dump)}"
