@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         watch,
     )
     from benchbed.spec import BenchbedError
+    from benchbed.spec.levers import apply
     from benchbed.spec.script import mark, script
     from benchbed.spec.step import Step, subject
 
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BenchbedError",
     "Step",
+    "apply",
     "backends",
     "compare",
     "faster",
@@ -49,6 +51,7 @@ _HOMES = {
     "BenchbedError": "spec",
     "Step": "spec.step",
     "subject": "spec.step",
+    "apply": "spec.levers",
     "mark": "spec.script",
     "script": "spec.script",
 }

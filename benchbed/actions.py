@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from benchbed.analysis.answers import Section
-from benchbed.analysis.answers.levers import lever_answer
+from benchbed.analysis.answers.levers import PATCH_FILE, SAME_PATCH_FILE, lever_answer
 from benchbed.analysis.labels import naming_axes
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
@@ -86,6 +86,10 @@ def faster_into(
     manifest = folder.read_manifest()
     manifest.search = lever_search(found)
     folder.write_manifest(manifest)
+    for name, combination in ((PATCH_FILE, found.best), (SAME_PATCH_FILE, found.best_same)):
+        (folder.path / name).unlink(missing_ok=True)  # a resumed search may change its mind
+        if combination in found.patches:
+            folder.write(name, found.patches[combination].diff())
     folder.write("levers.png", canvas.figure_png(levers.draw_levers(rows)))
     answer = hide(lever_answer(manifest.search, found.tries.records.values()))
     return tables.text_sections([Section(part.heading, part.lines) for part in answer]), rows

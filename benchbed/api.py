@@ -160,7 +160,7 @@ def faster(
     pandas.DataFrame
         A row for each combination that was tried, fastest first, with `levers`, `speedup`,
         `training`, the `lines` to add, and `recommended`, which is true for one row at most.
-        `attrs["path"]` is the run's folder.
+        `attrs["path"]` is the run's folder, which holds `faster.patch` for a script.
 
     Examples
     --------

@@ -1,5 +1,6 @@
 """On a real GPU: python -m pytest -m gpu"""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -282,3 +283,54 @@ first = float(graphed_step(other))
 assert sum(float(graphed_step(other)) for _ in range(400)) < 0.7 * 400 * first
 """
     subprocess.run([sys.executable, "-c", by_hand], check=True)
+
+
+REPLAYED = (
+    *("nothing", "rate by hand", "weight decay", "one cycle", "dropout rate", "evaluation mode"),
+    *("unfrozen layer", "attribute", "global", "accumulation", "gradients set to zero"),
+    *("short batch", "siamese", "another output", "gradient penalty", "autocast"),
+)
+DECLINED = {
+    "branch on the data": "reads a value from the GPU",
+    "random layers": "random numbers on the CPU",
+    "counter": "settings keep changing",
+    "hook": "has hooks",
+}
+
+
+@needs("torch")
+def test_graphs_fall_back_or_decline_wherever_a_replay_would_freeze_something():
+    command = [sys.executable, ROOT / "tests/scripts/graph_traps.py", *REPLAYED, *DECLINED]
+    for trap, (difference, replays, refusal) in json.loads(
+        subprocess.check_output(command)
+    ).items():
+        assert difference < 1e-4, trap
+        if trap in DECLINED:
+            assert DECLINED[trap] in refusal, trap
+        else:
+            assert replays > 60 and not refusal, trap
+
+
+@needs("torch")
+@pytest.mark.parametrize(
+    "setting", ["set_float32_matmul_precision('high')", "backends.fp32_precision = 'ieee'"]
+)
+def test_levers_work_beside_each_of_torchs_ways_to_set_tf32(setting):
+    script = (ROOT / "tests/scripts/ranks.py").read_text()
+    Path("train.py").write_text(script.replace("GIVEN =", f"torch.{setting}\nGIVEN ="))
+    options = {"levers": "none,fused+tf32+graphs", "baseline": "levers=none", "seconds": 0.1}
+    frame = benchbed.verify(
+        benchbed.script("python train.py gpu"), backend="torch", device="gpu", **options
+    )
+    assert frame.training[1] in ("same", "close"), [*frame.reason, frame.training_note[1]]
+
+
+@needs("torch")
+@pytest.mark.parametrize(("ranks", "words"), [(1, "nccl"), (2, "straggler")])
+def test_a_job_on_one_gpu_with_nccl_or_with_two_gloo_ranks(ranks, words):
+    command = f"torchrun --nproc-per-node {ranks} {ROOT}/tests/scripts/ranks.py gpu {words}"
+    options = {"backend": "torch", "device": "gpu", "rounds": 1, "seconds": 1}
+    (row,) = benchbed.run(benchbed.script(command), **options).itertuples()
+    assert (row.status, row.ranks) == ("ok", ranks), row.reason
+    assert row.samples_per_s * row.step_s == pytest.approx(32)
+    assert ("straggler" in row.findings) == (ranks == 2) and row.peak_device_bytes > 0

@@ -1,22 +1,44 @@
 """The rounds by which a try of `benchbed faster` is judged."""
 
+from statistics import median
+
 from msgspec.structs import replace
 
+from benchbed.analysis.recompiles import is_set_up
 from benchbed.analysis.row import Row
 from benchbed.analysis.rows import record_row
 from benchbed.analysis.speedups import ratio
 from benchbed.spec import Status
-from benchbed.spec.levers import NONE, join_levers
-from benchbed.spec.record import Record
+from benchbed.spec.levers import join_levers, split_levers
+from benchbed.spec.record import Record, Round
 from benchbed.stats.speedups import Interval
 
 Combination = tuple[str, ...]
 PLAIN: Combination = ()
 HOW_TRIES_COMPARE = (
-    "A speed-up without an interval is from one short round, and may be far off. Dividing two "
-    "speeds in the table may not give the speed-up, which uses only rounds that were run together."
+    "A speed-up without an interval is from one short round, and may be far off. The machine's "
+    "speed varies, so a try's speed is given as its speed-up times that of the unchanged code."
 )
 _SPEEDS = ("samples_per_s", "samples_per_s_low", "samples_per_s_high", "tokens_per_s", "step_s")
+
+
+def peak_bytes(row: Row) -> float | None:
+    return row.peak_device_bytes if row.on_gpu else row.peak_rss_bytes
+
+
+def _without_set_up(timed: Round) -> Round:
+    """Compiling once more, as for a short last batch, is a cost of setting up."""
+    if not (timed.recompile_s and timed.recompile_s < timed.seconds and is_set_up(timed)):
+        return timed
+    seconds = list(timed.block_seconds)
+    left_s = timed.recompile_s
+    usual_s = median(s / steps for s, steps in zip(seconds, timed.block_steps, strict=True))
+    for at in sorted(range(len(seconds)), key=seconds.__getitem__, reverse=True):
+        taken_s = max(0.0, min(left_s, seconds[at] - usual_s * timed.block_steps[at]))
+        seconds[at] -= taken_s
+        left_s -= taken_s
+    compile_s = timed.compile_s + timed.recompile_s
+    return replace(timed, block_seconds=seconds, compile_s=compile_s, recompile_s=0)
 
 
 def judged_rows(record: Record, plain: Record) -> tuple[Row, Row]:
@@ -29,15 +51,19 @@ def judged_rows(record: Record, plain: Record) -> tuple[Row, Row]:
     rounds = record.rounds[1:] if record is not plain and record.rounds[1:] else record.rounds
     groups = {one.group for one in rounds}
     shared = [one for one in plain.rounds if one.group in groups] or plain.rounds
-    pair = record_row(replace(record, rounds=rounds)), record_row(replace(plain, rounds=shared))
+    pair = _row_of(record, rounds), _row_of(plain, shared)
     # Only a first round compiles into an empty cache.
     for row, whole in zip(pair, (record, plain), strict=True):
-        row.compile_s = whole.rounds[0].compile_s
+        row.compile_s = _without_set_up(whole.rounds[0]).compile_s
         row.compiled_beside = whole.rounds[0].compiled_beside
     own, base = pair
     if base.speed_note and not own.speed_note:
         own.speed_note = f"the plain code is not ranked in these rounds: {base.speed_note}"
     return pair
+
+
+def _row_of(record: Record, rounds: list[Round]) -> Row:
+    return record_row(replace(record, rounds=list(map(_without_set_up, rounds))))
 
 
 class JudgedTries:
@@ -54,6 +80,23 @@ class JudgedTries:
     def rows(self, combination: Combination) -> tuple[Row, Row]:
         """Its row and that of the plain code, from the rounds by which it is judged."""
         return judged_rows(self.records[combination], self.records[PLAIN])
+
+    def shown_rows(self, combination: Combination) -> tuple[Row, Row]:
+        """The same, at the speed that the machine had during the final rounds."""
+        row, plain = self.rows(combination)
+        whole = self.records[PLAIN]
+        finals = {one.group for key in self.tried for one in self.records[key].rounds[1:]}
+        rounds = [one for one in whole.rounds if one.group in finals] or whole.rounds
+        usual = _row_of(whole, rounds)
+        if row.verified and plain.step_s and usual.step_s:
+            factor = plain.step_s / usual.step_s
+            if plain.samples_per_s and usual.samples_per_s:
+                factor = usual.samples_per_s / plain.samples_per_s
+            for one in (row, plain):
+                for name in _SPEEDS:
+                    if value := getattr(one, name):
+                        setattr(one, name, value / factor if name == "step_s" else value * factor)
+        return row, plain
 
     def speedup(self, combination: Combination) -> Interval | None:
         row, plain = self.rows(combination)
@@ -76,12 +119,11 @@ class JudgedTries:
 
 def use_judged_rounds(rows: list[Row]) -> None:
     """Give a stored search's rows the speeds and speed-ups that the search printed."""
-    timed = [(row, row.record) for row in rows if row.verified and row.record]
-    plain = next((record for row, record in timed if row.get("levers") == NONE), None)
-    for row, record in timed:
-        if plain is None or record is plain:
-            continue
-        own, base = judged_rows(record, plain)
+    timed = {tuple(split_levers(row.get("levers"))): row for row in rows if row.verified}
+    tries = JudgedTries({one: row.record for one, row in timed.items() if row.record})
+    for one, row in timed.items() if PLAIN in timed else ():
+        own, _ = tries.shown_rows(one)
         for name in (*_SPEEDS, "rounds", "log_speeds", "speed_note"):
             setattr(row, name, getattr(own, name))
-        row.speedup, row.speedup_low, row.speedup_high = ratio(own, base) or (None, None, None)
+        if one:
+            row.speedup, row.speedup_low, row.speedup_high = tries.speedup(one) or (None,) * 3

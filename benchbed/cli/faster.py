@@ -1,5 +1,6 @@
 """faster."""
 
+import shlex
 from typing import Annotated, Any
 
 import typer
@@ -29,7 +30,7 @@ def faster(
 ) -> None:
     """Find settings that make your training faster without changing what it learns.
 
-    It tries "levers" such as torch.compile, and prints the lines to add to your code. --levers
+    It tries "levers" such as torch.compile, and writes a patch for your script. --levers
     limits the search to those that you name.
 
     \b
@@ -37,6 +38,7 @@ def faster(
       benchbed faster -- python train.py
     """
     from benchbed.actions import faster_into
+    from benchbed.analysis.answers.levers import PATCH_FILE
     from benchbed.store.folder import RunFolder
     from benchbed.views.formats import to_json
     from benchbed.views.levers import levers_table
@@ -50,3 +52,5 @@ def faster(
         raise typer.Exit(exit_code([failure.status])) from None
     emit(to_json(rows) if style == "json" else f"{answer}\n\n{levers_table(rows)}")
     warn(f"The tries are in {folder.path}, with levers.png.")
+    if (patch := folder.path / PATCH_FILE).exists():
+        warn(f"To apply the patch: git apply {shlex.quote(str(patch))}")

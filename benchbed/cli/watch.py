@@ -19,6 +19,9 @@ def watch(
     out: Annotated[
         Path | None, typer.Option(help="The run's folder. [default: new under results/]")
     ] = None,
+    levers: Annotated[
+        str | None, typer.Option(metavar="L", help="Levers to apply, such as graphs+fused.")
+    ] = None,
 ) -> None:
     """Run a training for real, once, and record it from start to end.
 
@@ -34,4 +37,4 @@ def watch(
     words = command or []
     if len(words) == 1 and " " in words[0] and not Path(words[0]).exists():
         words = list(script(words[0]).command)
-    end_like(watch_command(words, out, STARTING_ENVIRONMENT))
+    end_like(watch_command(words, out, STARTING_ENVIRONMENT, levers))

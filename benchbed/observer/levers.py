@@ -1,14 +1,20 @@
 """A lever is a change that may make training faster, and that can be applied from outside."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
+from benchbed.observer.edits import CallPlace, Edit, users_call
+from benchbed.observer.events import subscribe
+from benchbed.observer.imports import ImportWatcher
 from benchbed.observer.patches import Patches
 
 _MODULES = ("benchbed.observer.torch.levers", "benchbed.observer.keras.levers")
+
+applied: set[str] = set()  # the levers that the program has asked for itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,15 +26,17 @@ class Lever:
     is_used: Callable[[Any], bool]  # by the code as it is
     why_not: Callable[[Any], str | None] = lambda _: None  # None if it applies
     apply: Callable[[Any], None]
-    # What a user would write. `{site.name}` is filled in, and `...` stands for what is there.
+    # For a Step. `{site.name}` is filled in, and `...` stands for what is there.
     lines: str
-    trainer_argument: str | None = None  # in place of the lines, for Hugging Face's Trainer
-    lightning_argument: str | None = None
+    # The same for a script's patch. It is empty where only `benchbed.apply` will do.
+    edits: Callable[[Any], list[Edit]] = lambda _: []
 
     comes_first: bool = False  # it is applied before the code builds anything, not after step 1
     rivals: str | None = None  # of the levers that share this name, one is pulled at most
+    excludes: tuple[str, ...] = ()  # further levers that it cannot be combined with
     needs: str | None = None  # a lever without which it does nothing
     speeds_loading: bool = False
+    wraps_model: bool = False
     precision: str = "float32"  # the lowest that it computes in
     removes_overhead: bool = False  # of launching operators, which lets the other levers pay
     is_slow_to_build: bool = False
@@ -36,7 +44,7 @@ class Lever:
 
 
 class LeverRefused(Exception):
-    """Raised during a step, by a lever that finds that it would change the training."""
+    """By a lever that does not apply, or finds during a step that it would change the training."""
 
 
 @cache
@@ -46,8 +54,24 @@ def all_levers() -> dict[str, Lever]:
     return {one.name: one for one in members if isinstance(one, Lever)}
 
 
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pull(site: "Site", levers: list[Lever]) -> None:
+    """Apply those that wait for the end of the first step, unless the code already uses them."""
+    unused = [one for one in levers if not one.is_used(site)]
+    reasons = [one.why_not(site) for one in unused]
+    for one, why_not in zip(unused, reasons, strict=True):
+        site.decline(one.name, why_not) if why_not else one.apply(site)
+
+
+def refuse(name: str, why: str) -> None:
+    raise LeverRefused(f"the lever {name} does not apply: {why}")
+
+
 class Conditions(NamedTuple):
-    on_gpu: bool
+    on_gpu: bool | None  # None if the first step is to show it
     count_cpus: Callable[[], int]  # the code may change its affinity
     has_fixed_threads: bool
     has_step_function: bool  # benchbed calls the step itself, so a lever can wrap it
@@ -60,7 +84,6 @@ class Site:
     """
 
     library: str | None = None  # whose levers apply
-    loop: str | None = None  # "trainer" or "lightning", if one of those runs the training
 
     def __init__(self, conditions: Conditions) -> None:
         self.on_gpu = conditions.on_gpu
@@ -70,7 +93,18 @@ class Site:
         self.patches = Patches()
         self.keras_model: Any = None
         self.keras_options: dict[str, Any] = {}  # for each model that is yet to be compiled
+        self.keras_compilations: list[tuple[CallPlace | None, list[str]]] = []  # with the keywords
         self.step_wrappers: list[Callable[[Callable], Callable]] = []
+        self.decline: Callable[[str, str], None] = refuse  # given a lever's name, and the reason
+        self.patches.on_undo(ImportWatcher(["keras"], lambda _: None, self._watch_keras).remove)
+
+    def _watch_keras(self, _: str) -> None:
+        compiling = import_module("benchbed.observer.keras.events").compiling
+        self.patches.on_undo(subscribe({compiling.began: self._change_compilation}).close)
+
+    def _change_compilation(self, keywords: dict[str, Any]) -> None:
+        self.keras_compilations.append((users_call(), list(keywords)))
+        keywords |= self.keras_options
 
     @property
     def cpus(self) -> int:

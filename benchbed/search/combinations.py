@@ -3,22 +3,24 @@
 from collections.abc import Iterable
 
 from benchbed.analysis.lever_rounds import Combination
-from benchbed.spec.levers import in_order, lever
+from benchbed.spec.levers import are_rivals, in_order, lever
 
 
 def combine(*parts: Iterable[str]) -> Combination:
     """Of rival levers, the one in the later part stays."""
-    chosen: dict[str, str] = {}
+    chosen: list[str] = []
     for name in (name for part in parts for name in part):
-        chosen[lever(name).rivals or name] = name
-    return tuple(in_order(list(chosen.values())))
+        chosen = [*(other for other in chosen if not are_rivals(name, other)), name]
+    return tuple(in_order(chosen))
 
 
-def for_loading(usable: list[str]) -> list[Combination]:
-    """Each loading lever with the one that it needs, and all of them together."""
+def for_loading(usable: list[str], base: Combination = ()) -> list[Combination]:
+    """Each loading lever with the one that it needs, and each number of workers with the rest."""
     names = [name for name in usable if lever(name).speeds_loading]
-    found = [combine([name], [n for n in names if n == lever(name).needs]) for name in names]
-    return _distinct([*found, combine(names)])
+    found = [combine([n for n in names if n == lever(name).needs], base, [name]) for name in names]
+    harmless = [name for name in names if not (lever(name).later_harm or lever(name).rivals)]
+    found += [combine(base, harmless, [name]) for name in names if lever(name).rivals]
+    return [one for one in _distinct([*found, combine(base, names)]) if one != base]
 
 
 def quick_ones(usable: list[str], base: Combination) -> list[Combination]:
@@ -32,6 +34,8 @@ def quick_ones(usable: list[str], base: Combination) -> list[Combination]:
 def compiled_ones(usable: list[str], base: Combination) -> list[Combination]:
     """The likeliest winners first: those with the lowest precision, and with CUDA graphs."""
     compilers = [[name] for name in reversed(usable) if _is_slow(name)]
+    if {"compile", "graphs"} <= set(usable):
+        compilers.insert(0, ["compile", "graphs"])
     return _distinct(_full_sets(usable, base, compilers))
 
 
@@ -53,7 +57,8 @@ def _full_sets(
 def without_each(combination: Combination) -> list[Combination]:
     found = []
     for name in combination:
-        found.append(tuple(n for n in combination if name not in (n, lever(n).needs)))
+        gone = name, lever(name).rivals or name
+        found.append(tuple(n for n in combination if n != name and lever(n).needs not in gone))
     return _distinct(found)
 
 

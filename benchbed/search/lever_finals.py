@@ -5,21 +5,34 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from benchbed.search.combinations import Combination, is_slow_to_build, precision_of
+from benchbed.search.final_length import final_steps
+from benchbed.search.lever_survey import Survey
 from benchbed.search.lever_tries import CORES_A_COMPILER, MANY_CORES, PLAIN, LeverTries
+from benchbed.search.patches import Patch
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.levers import lever
 from benchbed.spec.training import Comparison, Training
-from benchbed.stats.standing import LEAST_GAIN, Standing, is_open, standing
+from benchbed.stats.changes import FIRST_LOOK, paired_change
+from benchbed.stats.standing import LEAST_GAIN, is_open
 from benchbed.subjects import kind_of
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.room import Room
-from benchbed.supervisor.training import Baseline, OutOfTime, Version, curve_seconds, script_seconds
+from benchbed.supervisor.training import (
+    NOT_RECORDED,
+    Baseline,
+    OutOfTime,
+    Version,
+    curve_seconds,
+    script_seconds,
+)
 
 _MOST_FINALS = 4
 _NEAR = 0.85  # of the fastest try, which one round may have flattered
-_LEAST_FRESH_ROUNDS, _USUAL_FRESH_ROUNDS, _MOST_FRESH_ROUNDS = 2, 3, 6
+_MOST_FRESH_ROUNDS = 8
+_FALSE_GAINS = 0.05  # for each finalist, over all the looks at its rounds
+_SHARE_FOR_TIMING = 0.6  # of the time that the finals have to spare
 _SHARE_A_RECORDING = 0.08  # of the budget
 _RUNS_A_CHECK = 3  # the finalist's own, and two that show what rounding explains
 
@@ -27,7 +40,9 @@ _RUNS_A_CHECK = 3  # the finalist's own, and two that show what rounding explain
 class Finals:
     """Use it in a `with` block."""
 
-    def __init__(self, host: Host, tries: LeverTries) -> None:
+    def __init__(self, host: Host, tries: LeverTries, survey: Survey) -> None:
+        self._survey = survey
+        self.patches: dict[Combination, Patch] = {}
         self._host, self._tries, self._budget = host, tries, tries.budget
         self._plain = tries.case(PLAIN)
         self.unchecked: list[Combination] = []  # finalists for which the budget ended too soon
@@ -48,7 +63,7 @@ class Finals:
         return self._budget.worker_s + self._curve_s
 
     def _confirming_s(self, finalists: int) -> float:
-        return _LEAST_FRESH_ROUNDS * (finalists + 1) * self._tries.round_s
+        return FIRST_LOOK * (finalists + 1) * self._tries.round_s
 
     def _has_time_to_record(self, case: Case) -> bool:
         own = [one for one in self._tries.records.values() if one.id == case.id]
@@ -74,6 +89,8 @@ class Finals:
         tries, left, confirmed = self._tries, self._tries.tried, list[Combination]()
         for _ in range(_MOST_FINALS):
             finalists = self._finalists(left, has_winner=bool(confirmed))
+            self._write_patches(finalists)
+            self._choose_length(finalists)
             self._check_training([one for one in finalists if not tries.records[one].training])
             confirmed += self._confirm(list(filter(self._trains_alike, finalists)))
             left = [one for one in left if one not in finalists]
@@ -98,6 +115,40 @@ class Finals:
         more = int((self._budget.left_s - self.least_seconds) / each_s)
         return finalists if self._has_many_cores else finalists[: 1 + max(0, more)]
 
+    def _write_patches(self, finalists: list[Combination], is_plain: bool = True) -> None:
+        """From now on, a finalist runs as its patched script, with no lever from outside."""
+        for one in finalists:
+            if patch := self._survey.patch(one, is_plain):
+                self.patches[one] = patch
+                self._host.patched[self._tries.case(one)] = patch.versions
+
+    def _choose_length(self, finalists: list[Combination]) -> None:
+        """All fresh rounds time the same steps, also after a resume."""
+        tries = self._tries
+        if not (finalists and tries.length.is_limit) or tries.length.later_steps:
+            return
+        earlier = [one.steps for key in tries.tried for one in tries.records[key].rounds[1:]]
+        spare_s = self._budget.left_s - self.least_seconds
+        usual_s = FIRST_LOOK * (len(finalists) + 1) * tries.length.seconds
+        step_s = FIRST_LOOK * sum(map(tries.step_s, [PLAIN, *finalists]))
+        affordable = int((_SHARE_FOR_TIMING * max(0, spare_s) + usual_s / 2) / step_s)
+        pass_steps = tries.records[PLAIN].rounds[0].pass_steps or self._survey.pass_steps
+        steps = earlier[0] if earlier else final_steps(max(1, affordable), pass_steps)
+        # Short steps keep the length of a first round, which may be far more than that.
+        least = min(tries.records[one].rounds[0].steps for one in (PLAIN, *finalists))
+        tries.length = tries.length._replace(later_steps=steps if earlier else max(steps, least))
+
+    def _compare(self, one: Combination) -> Comparison:
+        """Plain code may fail where `benchbed.apply` does not."""
+        found = self._baseline.compare(self._version(one))
+        other = self._survey.patch(one, is_plain=False)
+        has_failed = found.note.startswith(NOT_RECORDED) and not self._tries.fresh_rounds(one)
+        if has_failed and other and other.versions != self.patches[one].versions:
+            self._write_patches([one], is_plain=False)
+            self._baseline.forget(self._version(one))
+            found = self._baseline.compare(self._version(one))
+        return _with_later_harm(found, one)
+
     def _check_training(self, owed: list[Combination]) -> None:
         if not owed:
             return
@@ -117,7 +168,7 @@ class Finals:
             self._baseline.record_ahead(precisions, at_once)
         for one in owed:
             try:
-                found = _with_later_harm(self._baseline.compare(self._version(one)), one)
+                found = self._compare(one)
             except OutOfTime:
                 self.unchecked.append(one)
                 continue
@@ -129,13 +180,19 @@ class Finals:
         """Those whose gain holds in fresh rounds."""
         while due := list(filter(self._needs_round, finalists)):
             rounds = self._rounds_at_once(due, self._spare_workers()) or 1
-            if (len(due) + 1) * self._tries.round_s > self._budget.most_left_s:
-                short = [one for one in due if self._tries.fresh_rounds(one) < _LEAST_FRESH_ROUNDS]
+            if self._round_seconds(due) > self._budget.most_left_s:
+                short = [one for one in due if self._tries.fresh_rounds(one) < FIRST_LOOK]
                 self.unchecked += short
                 finalists = [one for one in finalists if one not in short]
                 break
             self._tries.add_rounds(due, rounds)
         return list(filter(self._is_confirmed, finalists))
+
+    def _round_seconds(self, finalists: list[Combination]) -> float:
+        tries, everyone = self._tries, [PLAIN, *finalists]
+        if steps := tries.length.later_steps:
+            return sum(self._budget.worker_s + steps * tries.step_s(one) for one in everyone)
+        return len(everyone) * tries.round_s
 
     @property
     def _has_many_cores(self) -> bool:
@@ -152,25 +209,32 @@ class Finals:
 
     def _rounds_at_once(self, due: list[Combination], workers: int) -> int:
         """The usual fresh rounds that are still owed, as far as so many workers can build them."""
-        owed = _USUAL_FRESH_ROUNDS - min(map(self._tries.fresh_rounds, due))
+        owed = FIRST_LOOK - min(map(self._tries.fresh_rounds, due))
         return max(0, min(owed, workers // (len(due) + 1))) if self._has_many_cores else 0
 
     def _needs_round(self, one: Combination) -> bool:
         rounds = self._tries.fresh_rounds(one)
         if self._tries.records[one].status != Status.OK:
             return False
-        if rounds < _LEAST_FRESH_ROUNDS:
+        if rounds < FIRST_LOOK:
             return True
         found = self._tries.speedup(one)
         may_win = self._tries.gain(one) >= LEAST_GAIN or bool(found and is_open(found))
-        is_undecided = may_win and not self._is_confirmed(one)
-        if self._budget.left_s < 2 * self._tries.round_s:
-            return is_undecided and rounds < _USUAL_FRESH_ROUNDS
-        return rounds < (_MOST_FRESH_ROUNDS if is_undecided else _USUAL_FRESH_ROUNDS)
+        has_time = self._budget.left_s > self._round_seconds([one])
+        return may_win and has_time and rounds < _MOST_FRESH_ROUNDS and not self._is_confirmed(one)
 
     def _is_confirmed(self, one: Combination) -> bool:
-        found = self._tries.speedup(one)
-        return bool(found and standing(found) == Standing.FASTER and found.value >= LEAST_GAIN)
+        """By the gate's sequential test, so that looking after each round finds no false gain."""
+        found, (row, plain) = self._tries.speedup(one), self._tries.rows(one)
+        gains = [
+            speed - plain.log_speeds[at]
+            for at, speed in row.log_speeds.items()
+            if at in plain.log_speeds
+        ]
+        if not found or found.value < LEAST_GAIN or len(gains) < FIRST_LOOK:
+            return False
+        estimate = paired_change(gains, _FALSE_GAINS)
+        return estimate.centre > estimate.change_margin
 
     def _trains_alike(self, one: Combination) -> bool:
         training = self._tries.records[one].training

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from benchbed.analysis.answers.levers import LIMITING_SHARE, peak_bytes
-from benchbed.analysis.lever_rounds import PLAIN, Combination
+from benchbed.analysis.answers.levers import LIMITING_SHARE
+from benchbed.analysis.lever_rounds import PLAIN, Combination, peak_bytes
 from benchbed.analysis.payback import payback_steps
 from benchbed.analysis.recompiles import keeps_compiling
 from benchbed.analysis.row import Row
@@ -20,7 +20,7 @@ def lever_rows(found: Found) -> list[dict[str, Any]]:
     """A row for each combination that was tried, fastest first."""
     tries, rows = found.tries, []
     for one in sorted(tries.records, key=tries.gain, reverse=True):
-        (row, plain), record = tries.rows(one), tries.records[one]
+        (row, plain), record = tries.shown_rows(one), tries.records[one]
         speedup = tries.speedup(one)
         value, low, high = speedup or (None, None, None)
         pays_after = payback_steps(row, plain) if is_slow_to_build(one) else None
@@ -59,7 +59,11 @@ def _reason(row: Row, has_speedup: bool) -> str | None:
 
 
 def _lines(found: Found, combination: Combination) -> str:
-    """Arguments of one call are gathered into one line."""
+    """A script's patch. For a Step, the arguments of one call are gathered into one line."""
+    if patch := found.patches.get(combination) or found.survey.patch(combination):
+        return patch.text()
+    if combination and found.survey.may_end:
+        return f"benchbed watch --levers {found.tries.name(combination)} -- COMMAND"
     calls: dict[str, list[str]] = {}
     for name in combination:
         offer = found.survey.offers.get(name)
@@ -80,6 +84,7 @@ def lever_search(found: Found) -> LeverSearch:
         code={tries.name(one): _lines(found, one) for one in tries.tried},
         compiling=[tries.name(one) for one in tries.tried if is_slow_to_build(one)],
         unchecked=list(map(tries.name, found.unchecked)),
+        has_patch=found.best in found.patches,
         has_levers=bool(found.survey.offers),
         host_syncs=found.survey.host_syncs,
     )

@@ -1,8 +1,9 @@
 """Times combinations of levers against the code as it is, and stores them as a run."""
 
 from contextlib import ExitStack
+from statistics import fmean
 
-from benchbed.analysis.lever_rounds import PLAIN, Combination, JudgedTries
+from benchbed.analysis.lever_rounds import PLAIN, Combination, JudgedTries, peak_bytes
 from benchbed.search.budget import Budget
 from benchbed.search.combinations import is_slow_to_build, precision_of
 from benchbed.search.tries import Tries
@@ -18,6 +19,7 @@ from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.stretches import Length
 from benchbed.sweep.progress import Progress
 
+_MORE_MEMORY = 1.2  # a smaller rise in the peak decides nothing
 CORES_A_COMPILER = 2
 MANY_CORES = 8  # with so many, work that may turn out needless is done while others compile
 
@@ -40,6 +42,10 @@ class LeverTries(JudgedTries):
     def round_s(self) -> float:
         """What one round of one try is likely to take."""
         return self.budget.worker_s + self.length.seconds
+
+    def step_s(self, combination: Combination) -> float:
+        rounds = self.records[combination].rounds
+        return rounds[-1].step_s if rounds else 0.0
 
     def case(self, combination: Combination) -> Case:
         return with_levers(self._plain, list(combination))
@@ -81,6 +87,8 @@ class LeverTries(JudgedTries):
         with ExitStack() as stack:
             if not any(map(is_slow_to_build, combinations)):
                 timed_s = self.length.seconds
+                if steps := self.length.later_steps:
+                    timed_s = steps * fmean(map(self.step_s, (PLAIN, *combinations)))
                 stack.enter_context(self.budget.learning_from(count * len(group), timed_s))
             add_rounds(host, [group] * count, self._keep, self.length, opened, extras, meanwhile)
         plain = self.records[PLAIN]
@@ -106,7 +114,11 @@ class LeverTries(JudgedTries):
             return None
 
         def change(one: Combination) -> tuple:
-            return precision_of(one) != "float32", is_slow_to_build(one), len(one), -gains[one]
+            is_large = (peaks[one] or 0) > _MORE_MEMORY * least_bytes
+            is_low = precision_of(one) != "float32"
+            return is_low, is_large, is_slow_to_build(one), len(one), -gains[one]
 
         good = [one for one in gains if gains[one] >= max(LEAST_GAIN, top / LEAST_GAIN)]
+        peaks = {one: peak_bytes(self.rows(one)[0]) for one in good}
+        least_bytes = min(filter(None, peaks.values()), default=0)
         return min(good, key=change)

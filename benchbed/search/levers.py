@@ -4,23 +4,22 @@ import math
 import time
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
-from benchbed.analysis.time_split import split_time
 from benchbed.search import combinations
 from benchbed.search.budget import Budget
 from benchbed.search.combinations import Combination
 from benchbed.search.lever_finals import Finals
+from benchbed.search.lever_survey import Survey, survey_code
 from benchbed.search.lever_tries import CORES_A_COMPILER, MANY_CORES, PLAIN, LeverTries
+from benchbed.search.patches import Patch
 from benchbed.search.tries import Tries
 from benchbed.spec import BenchbedError, Case
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.levers import (
     AXIS,
     NONE,
-    Offer,
     in_order,
     lever,
     read_levers,
@@ -31,11 +30,8 @@ from benchbed.spec.sweep import Sweep
 from benchbed.stats.standing import LEAST_GAIN
 from benchbed.store.folder import RunFolder
 from benchbed.subjects import kind_of
-from benchbed.subjects.base import Subject
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
-from benchbed.supervisor.live import LiveWorker
-from benchbed.supervisor.room import Room
 from benchbed.supervisor.stretches import Length
 from benchbed.sweep.plan import plan
 from benchbed.sweep.progress import Progress
@@ -44,28 +40,9 @@ from benchbed.sweep.runner import begin_run
 DEFAULT_BUDGET_S = 300
 _BUDGET_TO_TRY = 150  # a try is timed for this part of the budget
 _LEAST_TRY_S = 2.0
-_SAMPLED_S = 1.0
 _LOADING_MATTERS, _LOADING_RULES = 0.05, 0.5  # shares of a step's time
 _SHARE_FOR_FINALS = 0.4  # of the budget, at least, for checking and confirming the winner
 _LEAST_S_TO_COMPILE = 45
-
-
-@dataclass
-class Survey:
-    """What one untimed run of the plain code showed."""
-
-    offers: dict[str, Offer]
-    description: str | None
-    step_s: float
-    prefetches: bool
-    may_end: bool
-    split: dict[str, Any] = field(default_factory=dict)  # as `profile` gives it
-    host_syncs: list[str] = field(default_factory=list)
-
-    @property
-    def loading_share(self) -> float:
-        phases = self.split.get("phases", ())
-        return sum(one["share"] for one in phases if one["phase"] == "loading")
 
 
 @dataclass
@@ -75,6 +52,7 @@ class Found:
     best: Combination | None = None
     best_same: Combination | None = None  # if the best is only `close`
     unchecked: list[Combination] = field(default_factory=list)  # finalists, for want of time
+    patches: dict[Combination, Patch] = field(default_factory=dict)  # that the finals have run
     left_out: dict[str, str] = field(default_factory=dict)  # levers that apply, with the reason
 
 
@@ -99,7 +77,7 @@ def search_levers(sweep: Sweep, folder: RunFolder, resume: bool) -> Found:
         budget = Budget(budget_s, began)
         try:
             with budget.learning_from(workers=1, timed_s=0):
-                survey = host.fitted(plain, partial(_survey, host, plain, allowed))
+                survey = host.fitted(plain, partial(survey_code, host, plain, allowed))
             with folder.lock(resume), Progress(0) as progress:
                 keeper = begin_run(folder, host, [], software, command="faster")
                 stored = list(folder.records([], warn))
@@ -130,27 +108,11 @@ def _one_case(host: Host) -> tuple[Case, list[str]]:
     return with_levers(case, []), in_order(allowed)
 
 
-def _survey(host: Host, plain: Case, allowed: list[str], worker: LiveWorker) -> Survey:
-    opening = worker.open()
-    if not opening.trains:
-        raise BenchbedError("faster needs code that trains, and this step only predicts")
-    worker.require_more_steps()  # the offers are made from the live model and optimiser
-    offers = {offer.name: offer for offer in worker.call(Subject.offer_levers, allowed)}
-    survey = Survey(offers, opening.description, worker.step_s, opening.prefetches, opening.may_end)
-    Room(host, plain).note_built(worker, opening.device_bytes, still_building=0)
-    steps = worker.affordable(min(worker.block_steps(_SAMPLED_S), 1000), parts=2)
-    if samples := worker.sample_time(steps):
-        survey.split = split_time(samples, steps)
-    if plain.on_gpu and (observation := worker.untimed_pass(Subject.observe)):
-        survey.host_syncs = observation.host_syncs
-    return survey
-
-
 class _Search:
     def __init__(self, host: Host, found: Found) -> None:
         self._host, self._found, self._tries = host, found, found.tries
         self._budget = found.tries.budget
-        self._finals = Finals(host, found.tries)
+        self._finals = Finals(host, found.tries, found.survey)
         offers = found.survey.offers.values()
         self._usable = [offer.name for offer in offers if not (offer.is_used or offer.why_not)]
 
@@ -160,22 +122,40 @@ class _Search:
             if loading := self._loading_tries():
                 tries.try_once(loading, self._seconds_to_try())
             self._try_computing(tries.best(tries.tried) or PLAIN, finals)
+            self._build_on_the_best()
             best = tries.best(tries.tried)
             if best and not combinations.is_slow_to_build(best):
                 tries.try_once(combinations.without_each(best), self._seconds_to_try())
             found.best, found.best_same = finals.choose()
-            found.unchecked = finals.unchecked
+            found.unchecked, found.patches = finals.unchecked, finals.patches
         unaffordable = [name for one in tries.unaffordable for name in one]
         self._leave_out(unaffordable, "the budget did not reach so far")
+        tried = {name for combination in tries.records for name in combination}
+        found.left_out = {name: why for name, why in found.left_out.items() if name not in tried}
         return found
+
+    def _build_on_the_best(self) -> None:
+        """A loader that was fast enough may be the limit, now that the model is faster."""
+        tries = self._tries
+        base = tuple(name for name in tries.best(tries.tried) or () if lever(name).speeds_loading)
+        gains = {name: self._gain_on(base, name) for name in self._usable}
+        threads = self._best_threads(gains, tries.gain(base) if base in tries.records else 1)
+        if (best := tries.best(tries.tried)) and threads:
+            tries.try_once([combinations.combine(best, threads)], self._seconds_to_try())
+        best = tries.best(tries.tried)
+        if (
+            best
+            and best != base
+            and (tries.rows(best)[0].input_wait_share or 0) >= _LOADING_MATTERS
+        ):
+            tries.try_once(combinations.for_loading(self._usable, best), self._seconds_to_try())
 
     def _seconds_to_try(self) -> float:
         for_finals_s = max(_SHARE_FOR_FINALS * self._budget.seconds, self._finals.least_seconds)
         return self._budget.left_s - for_finals_s
 
     def _leave_out(self, names: list[str], why: str) -> None:
-        tried = {name for combination in self._tries.records for name in combination}
-        self._found.left_out |= {name: why for name in names if name not in tried}
+        self._found.left_out |= dict.fromkeys(names, why)
 
     def _loading_tries(self) -> list[Combination]:
         survey = self._found.survey

@@ -1,9 +1,12 @@
 """The axis `levers`: how its values are read, stored and ordered."""
 
+from itertools import combinations
 from pkgutil import resolve_name
 
 import msgspec
 
+from benchbed.observer.applying import apply_levers
+from benchbed.observer.edits import Edit
 from benchbed.observer.levers import Lever, all_levers
 from benchbed.spec.case import Case
 from benchbed.spec.errors import BenchbedError, unknown
@@ -19,6 +22,12 @@ class Offer(msgspec.Struct):
     is_used: bool
     why_not: str | None
     lines: str
+    edits: list[Edit] = []
+
+
+class Offers(msgspec.Struct):
+    levers: list[Offer] = []
+    script: str | None = None  # the user's file in which a call of `benchbed.apply` belongs
 
 
 def split_levers(value: object) -> list[str]:
@@ -67,11 +76,36 @@ def read_levers(given: object) -> str:
         for name in split_levers(NONE if given is None else given)
     ]
     names = list(dict.fromkeys(name for name in names if name != NONE))
-    rivals: dict[str | None, str] = {}
-    for name in names:
-        group = lever(name).rivals
+    names = [lever(name).name for name in names]
+    for one, other in combinations(names, 2):
         # TF32 still applies to whatever autocast leaves in float32.
-        if group not in (None, "precision") and group in rivals:
-            raise BenchbedError(f"the levers {rivals[group]} and {name} cannot be combined")
-        rivals[group] = name
+        if are_rivals(one, other) and lever(one).rivals != "precision":
+            raise BenchbedError(f"the levers {one} and {other} cannot be combined")
     return join_levers(names)
+
+
+def are_rivals(name: str, other: str) -> bool:
+    is_alike = lever(name).rivals is not None and lever(name).rivals == lever(other).rivals
+    return is_alike or other in lever(name).excludes or name in lever(other).excludes
+
+
+def apply(levers: str) -> None:
+    """Apply levers to this program, by the same code with which `faster` has measured them.
+
+    Call it before the program creates its loaders, models and optimisers. A lever that does not
+    apply is left out, with a line on stderr.
+
+    Parameters
+    ----------
+    levers : str
+        Their names, joined by `+`.
+
+    Returns
+    -------
+    None
+
+    Examples
+    --------
+    >>> benchbed.apply("graphs+fused")
+    """
+    apply_levers([lever(name) for name in in_order(split_levers(read_levers(levers)))])

@@ -114,6 +114,7 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     pinned_cpu: int | None
     sets_threads: bool  # false where the user's own variables choose the number of threads
     levers: list[str] | None = None  # None unless the case has that axis
+    versions: dict[str, str] = {}  # of source files, by their paths, that run in their place
     has_fixed_threads: bool = False  # the case asks for a number of threads
     is_probed: bool = False  # another worker has just passed the opening checks
 

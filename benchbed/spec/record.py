@@ -287,6 +287,7 @@ class LeverSearch(msgspec.Struct, kw_only=True):
     recommended: str | None = None
     best_same: str | None = None  # the best that trains the same, if the recommended one is close
     code: dict[str, str] = {}  # the lines that apply each try
+    has_patch: bool = False  # those are patches, and the final rounds have run them
     compiling: list[str] = []  # the tries that are slow to build
     unchecked: list[str] = []  # the finalists for which the budget ended too soon
     has_levers: bool = True  # for the code's framework

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
+PERIODIC_WORK_STEPS = 500  # most scripts evaluate, sample or save at least so often
 LONG_STRETCH_STEPS = 1000
 
 

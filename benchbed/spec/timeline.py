@@ -135,6 +135,7 @@ class Launch(msgspec.Struct, kw_only=True):
     program: str
     started: float  # a Unix time
     machine: Machine | None = None
+    levers: str = "none"
     wall_s: Seconds | None = None  # once the command has ended
     exit_code: int | None = None  # minus the number of a signal
     was_out_of_memory: bool = False  # the kernel killed a process for memory meanwhile

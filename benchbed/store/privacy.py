@@ -33,7 +33,8 @@ def scrub_search(search: LeverSearch) -> LeverSearch:
     """Only these parts hold names from the user's code."""
     places = {scrub_text(hide(place)): seconds for place, seconds in search.slow_lines.items()}
     host_syncs = [scrub_text(place) for place in hide(search.host_syncs)]
-    return replace(search, slow_lines=places, host_syncs=host_syncs)
+    code = {name: scrub_text(hide(lines)) for name, lines in search.code.items()}
+    return replace(search, code=code, slow_lines=places, host_syncs=host_syncs)
 
 
 def restore(sweep: Sweep) -> Sweep:

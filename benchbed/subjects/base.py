@@ -13,7 +13,7 @@ from benchbed.backends.toolkit import Toolkit
 from benchbed.probes import heap
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.levers import Offer
+from benchbed.spec.levers import Offers
 from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening, Phase, Score
 from benchbed.spec.ranks import RankFacts
 from benchbed.spec.training import Replay, Symptoms, Trace
@@ -143,8 +143,8 @@ class Subject(ABC):
         """For one of several ranks."""
         return None
 
-    def offer_levers(self, names: list[str]) -> list[Offer]:
-        return []
+    def offer_levers(self, names: list[str]) -> Offers:
+        return Offers()
 
     def record_training(self, replay: Replay) -> Trace:
         """In place of `open`, for a user's code: build, and record the first steps."""

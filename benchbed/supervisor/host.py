@@ -54,6 +54,8 @@ class Host:
         self.worker_bytes: dict[str, tuple[int, int]] = {}  # host and GPU, of earlier groups
         self.cold_compiles: dict[str, tuple[float, int]] = {}  # seconds and company, by case
         self.twins: dict[Case, Comparison | CaseFailed] = {}  # what each CPU twin has shown
+        # By case: the versions of source files that stand in for its levers.
+        self.patched: dict[Case, dict[str, str]] = {}
         self._declared: dict[str, Declaration] = {}
         self._children: set[Child] = set()
         try:
@@ -190,6 +192,8 @@ class Host:
         if script and script.command:
             job.command = self._scripts.command_for(script, job.case.axes, job.adapter)
             job.code = None
+            if case in self.patched:
+                job.versions, job.levers = self.patched[case], None
             job.keras_backend = self._scripts.keras_backend(self.servers, script, case.backend)
             if script.name in self.servers.launched:
                 job.launch = self._scripts.launch_variables(self.servers, script, case.backend)

@@ -25,6 +25,7 @@ class Length(NamedTuple):
     seconds: float
     is_limit: bool = False  # true for a long stretch, which is counted in steps and may end sooner
     most_steps: int = sys.maxsize  # of a long stretch
+    later_steps: int | None = None  # of a later round, in place of those that the first one timed
     runs_on: bool = False  # it takes all its seconds, unless a script ends
 
 

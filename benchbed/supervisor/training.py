@@ -21,6 +21,7 @@ from benchbed.subjects.equivalence.ranks import explained_by_batch_norm, may_be_
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
 
+NOT_RECORDED = "It could not be recorded"
 _CURVE_SECONDS = 4.0
 SCRIPT_SECONDS = 30.0  # of steps, in which a script is seen to its end if it is short enough
 _CURVE_TO_ROUND = 4  # where the rounds are given a length, the curves follow it
@@ -99,14 +100,18 @@ class Baseline:
 
     def compare(self, candidate: Version) -> Comparison:
         """A run that fails gives `unknown`."""
-        who = "The baseline"
+        words = "The baseline could not be recorded"
         try:
             self.lead(candidate)
-            who = "It"
+            words = NOT_RECORDED
             return self.follow(candidate)
         except CaseFailed as failure:
             reason = failure.reason.rstrip(".")
-            return Comparison(Training.UNKNOWN, f"{who} could not be recorded: {reason}.")
+            return Comparison(Training.UNKNOWN, f"{words}: {reason}.")
+
+    def forget(self, candidate: Version) -> None:
+        """Its code has changed."""
+        self._traces = {key: one for key, one in self._traces.items() if key[1] != candidate.case}
 
     def lead(
         self, candidate: Version, without_autocast: bool = False, freezes_batch_norm: bool = False

@@ -14,6 +14,7 @@ from pathlib import Path
 from benchbed.observer.environment import variables
 from benchbed.observer.timeline.start import VARIABLE
 from benchbed.spec import BenchbedError
+from benchbed.spec.levers import in_order, join_levers, read_levers, split_levers
 from benchbed.spec.script import split_variables
 from benchbed.supervisor.console import warn
 from benchbed.watching.launch import Launching
@@ -24,17 +25,21 @@ _SUBSCRIBER = "benchbed.observer.timeline.start:watch_this_process"
 _POLL_S = 1.0
 
 
-def watch_command(words: list[str], out: Path | None, environment: Mapping[str, str]) -> int:
+def watch_command(
+    words: list[str], out: Path | None, environment: Mapping[str, str], levers: str | None = None
+) -> int:
     """Gives the command's exit code, or minus the signal that killed it."""
     leading, command = split_variables(words)
     if not command:
         raise BenchbedError("give the command after `--`: benchbed watch -- python train.py")
     environment = {**environment, **leading}
+    names = in_order(split_levers(read_levers(levers)))
     launching = None
     try:
         launching = Launching(out, _program_of(command))
+        launching.launch.levers = join_levers(names)
         environment |= variables(_SUBSCRIBER, environment)
-        environment[VARIABLE] = json.dumps(launching.settings)
+        environment[VARIABLE] = json.dumps(launching.settings | {"levers": names})
     except OSError as error:
         warn(f"benchbed cannot make the run's folder, so the command runs unwatched: {error}")
 

@@ -128,7 +128,11 @@ def test_the_parts_add_up_and_the_speed_includes_the_pauses():
     timeline = benchbed.load_timeline("run")
     parts = timeline.loc[:, "start_up_s":"other_s"].sum(axis=1)
     assert list(parts) == pytest.approx(list(timeline.seconds))
-    assert cli("show", "run", format="csv").stdout.split()[0].endswith("training_share,ranks,scaling_efficiency")
+    assert (
+        cli("show", "run", format="csv")
+        .stdout.split()[0]
+        .endswith("training_share,ranks,scaling_efficiency")
+    )
 
 
 def test_nightly_runs_are_compared_without_an_interval_and_followed():

@@ -48,9 +48,9 @@ add_lines("loader", "data, 4" + ", num_workers=1" * ("persistent" in lines))
 while True:
     for inputs in loader:
         optimizer.zero_grad()
-        if not add_lines("with", "output.float().square().mean()"):
-            loss = model(inputs).square().mean()
-        loss.backward()
+        if not add_lines("with"):
+            output = model(inputs)
+        output.square().mean().backward()
         optimizer.step()
         gradient = convolution.weight.grad
         seen |= {

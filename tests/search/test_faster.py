@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ALL_CORES
-from helpers import ROOT, cli, needs
+from helpers import ROOT, cli, git, needs
 
 import benchbed
 from benchbed import BenchbedError
@@ -13,6 +13,7 @@ from benchbed.observer.levers import all_levers
 from benchbed.probes import machine
 from benchbed.search import combinations, lever_finals
 from benchbed.search.lever_tries import LeverTries
+from benchbed.search.patches import write_patch
 from benchbed.spec.training import Comparison, Training
 from benchbed.store.folder import RunFolder
 from benchbed.subjects.base import Subject
@@ -24,6 +25,7 @@ from benchbed.sweep.plan import plan
 pytestmark = needs("torch")
 SLEEPY = f"{ROOT}/tests/planted_trainings.py:sleepy"
 LEVERED = ROOT / "tests/scripts/levered.py"
+ON_A_GPU = ("graphs", "cuda-graph")
 QUICK = {"device": "cpu", "threads": 1, "seconds": 0.1}
 
 
@@ -32,7 +34,7 @@ def open_script(command, levers, **options):
     sweep = read_sweep(benchbed.script(command), {"device": "cpu", "levers": levers} | options)
     with Host(sweep) as host, host.start(plan(host)[0]) as worker:
         worker.open()
-        return {offer.name: offer for offer in worker.call(Subject.offer_levers, [])}
+        return {offer.name: offer for offer in worker.call(Subject.offer_levers, []).levers}
 
 
 def run_levered(report, levers="none", lines=""):
@@ -55,7 +57,7 @@ def test_each_torch_levers_lines_do_what_it_does(tmp_path_factory):
     """A new lever fails here until levered.py reports what it changes."""
     levers = [one for one in all_levers().values() if one.library == "torch"]
     # Those for threads are tested below, and a graph's lines on a GPU.
-    names = [one.name for one in levers if one.rivals != "threads" and one.name != "cuda-graph"]
+    names = [one.name for one in levers if one.rivals != "threads" and one.name not in ON_A_GPU]
     assert_lines_do_what_the_lever_does(names, tmp_path_factory.mktemp("reports"))
 
 
@@ -68,35 +70,35 @@ def test_a_lever_for_threads(name, threads, tmp_path_factory, monkeypatch):
 
 
 KERAS = """
-import sys, keras, numpy as np
-*compiling, policy = sys.argv[1].splitlines()
-if compiling:
-    exec(policy)
+import keras, numpy as np
 layers = keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)
 model = keras.Sequential([keras.Input((4,)), *layers])
 model.compile("sgd", "mse", jit_compile=False)
-if compiling:  # one call takes the arguments of both lines
-    second = compiling[1].removeprefix("model.compile(...").removesuffix(")")
-    exec(compiling[0].replace("...", f"'sgd', 'mse'{second}"))
 inputs = np.random.randn(80, 4)
 model.fit(inputs, inputs[:, :1], batch_size=4, epochs=10**6, verbose=0)
 """
 
 
 @needs("keras", "jax")
-def test_kerass_levers_and_their_lines(keras_preloaded):
+def test_kerass_levers_do_the_same_from_outside_and_in_a_patch(keras_preloaded):
     Path("fit.py").write_text(KERAS)
-    offers = open_script("python fit.py plain", "none", backend="jax")
+    offers = open_script("python fit.py", "none", backend="jax")
     assert list(offers) == ["jit-compile", "steps-per-execution", "mixed-bfloat16"]
-    pulled = open_script("python fit.py plain", "+".join(offers), backend="jax")
-    lines = "\n".join(offer.lines for offer in offers.values())
-    by_hand = open_script(["python", "fit.py", lines], "none", backend="jax")
+    pulled = open_script("python fit.py", "+".join(offers), backend="jax")
+    patch = write_patch(list(offers.values()), "fit.py", Path.cwd())
+    assert '"mse", jit_compile=True, steps_per_execution=16)' in patch.text()
+    Path("fit.py").write_text(*patch.versions.values())
+    patched = open_script("python fit.py", "none", backend="jax")
     for name, offer in offers.items():
-        assert (offer.is_used, pulled[name].is_used, by_hand[name].is_used) == (False, True, True)
+        assert (offer.is_used, pulled[name].is_used, patched[name].is_used) == (False, True, True)
 
-    options = {"levers": "none,jit-compile+steps-per-execution", "baseline": "levers=none"}
-    script = benchbed.script("python fit.py plain")
-    frame = benchbed.run(script, backend="jax", rounds=1, stats=False, **QUICK | options)
+
+@needs("keras", "jax")
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_several_keras_steps_at_a_time_train_the_same(backend, keras_preloaded):
+    Path("fit.py").write_text(KERAS)
+    options = {"levers": "none,steps-per-execution", "baseline": "levers=none", "seconds": 0.02}
+    frame = benchbed.verify(benchbed.script("python fit.py"), backend=backend, **QUICK | options)
     assert frame.training[1] == "same", frame.training_note[1]
 
 
@@ -176,7 +178,7 @@ class Model(torch.nn.Linear):
 
 model = Model(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-for _ in range(200):
+for _ in range(60):
     optimizer.zero_grad()
     (model(torch.randn(4, 4)) - 1).square().mean().backward()
     optimizer.step()
@@ -184,7 +186,7 @@ for _ in range(200):
 
 
 def test_with_many_cores_fresh_rounds_are_built_together_and_timed_apart(monkeypatch):
-    monkeypatch.setattr(machine, "usable_cpus", lambda: 12)
+    monkeypatch.setattr(machine, "usable_cpus", lambda: 14)
     monkeypatch.setattr(Room, "fits", lambda *_: True)
     monkeypatch.setattr("benchbed.search.levers._LEAST_TRY_S", 0.3)
     monkeypatch.setattr("benchbed.search.levers._BUDGET_TO_TRY", 1000)
@@ -193,13 +195,15 @@ def test_with_many_cores_fresh_rounds_are_built_together_and_timed_apart(monkeyp
     options = {"backend": "torch", "threads": 1, "device": "cpu", "out": "run"}
     script = benchbed.script("python train.py")
     tried = benchbed.faster(script, levers="planted_trainings:HURRIES", **options)
-    assert (tried.recommended[0], tried.training[0], tried.rounds[0]) == (True, "same", 3)
+    assert (tried.recommended[0], tried.training[0], tried.rounds[0]) == (True, "same", 4)
 
     plain, hurried = map(RunFolder(Path("run")).find_record, tried.id[::-1])
     groups = [one.group for one in hurried.rounds]
-    assert groups == [one.group for one in plain.rounds] and len(set(groups)) == 4
+    assert groups == [one.group for one in plain.rounds] and len(set(groups)) == 5
     assert min(one.compiled_beside for one in hurried.rounds[1:]) > 1
-    assert hurried.ends_after is None, "in 0.3 s it would have run past the script's end"
+    assert hurried.rounds[0].steps <= plain.rounds[0].steps + 5, "it must not run far ahead"
+    git("apply", "run/faster.patch")
+    assert 'benchbed.apply("planted_trainings:HURRIES")' in Path("train.py").read_text()
 
     # Drift in a try's only round withholds its speed-up, but leaves it in the running.
     del hurried.rounds[1:]

@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 from benchbed.analysis import coverage
 from benchbed.analysis.answers.phrases import short_ratio, times_as_fast
-from benchbed.analysis.lever_rounds import PLAIN, Combination, JudgedTries
+from benchbed.analysis.lever_rounds import PLAIN, Combination, JudgedTries, peak_bytes
 from benchbed.analysis.payback import payback_steps
 from benchbed.analysis.row import Row
 from benchbed.spec.levers import AXIS, split_levers
 from benchbed.spec.record import LeverSearch, Record
+from benchbed.spec.sweep import PERIODIC_WORK_STEPS
 from benchbed.spec.text import format_bytes, format_count, format_ratio, format_seconds, listed
 from benchbed.spec.training import Training
 from benchbed.stats.speedups import Interval
 from benchbed.stats.standing import LEAST_GAIN, Standing, is_open, standing
 
+PATCH_FILE, SAME_PATCH_FILE = "faster.patch", "same.patch"
 LIMITING_SHARE = 0.1  # of a step's time
 
 
@@ -35,10 +37,6 @@ class Part(NamedTuple):
         return [*self.sentences, *self.code.splitlines()]
 
 
-def peak_bytes(row: Row) -> float | None:
-    return row.peak_device_bytes if row.on_gpu else row.peak_rss_bytes
-
-
 def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
     """The recommendation, the lines for it, what still limits the speed, and what was left out."""
     tries = JudgedTries({_combination(one.case.axes.get(AXIS)): one for one in records})
@@ -47,14 +45,21 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
     if best:
         about = _about(tries, best, search.recommended in search.compiling)
         parts = [Part("Recommended", _headline(tries, best), about)]
-        parts.append(Part("Add to your code", code=search.code[tries.name(best)]))
+        title = (
+            f"The patch that was measured, in {PATCH_FILE}"
+            if search.has_patch
+            else "Add to your code"
+        )
+        parts.append(Part(title, code=search.code[tries.name(best)]))
     elif untold:
-        lines = [*untold, coverage.about_comparison([tries.rows(PLAIN)[0]])]
+        plain = tries.rows(PLAIN)[0]
+        lines = [*untold, coverage.about_comparison([plain]), *_busy_machine(plain)]
         parts = [Part(headline="No lever was shown to help, but one may.", sentences=lines)]
     else:
         parts = [Part(headline="Nothing helped.", sentences=_why_nothing(tries, search))]
     if same := search.best_same:
         title = "The best that trains exactly the same"
+        title += f", in {SAME_PATCH_FILE}" if search.has_patch else ""
         parts.append(Part(title, _headline(tries, _combination(same)), code=search.code[same]))
     elif best and _verdict(tries, best) == Training.CLOSE:
         parts.append(Part(headline="No faster combination was shown to train exactly the same."))
@@ -127,7 +132,7 @@ def _headline(tries: JudgedTries, combination: Combination) -> str:
 
 
 def _about(tries: JudgedTries, best: Combination, compiles: bool) -> list[str]:
-    row, plain = tries.rows(best)
+    row, plain = tries.shown_rows(best)
     training = tries.records[best].training
     assert training and row.step_s and plain.step_s
     lines = [f"Training: {training.verdict}. {training.note}"]
@@ -142,7 +147,8 @@ def _about(tries: JudgedTries, best: Combination, compiles: bool) -> list[str]:
     if before and after:
         where = "on the GPU" if row.on_gpu else "on the host"
         change = f"{format_bytes(before)} → {format_bytes(after)} ({after / before - 1:+z.0%})"
-        lines.append(f"Peak memory {where}: {change}.")
+        warning = " It more than doubles, so check that it still fits." * (after > 2 * before)
+        lines.append(f"Peak memory {where}: {change}.{warning}")
     if compiles and (pays_after := payback_steps(row, plain)) is not None:
         extra_s = max(0, (row.compile_s or 0) - (plain.compile_s or 0))
         beside = " while other tries were being built" if row.compiled_beside else ""
@@ -151,7 +157,18 @@ def _about(tries: JudgedTries, best: Combination, compiles: bool) -> list[str]:
             f"{format_count(round(pays_after))} steps."
         )
     lines.append(coverage.about_comparison([row, plain]))
-    return lines
+    has_ended = bool(row.record and row.record.ends_after)
+    if (row.timed_passes or 0) < 1 and (row.steps or 0) < PERIODIC_WORK_STEPS and not has_ended:
+        lines.append(
+            "So the speed-up is for the training steps alone. Evaluation and checkpoints may gain "
+            "less, and a larger --budget reaches them."
+        )
+    return lines + _busy_machine(row, plain)
+
+
+def _busy_machine(*rows: Row) -> list[str]:
+    found = next(filter(None, (row.contention for row in rows)), None)
+    return [f"The machine was busy: {found}. On a quiet one, the answer may differ."] * bool(found)
 
 
 def _has_plain_step(row: Row, plain: Row) -> bool:
@@ -175,7 +192,7 @@ def _why_nothing(tries: JudgedTries, search: LeverSearch) -> list[str]:
     for name, speedup in _alike_finalists(tries):
         if standing(speedup) == Standing.TIED:
             lines.append(f"{name} is tied with your code ({short_ratio(speedup)}).")
-    return [*lines, coverage.about_comparison([plain])]
+    return [*lines, coverage.about_comparison([plain]), *_busy_machine(plain)]
 
 
 def _limits(tries: JudgedTries, search: LeverSearch, combination: Combination) -> list[str]:

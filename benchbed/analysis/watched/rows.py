@@ -8,6 +8,7 @@ from benchbed.analysis.speeds import add_speed
 from benchbed.analysis.watched.course import course_of
 from benchbed.analysis.watched.wall_clock import parts_of
 from benchbed.spec import Status
+from benchbed.spec.levers import NONE
 from benchbed.spec.metrics import METRICS
 from benchbed.spec.timeline import PARTS, TRAINING, Timeline
 
@@ -33,7 +34,8 @@ def add_timeline(row: Row, timeline: Timeline) -> None:
     if is_timed:
         add_speed(row, record)
     # The whole run was timed, so its speed does not depend on a choice of steps.
-    row.drift = row.speed_note = row.heap_luck = row.compiled_beside = row.levers = None
+    row.drift = row.speed_note = row.heap_luck = row.compiled_beside = None
+    row.levers = None if timeline.lead.launch.levers == NONE else timeline.lead.launch.levers
 
     course = row.course = course_of(timeline)
     row.steps = timeline.lead.steps

@@ -216,6 +216,7 @@ class TorchProbe(Probe):
         if backends.cudnn.conv.fp32_precision == "tf32":
             self._tf32.append("cudnn")
         # torch has two sets of switches, and raises an error if they disagree.
+        torch.set_float32_matmul_precision("highest")
         backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = False
         backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "ieee"
         return self._tf32

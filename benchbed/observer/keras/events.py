@@ -48,6 +48,19 @@ class _WatchedBatches:
         return batch
 
 
+class _Compiling(Source):
+    def __init__(self) -> None:
+        super().__init__()
+        self.began = Event(self)  # with the keywords of a model's `compile`, which may be changed
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(keras.Model, "compile", self._compile)
+
+    def _compile(self, original: Callable, *arguments: Any, **keywords: Any) -> Any:
+        self.began.publish(keywords)
+        return original(*arguments, **keywords)
+
+
 # These patch the list that calls the callbacks. A callback of our own would make Keras wait for the
 # device in every step, or be called on another thread.
 epoch_begins = FunctionCalls(keras.callbacks.CallbackList, "on_epoch_begin")
@@ -59,3 +72,4 @@ layer_calls = NestedCalls(keras.layers.Layer, "__call__")
 optimizer_creation = FunctionCalls(keras.optimizers.Optimizer, "__init__")
 updates = FunctionCalls(keras.optimizers.Optimizer, "apply")
 loading = _Loading()
+compiling = _Compiling()

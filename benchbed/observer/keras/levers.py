@@ -1,21 +1,19 @@
 """Keras's levers. The driver reads this file too, so only its functions import Keras."""
 
-from collections.abc import Callable
 from importlib import import_module
-from typing import Any
 
+from benchbed.observer.edits import Edit
 from benchbed.observer.levers import Lever, Site
 
 _BATCHES_AN_EXECUTION = 16
 
 
-def _compile_with(site: Site, **options: Any) -> None:
-    def compile_with_options(original: Callable, *arguments: Any, **keywords: Any) -> Any:
-        return original(*arguments, **keywords | site.keras_options)
-
-    if not site.keras_options:
-        site.patches.wrap(import_module("keras").Model, "compile", compile_with_options)
-    site.keras_options |= options
+def _compile_edits(site: Site, name: str, value: object) -> list[Edit]:
+    edits = []
+    for place, keywords in site.keras_compilations:
+        given = (name,) if name in keywords else ()
+        edits.append(Edit("arguments", place, "compile", ((name, repr(value)),), given))
+    return edits if all(edit.place for edit in edits) else []
 
 
 def _why_not_compiled(site: Site) -> str | None:
@@ -26,7 +24,7 @@ def _why_not_compiled(site: Site) -> str | None:
 def _why_not_several_steps(site: Site) -> str | None:
     if site.has_step_function or _why_not_compiled(site):
         return "it needs a script that calls fit"
-    return "Keras does not offer it on torch" if site.library == "torch" else None
+    return None
 
 
 def _has_low_precision(site: Site) -> bool:
@@ -39,7 +37,8 @@ JIT_COMPILE = Lever(
     library="keras",
     is_used=lambda site: bool(getattr(site.keras_model, "jit_compile", False)),
     why_not=_why_not_compiled,
-    apply=lambda site: _compile_with(site, jit_compile=True),
+    apply=lambda site: site.keras_options.update(jit_compile=True),
+    edits=lambda site: _compile_edits(site, "jit_compile", True),
     lines="model.compile(..., jit_compile=True)",
     comes_first=True,
     removes_overhead=True,
@@ -49,7 +48,8 @@ STEPS_PER_EXECUTION = Lever(
     library="keras",
     is_used=lambda site: getattr(site.keras_model, "steps_per_execution", 1) > 1,
     why_not=_why_not_several_steps,
-    apply=lambda site: _compile_with(site, steps_per_execution=_BATCHES_AN_EXECUTION),
+    apply=lambda site: site.keras_options.update(steps_per_execution=_BATCHES_AN_EXECUTION),
+    edits=lambda site: _compile_edits(site, "steps_per_execution", _BATCHES_AN_EXECUTION),
     lines=f"model.compile(..., steps_per_execution={_BATCHES_AN_EXECUTION})",
     comes_first=True,
 )

@@ -77,4 +77,8 @@ class Watch:
 
 
 def watch_this_process(observer: Observer) -> None:
-    Watch(observer, json.loads(os.environ[VARIABLE]))
+    settings = json.loads(os.environ[VARIABLE])
+    Watch(observer, settings)
+    if names := settings.get("levers"):
+        known = import_module("benchbed.observer.levers").all_levers()
+        import_module("benchbed.observer.applying").apply_levers([known[name] for name in names])

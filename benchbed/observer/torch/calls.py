@@ -38,7 +38,8 @@ class _ModelCalls(Source):
         self.evaluated = Event(self)  # if they are off, with a function that gives the Call
         self._models: weakref.WeakSet[Watched] = weakref.WeakSet()
         self._is_searching = False
-        self._is_eager = False
+        self._eager_users = 0
+        self._stance = ExitStack()
         self._has_compiled = False
         self._counted: int | None = None
         self._search: Any = None
@@ -77,12 +78,16 @@ class _ModelCalls(Source):
     def without_compiler(self) -> Iterator[None]:
         """Compiled code runs eagerly inside it. So the models that it calls can be found, and the
         hooks do not make it compile again."""
-        with torch.compiler.set_stance("force_eager"):
-            self._is_eager = True
-            try:
-                yield
-            finally:
-                self._is_eager = False
+        # Its users may leave in any order.
+        if not self._eager_users:
+            self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+        self._eager_users += 1
+        try:
+            yield
+        finally:
+            self._eager_users -= 1
+            if not self._eager_users:
+                self._stance.close()
 
     def pause_search(self) -> None:
         if self._search:
@@ -133,7 +138,7 @@ class _ModelCalls(Source):
 
         @functools.wraps(compiled)
         def function(*arguments: Any, **keywords: Any) -> Any:
-            if torch.compiler.is_compiling() or self._is_eager:
+            if torch.compiler.is_compiling() or self._eager_users:
                 return compiled(*arguments, **keywords)
             return watched(*arguments, **keywords)
 

@@ -8,7 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from benchbed.observer.edits import Edit
 from benchbed.observer.levers import Lever
+from benchbed.observer.ranks import rank_and_ranks
 
 if TYPE_CHECKING:
     from benchbed.observer.torch.site import TorchSite
@@ -38,38 +40,44 @@ def _needs_loader(site: "TorchSite") -> str | None:
     return None if site.loaders else "there is no DataLoader with an indexed data set"
 
 
-def _loader_lever(
-    name: str,
-    option: str,
-    argument: str,
-    why_not: Callable = _needs_loader,
-) -> Lever:
-    def value(site: "TorchSite") -> int:
-        return site.workers if option == "num_workers" else True
+def _loader_lever(name: str, option: str, value: Callable[[Any], int], argument: str) -> Lever:
+    def edits(site: "TorchSite") -> list[Edit]:
+        found = []
+        for place, callee, names in site.loader_calls:
+            given = (option,) if option in names else ()
+            found.append(Edit("arguments", place, callee, ((option, repr(value(site))),), given))
+        return found if all(edit.place for edit in found) else []
 
     return Lever(
         name=name,
         library="torch",
         is_used=lambda site: any(one.get(option, 0) >= value(site) for one in site.loaders),
+        why_not=_needs_loader,
         apply=lambda site: site.loader_options.update({option: value(site)}),
         lines=f"loader = torch.utils.data.DataLoader(..., {option}={argument})",
-        trainer_argument=f"dataloader_{option}={argument}",
+        edits=edits,
         comes_first=True,
         speeds_loading=True,
-        why_not=why_not,
     )
 
 
-WORKERS = _loader_lever("workers", "num_workers", "{site.workers}")
+WORKERS = dataclasses.replace(
+    _loader_lever("workers", "num_workers", lambda site: site.workers, "{site.workers}"),
+    rivals="workers",
+)
+MORE_WORKERS = dataclasses.replace(
+    _loader_lever(
+        "more-workers", "num_workers", lambda site: site.more_workers, "{site.more_workers}"
+    ),
+    rivals="workers",
+)
 PERSISTENT_WORKERS = dataclasses.replace(
-    _loader_lever("persistent-workers", "persistent_workers", "True"),
+    _loader_lever("persistent-workers", "persistent_workers", lambda _: True, "True"),
     needs="workers",
     later_harm="persistent workers never hear of a later change to the data set",
 )
-PINNED_MEMORY = _loader_lever(
-    "pinned-memory",
-    "pin_memory",
-    "True",
+PINNED_MEMORY = dataclasses.replace(
+    _loader_lever("pinned-memory", "pin_memory", lambda _: True, "True"),
     why_not=lambda site: _needs_gpu(site) or _needs_loader(site),
 )
 
@@ -92,6 +100,7 @@ def _threads_lever(name: str, count: Callable[["TorchSite"], int], argument: str
         why_not=why_not,
         apply=lambda site: _torch().set_num_threads(count(site)),
         lines=f"torch.set_num_threads({argument})",
+        edits=lambda site: [Edit("statement", text=f"torch.set_num_threads({count(site)})")],
         rivals="threads",
     )
 
@@ -121,6 +130,14 @@ def _fuse(site: "TorchSite") -> None:
             group["foreach"] = None
 
 
+def _fused_edits(site: "TorchSite") -> list[Edit]:
+    """Under mixed precision, Lightning refuses to clip for an optimiser that was created fused."""
+    has_foreach = any(group.get("foreach") for group in _optimizer_groups(site))
+    if site.is_under_lightning or has_foreach or not all(at for at, _ in site.optimizer_calls):
+        return []
+    return [Edit("arguments", at, name, (("fused", "True"),)) for at, name in site.optimizer_calls]
+
+
 FUSED = Lever(
     name="fused",
     library="torch",
@@ -128,7 +145,7 @@ FUSED = Lever(
     why_not=_why_not_fused,
     apply=_fuse,
     lines="optimizer = torch.optim.{site.optimizer_name}(..., fused=True)",
-    trainer_argument='optim="adamw_torch_fused"',
+    edits=_fused_edits,
 )
 
 
@@ -170,7 +187,7 @@ CUDNN_BENCHMARK = Lever(
     why_not=lambda site: _needs_gpu(site) or _needs_convolution(site),
     apply=lambda _: setattr(_torch().backends.cudnn, "benchmark", True),
     lines="torch.backends.cudnn.benchmark = True",
-    lightning_argument="benchmark=True",
+    edits=lambda _: [Edit("statement", text="torch.backends.cudnn.benchmark = True")],
 )
 
 
@@ -192,6 +209,8 @@ def _has_compiled_graphs(site: "TorchSite") -> bool:
 def _why_not_compile_graphs(site: "TorchSite") -> str | None:
     if site.compile_modes:
         return 'the code already calls torch.compile. Try mode="reduce-overhead" there'
+    if site.backward_passes > 1:
+        return "its replays would overwrite the gradients that a step accumulates"
     return _needs_gpu(site) or _needs_model(site)
 
 
@@ -202,8 +221,8 @@ COMPILE = Lever(
     why_not=_needs_model,
     apply=_compile,
     lines="model = torch.compile(model)",
-    trainer_argument="torch_compile=True",
-    rivals="launching",
+    rivals="compiling",
+    wraps_model=True,
     removes_overhead=True,
     is_slow_to_build=True,
 )
@@ -214,8 +233,9 @@ COMPILE_GRAPHS = Lever(
     why_not=_why_not_compile_graphs,
     apply=functools.partial(_compile, mode="reduce-overhead"),
     lines='model = torch.compile(model, mode="reduce-overhead")',
-    trainer_argument='torch_compile_mode="reduce-overhead"',
-    rivals="launching",
+    rivals="compiling",
+    excludes=("graphs",),
+    wraps_model=True,
     removes_overhead=True,
     is_slow_to_build=True,
 )
@@ -244,6 +264,12 @@ def _in_bfloat16(site: "TorchSite", call: Callable) -> Callable:
     return mixed
 
 
+def _autocast_edits(site: "TorchSite") -> list[Edit]:
+    if not all(place and gives_tensor for place, gives_tensor in site.model_calls):
+        return []
+    return [Edit("autocast", place, site.device) for place, _ in site.model_calls]
+
+
 def _why_not_tf32(site: "TorchSite") -> str | None:
     return "the code already computes in 16 bits" if _has_low_precision(site) else _needs_gpu(site)
 
@@ -255,6 +281,7 @@ TF32 = Lever(
     why_not=_why_not_tf32,
     apply=lambda _: setattr(_torch().backends.cuda.matmul, "allow_tf32", True),
     lines="torch.backends.cuda.matmul.allow_tf32 = True",
+    edits=lambda _: [Edit("statement", text="torch.backends.cuda.matmul.allow_tf32 = True")],
     rivals="precision",
     precision="tf32",
 )
@@ -264,19 +291,52 @@ BF16 = Lever(
     is_used=_has_low_precision,
     why_not=_needs_model,
     apply=lambda site: site.wrap_models(functools.partial(_in_bfloat16, site)),
-    lines=(
-        'with torch.autocast("{site.device}", torch.bfloat16):  # not around backward()\n'
-        "    output = model(...)\n"
-        "    loss = ..."
-    ),
-    trainer_argument="bf16=True",
-    lightning_argument='precision="bf16-mixed"',
+    lines='with torch.autocast("{site.device}", torch.bfloat16):\n    output = model(...).float()',
+    edits=_autocast_edits,
+    wraps_model=True,
     rivals="precision",
     precision="bfloat16",
 )
 
 
-# The whole step
+# CUDA graphs
+
+
+def _why_not_graphs(site: "TorchSite") -> str | None:
+    if _has_compiled_graphs(site):
+        return "the compiled model already has graphs of its own"
+    if rank_and_ranks()[1] > 1:
+        return "a replay would skip the averaging over the ranks"
+    return _needs_gpu(site) or _needs_model(site)
+
+
+def _graph_models(site: "TorchSite") -> None:
+    from benchbed.observer.torch.graphed_model import GraphedModel
+    from benchbed.observer.torch.graphed_update import graph_updates
+
+    reasons: list[str] = []
+
+    def decline(why: str) -> None:
+        reasons.append(why)
+        if len(reasons) == len(site.models):
+            site.decline("graphs", why)
+
+    for model in site.models:
+        site.wrap_model(model, functools.partial(GraphedModel, model, decline=decline))
+    for optimizer in site.optimizers:
+        graph_updates(optimizer)
+
+
+GRAPHS = Lever(
+    name="graphs",
+    library="torch",
+    is_used=lambda _: False,
+    why_not=_why_not_graphs,
+    apply=_graph_models,
+    lines='benchbed.apply("graphs")  # before the model is built',
+    wraps_model=True,
+    removes_overhead=True,
+)
 
 
 def _why_not_graph(site: "TorchSite") -> str | None:
@@ -320,6 +380,6 @@ def graphed_step(batch):  # in place of step, for full batches
         target.copy_(tensor, non_blocking=True)
     graph.replay()
     return loss""",
-    rivals="launching",
+    excludes=("compile", "compile-graphs", "graphs"),
     removes_overhead=True,
 )

@@ -1,7 +1,9 @@
 """The observer's uses of torch's private API. A test fails when one of them goes."""
 
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -130,3 +132,51 @@ def buffer_broadcast() -> tuple[Any, str]:
 def after_gradients(function: Callable[[], None]) -> None:
     """Call it during a backward pass. The function runs once every gradient is computed."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict]:
+    forward = module._forward_pre_hooks, module._forward_hooks
+    extras = module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs
+    backward = module._backward_pre_hooks, module._backward_hooks
+    return [*forward, *extras, module._forward_hooks_always_called, *backward]
+
+
+def is_traced_or_counted() -> bool:
+    """Whether something must see each operator, as a capture, a compiler or a counter does."""
+    is_capturing = torch.cuda.is_current_stream_capturing()
+    return (
+        is_capturing or torch.compiler.is_compiling() or bool(torch._C._len_torch_dispatch_stack())
+    )
+
+
+@contextmanager
+def fresh_leaves(model: torch.nn.Module) -> Iterator[dict[Tensor, Tensor]]:
+    """Gives the model other parameters with the same memory. A loss that the script still holds
+    ties the usual ones to the default stream, which breaks a capture."""
+    fresh = {one: torch.nn.Parameter(one.data, one.requires_grad) for one in model.parameters()}
+    tables = [(layer._parameters, dict(layer._parameters)) for layer in model.modules()]
+    for table, own in tables:
+        table.update({name: fresh[one] for name, one in own.items() if one is not None})
+    try:
+        yield fresh
+    finally:
+        for table, own in tables:
+            table.update(own)
+
+
+def set_sync_mode(mode: int | str) -> None:
+    with warnings.catch_warnings(action="ignore"):  # it calls itself a prototype
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+def references(tensors: list[Tensor]) -> list[int]:
+    """How many tensors share the memory of each."""
+    return [torch._C._storage_Use_Count(one.untyped_storage()._cdata) for one in tensors]
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def copies(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, 1))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
+from benchbed.observer.edits import CallPlace, users_call
 from benchbed.observer.events import subscribe
 from benchbed.observer.levers import Conditions, Site
 from benchbed.observer.torch import events, loaders, private
@@ -23,10 +24,14 @@ class TorchSite(Site):
 
     def __init__(self, conditions: Conditions) -> None:
         super().__init__(conditions)
-        self.device = "cuda" if self.on_gpu else "cpu"
         self.workers = min(max(self.cpus, _LEAST_WORKERS), _MOST_WORKERS)
         self.models: list[nn.Module] = []  # those that the first step called and trains
         self.has_autocast = False
+        self.backward_passes = 0  # in the first step
+        # Where the user's code made each of these, with what it needs to be edited there:
+        self.loader_calls: list[tuple[CallPlace | None, str, list[str]]] = []  # and its arguments
+        self.optimizer_calls: list[tuple[CallPlace | None, str]] = []
+        self.model_calls: list[tuple[CallPlace | None, bool]] = []  # whether it gave one tensor
         self.compile_modes: list[str | None] = []
         self.loader_options: dict[str, Any] = {}  # for each loader that is yet to be made
         self.loaders: list[dict[str, Any]] = []  # the arguments of each so far
@@ -43,6 +48,7 @@ class TorchSite(Site):
     def _change_loader(self, given: dict[str, Any]) -> None:
         if isinstance(given["dataset"], IterableDataset):
             return  # each worker would give all of its rows
+        self.loader_calls.append((users_call(), "DataLoader", list(given)))
         given |= self.loader_options
         if not given.get("num_workers") and "persistent_workers" in self.loader_options:
             given["persistent_workers"] = False
@@ -50,6 +56,8 @@ class TorchSite(Site):
 
     def _note_optimizer(self, _: None, optimizer: Any, *given: Any, **named: Any) -> None:
         self._optimizers.add(optimizer)
+        if "fused" in optimizer.defaults:
+            self.optimizer_calls.append((users_call(), type(optimizer).__name__))
 
     def begin_first_step(self) -> None:
         handlers: dict[Any, Callable] = {
@@ -62,10 +70,18 @@ class TorchSite(Site):
     def _note_call(self, module: nn.Module) -> None:
         if torch.is_grad_enabled():
             self._called[id(module)] = module
-            self.has_autocast |= torch.is_autocast_enabled(self.device)
+            self.has_autocast |= any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+            place = users_call()
+
+            def note_output(_: nn.Module, inputs: Any, output: Any) -> None:
+                hook.remove()
+                self.model_calls.append((place, type(output) is Tensor))
+
+            hook = module.register_forward_hook(note_output)
 
     def _note_arithmetic(self, loss: Tensor | None) -> None:
         """Accelerate switches autocast on inside the model's call."""
+        self.backward_passes += 1
         if loss is not None and loss.grad_fn and not self.has_autocast:
             self.has_autocast = bool(private.read_graph(loss)[1] & {"bfloat16", "float16"})
 
@@ -74,10 +90,20 @@ class TorchSite(Site):
         for model in self._called.values():
             if any(weight.requires_grad for weight in model.parameters()):
                 self.models.append(model)
-        if "transformers.trainer" in sys.modules:
-            self.loop = "trainer"
-        elif {"lightning.pytorch.loops", "pytorch_lightning.loops"} & sys.modules.keys():
-            self.loop = "lightning"
+        if self.on_gpu is None:
+            self.on_gpu = any(weight.is_cuda for weight in self.weights())
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.on_gpu else "cpu"
+
+    @property
+    def more_workers(self) -> int:
+        return 2 * self.workers
+
+    @property
+    def is_under_lightning(self) -> bool:
+        return bool({"lightning.pytorch.loops", "pytorch_lightning.loops"} & sys.modules.keys())
 
     @property
     def half_of_cpus(self) -> int:
@@ -109,10 +135,13 @@ class TorchSite(Site):
                     state["step"] = state["step"].to(weight.device, torch.float32)
 
     def wrap_models(self, wrapper: Callable[[Callable], Callable]) -> None:
-        """Replace what calling each model runs. A saved or copied model is left as it was."""
         for model in self.models:
-            call = private.whole_call(model)
-            if isinstance(call, Watched):  # a script's samples are counted around it
-                call.function = wrapper(call.function)
-            else:
-                private.replace_call(model, wrapper(call))
+            self.wrap_model(model, wrapper)
+
+    def wrap_model(self, model: nn.Module, wrapper: Callable[[Callable], Callable]) -> None:
+        """Replace what calling the model runs. A saved or copied model is left as it was."""
+        call = private.whole_call(model)
+        if isinstance(call, Watched):  # a script's samples are counted around it
+            call.function = wrapper(call.function)
+        else:
+            private.replace_call(model, wrapper(call))

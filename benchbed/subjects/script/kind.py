@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchbed.probes import environment
+from benchbed.probes.patched_sources import use_versions
 from benchbed.spec.protocol import Declaration, Job
 from benchbed.spec.sweep import Sweep
 from benchbed.subjects.script import axes, surroundings
@@ -36,6 +37,7 @@ class ScriptKind(StepKind):
         assert job.command
         surroundings.enter(job.case.device)
         environment.update({"KERAS_BACKEND": job.keras_backend})  # the server may have set another
+        use_versions(job.versions)
         return ScriptSubject(job, phase, ForkedLoop(read_program(job.command), phase))
 
     def how_to_state_samples(self, has_batches: bool) -> str:

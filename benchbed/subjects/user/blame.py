@@ -20,8 +20,6 @@ def blamed() -> Iterator[None]:
         yield
     except CaseFailed:
         raise
-    except LeverRefused as refusal:
-        raise CaseFailed(Status.UNSUPPORTED, str(refusal)) from None
     except (Exception, SystemExit) as error:
         print(_without_our_frames(error)[1], file=sys.stderr)
         raise failure_in_code(error) from None
@@ -37,6 +35,8 @@ def _without_our_frames(error: BaseException) -> tuple[list[traceback.FrameSumma
 def failure_in_code(error: BaseException) -> CaseFailed:
     if isinstance(error, CaseFailed):
         return error
+    if isinstance(error, LeverRefused):
+        return CaseFailed(Status.UNSUPPORTED, str(error))
     frames, text = _without_our_frames(error)
     failure = failure_of(error)
     # From the text, since a loader's process and TensorFlow put their frames in the message.

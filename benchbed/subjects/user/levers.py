@@ -1,18 +1,24 @@
 """Pulls a case's levers on a user's code, in a worker."""
 
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from benchbed.backends.toolkit import Toolkit
-from benchbed.observer.levers import Conditions, Lever, all_levers
-from benchbed.probes.machine import allowed_cpus
-from benchbed.spec import Status
-from benchbed.spec.errors import CaseFailed
-from benchbed.spec.levers import Offer, in_order, lever
+from benchbed.observer.levers import (
+    Conditions,
+    Lever,
+    all_levers,
+    applied,
+    pull,
+    refuse,
+    usable_cpus,
+)
+from benchbed.observer.places import is_users, original_path
+from benchbed.spec.levers import Offer, Offers, are_rivals, in_order, lever
 from benchbed.spec.protocol import Job
 from benchbed.subjects.user.blame import blamed
 from benchbed.subjects.user.stepper import Stepper
-
-_SETTINGS = {"trainer": "TrainingArguments(..., {})", "lightning": "Trainer(..., {})"}
 
 
 class Levers:
@@ -22,16 +28,16 @@ class Levers:
         self._levers = [lever(name) for name in in_order(job.levers or [])]
         conditions = Conditions(
             on_gpu=job.case.on_gpu,
-            count_cpus=lambda: len(allowed_cpus()),
+            count_cpus=usable_cpus,
             has_fixed_threads=job.has_fixed_threads,
             has_step_function=not job.command,
         )
         self.site = toolkit.site(conditions)
-        for one in self._levers:
-            if one.library not in ("keras", self.site.library):
-                _refuse(one, f"it is for {one.library}")
-            if one.comes_first:
-                with blamed():
+        with blamed():
+            for one in self._levers:
+                if one.library not in ("keras", self.site.library):
+                    refuse(one.name, f"it is for {one.library}")
+                if one.comes_first:
                     one.apply(self.site)
 
     def observe(self, runner: Stepper) -> None:
@@ -41,27 +47,25 @@ class Levers:
             self.site.keras_model = runner.holder()
 
     def pull(self) -> None:
-        wanted = []
-        for one in self._levers:
-            offer = self._offer(one)
-            if offer.why_not and (one.comes_first or not offer.is_used):
-                _refuse(one, offer.why_not)
-            if not (one.comes_first or offer.is_used):
-                wanted.append(one)
         with blamed():
-            for one in wanted:
-                one.apply(self.site)
+            for one in self._levers:
+                why_not = self._offer(one).why_not
+                if why_not and (one.comes_first or one.library != self._library):
+                    refuse(one.name, why_not)
+            pull(self.site, [one for one in self._levers if not one.comes_first])
 
     def wrap_step(self, run: Callable) -> Callable:
         for wrapper in self.site.step_wrappers:
             run = wrapper(run)
         return run
 
-    def offers(self, names: list[str]) -> list[Offer]:
+    def offers(self, names: list[str]) -> Offers:
         """For the named levers, or else for all those of the code's library."""
         levers = [lever(name) for name in names]
         levers = levers or [one for one in all_levers().values() if one.library == self._library]
-        return list(map(self._offer, levers))
+        main = getattr(sys.modules["__main__"], "__file__", None) or ""
+        script = original_path(str(Path(main).absolute())) if main and is_users(main) else None
+        return Offers(list(map(self._offer, levers)), script)
 
     @property
     def _library(self) -> str | None:
@@ -71,12 +75,7 @@ class Levers:
         site = self.site
         if one.library != self._library:
             return Offer(one.name, False, f"it is for {one.library}", "")
-        argument = {"trainer": one.trainer_argument, "lightning": one.lightning_argument}
-        lines = one.lines
-        if given := argument.get(str(site.loop)):
-            lines = _SETTINGS[str(site.loop)].format(given)
-        return Offer(one.name, one.is_used(site), one.why_not(site), lines.format(site=site))
-
-
-def _refuse(one: Lever, why: str) -> None:
-    raise CaseFailed(Status.UNSUPPORTED, f"the lever {one.name} does not apply: {why}")
+        is_used = one.name in applied or one.is_used(site)
+        rivals = [name for name in applied if name != one.name and are_rivals(one.name, name)]
+        why_not = f"the code applies {rivals[0]}" if rivals else one.why_not(site)
+        return Offer(one.name, is_used, why_not, one.lines.format(site=site), one.edits(site))

@@ -11,7 +11,7 @@ import numpy as np
 from benchbed import backends
 from benchbed.probes import sources
 from benchbed.spec.errors import CaseFailed, wrong
-from benchbed.spec.levers import Offer
+from benchbed.spec.levers import Offers
 from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening
 from benchbed.spec.record import Level
 from benchbed.spec.training import Symptoms
@@ -156,8 +156,8 @@ class UsersSubject(Subject):
         found.scaler_updates, found.scaler_skips = self.toolkit.take_scaler_counts()
         return found
 
-    def offer_levers(self, names: list[str]) -> list[Offer]:
-        return self._levers.offers(names) if self._levers else []
+    def offer_levers(self, names: list[str]) -> Offers:
+        return self._levers.offers(names) if self._levers else Offers()
 
     def diagnose(self, epochs: int, ends_after: int | None) -> Diagnosis:
         self.ends_after = ends_after

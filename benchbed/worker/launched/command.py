@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from benchbed.observer import environment as observing
 from benchbed.observer.ranks import is_about_lost_peer
@@ -25,9 +25,10 @@ from benchbed.sandbox.entry import short_name_for
 from benchbed.sandbox.family import family_of, is_alive
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
-from benchbed.spec.protocol import NO_STEP_ADVICE, Variables
+from benchbed.spec.protocol import NO_STEP_ADVICE, Job, Variables
 from benchbed.spec.script import split_variables
 from benchbed.spec.text import listed
+from benchbed.spec.training import Replay
 from benchbed.subjects.script import surroundings
 from benchbed.subjects.script.command import read_program
 from benchbed.subjects.script.patience import PATIENCE_S, Report
@@ -40,6 +41,13 @@ _UNOBSERVED = (
     "It cannot see into a container, or into a Python that is started with -I or -E or whose "
     "PYTHONPATH is replaced. In a shell script, extend it: PYTHONPATH=src:$PYTHONPATH"
 )
+
+
+class Plan(NamedTuple):
+    """What each process is to prepare. A trial has no job."""
+
+    job: Job | None = None
+    replay: Replay | None = None
 
 
 @dataclass
@@ -64,7 +72,7 @@ def likeliest_cause(failures: list[tuple[int | None, CaseFailed]]) -> CaseFailed
 class Command:
     """Call `surroundings.enter` first. Every process of the job ends when this one does."""
 
-    def __init__(self, words: list[str], variables: Variables, plan: Any, report: Report) -> None:
+    def __init__(self, words: list[str], variables: Variables, plan: Plan, report: Report) -> None:
         self._report = report
         self.folder = tempfile.mkdtemp(dir=surroundings.policy().discarded)
         self.framework: str | None = None  # that some process has imported
@@ -82,18 +90,19 @@ class Command:
         self.began = time.monotonic()
         self._process = self._start(words, variables)
 
-    def _write_plan(self, address: str, plan: Any) -> None:
+    def _write_plan(self, address: str, plan: Plan) -> None:
         lifeline = Path(self.folder, messages.LIFELINE)
         os.mkfifo(lifeline)
         self._lifeline = os.open(lifeline, os.O_RDWR)
         settings = {
             "address": address,
             "libraries": [entry for entry in sys.path if Path(entry).name.endswith("-packages")],
+            "versions": plan.job.versions if plan.job else {},
             "shadow": surroundings.shadow_settings(),
             "shares_ports": surroundings.policy().means.network != "namespace",
         }
         Path(self.folder, messages.SETTINGS).write_text(json.dumps(settings))
-        Path(self.folder, messages.PLAN).write_bytes(messages.encoded(plan))
+        Path(self.folder, messages.PLAN).write_bytes(messages.encoded(tuple(plan)))
 
     def _start(self, words: list[str], variables: Variables) -> subprocess.Popen:
         leading, (program, *arguments) = split_variables(words)

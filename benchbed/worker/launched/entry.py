@@ -18,6 +18,7 @@ from benchbed.observer.events import subscribe
 from benchbed.observer.imports import ImportWatcher
 from benchbed.observer.program import Observer
 from benchbed.probes import side_imports, sources
+from benchbed.probes.patched_sources import use_versions
 from benchbed.worker.clocks import StoppableClocks
 from benchbed.worker.launched import messages
 from benchbed.worker.launched.packages import Lender
@@ -46,6 +47,7 @@ class Entry:
         side_imports.install()
         sources.watch_imports()
         lines.follow_if_asked()
+        use_versions(self.settings["versions"])
         self.clocks.install()
 
         subscribe({observer.importing: self._prepare, observer.ended: self._end})

@@ -14,7 +14,7 @@ from benchbed.spec.training import Replay
 from benchbed.subjects.base import Phases, Subject
 from benchbed.subjects.script import surroundings
 from benchbed.worker.channel import Channel
-from benchbed.worker.launched.command import Command, Joining
+from benchbed.worker.launched.command import Command, Joining, Plan
 from benchbed.worker.launched.lockstep import Call, Lockstep
 from benchbed.worker.launched.merging import Merger
 from benchbed.worker.process import thread_variables
@@ -38,7 +38,7 @@ class Launcher:
         """A failure is left for the cases to report, since other values may not meet it."""
         surroundings.enter(device=None)
         with self._phase("starting"):
-            command = Command(words, variables, (None, None), self._phase.report)
+            command = Command(words, variables, Plan(), self._phase.report)
             try:
                 first = command.await_ranks(self._introduce)[0]
             except CaseFailed as failure:
@@ -97,7 +97,7 @@ class Launcher:
         job = self._job
         assert job.command and job.launch is not None
         with self._phase("starting"):
-            command = Command(job.command, job.launch, (job, replay), self._phase.report)
+            command = Command(job.command, job.launch, Plan(job, replay), self._phase.report)
             ranks = command.await_ranks(self._introduce)
         self._launch_s = time.monotonic() - command.began
         self._lockstep = Lockstep(command, ranks, lambda one: self._channel.send(Reply(phase=one)))
