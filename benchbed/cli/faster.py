@@ -16,7 +16,7 @@ from benchbed.supervisor.console import emit, warn
     *LIMITS,
     built_in_axes=False,
     batch_size="the code's own",
-    seconds="up to 2, or more with a larger budget",
+    seconds="1/150 of the budget, and at least 1",
 )
 def faster(
     sweep: SweepFile = None,

@@ -1,5 +1,6 @@
 """The time that a search has left, and what its workers have cost so far."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ class Budget:
         self.seconds = seconds
         self._end = (began or time.monotonic()) + seconds
         self.worker_s = 0.0  # that one worker took lately, apart from its timed steps
+        self.at_once = 1  # so many workers are built in the time of one
 
     @property
     def left_s(self) -> float:
@@ -21,10 +23,15 @@ class Budget:
     def most_left_s(self) -> float:
         return self.left_s + _OVERRUN * self.seconds
 
+    def cost_s(self, workers: int, timed_s: float) -> float:
+        """Of starting so many workers, and timing each of them for `timed_s`."""
+        return math.ceil(workers / self.at_once) * self.worker_s + workers * timed_s
+
     @contextmanager
     def learning_from(self, workers: int, timed_s: float) -> Iterator[None]:
-        """For work that starts so many workers, and times each of them for about `timed_s`."""
+        """For work of that kind."""
         began = time.monotonic()
         yield
-        each_s = (time.monotonic() - began) / workers
-        self.worker_s = max(each_s - timed_s, each_s / 4)
+        spent_s = time.monotonic() - began
+        building_s = max(spent_s - workers * timed_s, spent_s / 4)
+        self.worker_s = building_s / math.ceil(workers / self.at_once)

@@ -1,5 +1,6 @@
 """Checks the training of a search's fastest tries, and confirms their speed in fresh rounds."""
 
+import math
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -56,21 +57,26 @@ class Finals:
     @property
     def least_seconds(self) -> float:
         """To check and confirm one finalist, with the plain code's own recording."""
-        return (_RUNS_A_CHECK + 1) * self._recording_s + self._confirming_s(finalists=1)
+        waves = 1 + math.ceil(_RUNS_A_CHECK / self._budget.at_once)
+        return waves * self._recording_s + self._confirming_s
 
     @property
     def _recording_s(self) -> float:
         return self._budget.worker_s + self._curve_s
 
-    def _confirming_s(self, finalists: int) -> float:
-        return FIRST_LOOK * (finalists + 1) * self._tries.round_s
+    @property
+    def _confirming_s(self) -> float:
+        """For one finalist. With many cores, its rounds are built during the recordings."""
+        building_s = self._budget.worker_s if self._has_many_cores else 0
+        return self._budget.cost_s(2 * FIRST_LOOK, self._tries.length.seconds) - building_s
 
     def _has_time_to_record(self, case: Case) -> bool:
         own = [one for one in self._tries.records.values() if one.id == case.id]
         # The probe changes the graphs, so a recording compiles them again.
         compile_s = own[0].rounds[0].compile_s if own and own[0].rounds else 0
         needed_s = max(self._recording_s, compile_s + self._curve_s)
-        return needed_s + self._confirming_s(finalists=1) < self._budget.most_left_s
+        is_timed = any(len(one.rounds) > FIRST_LOOK for one in self._tries.records.values())
+        return needed_s + self._confirming_s * (not is_timed) < self._budget.most_left_s
 
     def __enter__(self) -> "Finals":
         return self
@@ -111,9 +117,9 @@ class Finals:
         if not (best and quick and tries.gain(quick) >= _NEAR * tries.gain(best)):
             quick = None
         finalists = list(dict.fromkeys(one for one in (best, exact, quick) if one))
-        each_s = self._recording_s + self._confirming_s(finalists=0)
+        each_s = self._recording_s + self._confirming_s / 2
         more = int((self._budget.left_s - self.least_seconds) / each_s)
-        return finalists if self._has_many_cores else finalists[: 1 + max(0, more)]
+        return finalists[: 1 + max(0, more)]
 
     def _write_patches(self, finalists: list[Combination], is_plain: bool = True) -> None:
         """From now on, a finalist runs as its patched script, with no lever from outside."""
@@ -180,19 +186,13 @@ class Finals:
         """Those whose gain holds in fresh rounds."""
         while due := list(filter(self._needs_round, finalists)):
             rounds = self._rounds_at_once(due, self._spare_workers()) or 1
-            if self._round_seconds(due) > self._budget.most_left_s:
+            if self._tries.round_s(due) > self._budget.most_left_s:
                 short = [one for one in due if self._tries.fresh_rounds(one) < FIRST_LOOK]
                 self.unchecked += short
                 finalists = [one for one in finalists if one not in short]
                 break
             self._tries.add_rounds(due, rounds)
         return list(filter(self._is_confirmed, finalists))
-
-    def _round_seconds(self, finalists: list[Combination]) -> float:
-        tries, everyone = self._tries, [PLAIN, *finalists]
-        if steps := tries.length.later_steps:
-            return sum(self._budget.worker_s + steps * tries.step_s(one) for one in everyone)
-        return len(everyone) * tries.round_s
 
     @property
     def _has_many_cores(self) -> bool:
@@ -220,7 +220,7 @@ class Finals:
             return True
         found = self._tries.speedup(one)
         may_win = self._tries.gain(one) >= LEAST_GAIN or bool(found and is_open(found))
-        has_time = self._budget.left_s > self._round_seconds([one])
+        has_time = self._budget.left_s > self._tries.round_s([one])
         return may_win and has_time and rounds < _MOST_FRESH_ROUNDS and not self._is_confirmed(one)
 
     def _is_confirmed(self, one: Combination) -> bool:

@@ -38,10 +38,15 @@ class LeverTries(JudgedTries):
             if record.id == self.case(names).id and (names or record.status == Status.OK):
                 self.records[names] = record
 
-    @property
-    def round_s(self) -> float:
-        """What one round of one try is likely to take."""
-        return self.budget.worker_s + self.length.seconds
+    def round_s(self, combinations: list[Combination], rounds: int = 1) -> float:
+        """What so many rounds of these tries and of the plain code are likely to take."""
+        return self.budget.cost_s(rounds * (len(combinations) + 1), self._timed_s(combinations))
+
+    def _timed_s(self, combinations: list[Combination]) -> float:
+        """Of one worker, on average."""
+        if not self.length.later_steps:
+            return self.length.seconds
+        return self.length.later_steps * fmean(map(self.step_s, (PLAIN, *combinations)))
 
     def step_s(self, combination: Combination) -> float:
         rounds = self.records[combination].rounds
@@ -60,7 +65,9 @@ class LeverTries(JudgedTries):
         """Give a round to those that have none, in turns with the plain code. If they do not all
         fit into `seconds`, those with the most levers go first. A search gets at least one try."""
         new = [one for one in combinations if one not in self.records]
-        room = max(int(seconds / self.round_s) - 1, 0 if self.tried else 1)
+        room = len(new)
+        while room > (0 if self.tried else 1) and self.round_s(new[:room]) > seconds:
+            room -= 1
         if room < len(new):
             new.sort(key=lambda one: (not is_slow_to_build(one), -len(one)))
             self.unaffordable += new[room:]
@@ -86,9 +93,7 @@ class LeverTries(JudgedTries):
         opened = self._progress.opened
         with ExitStack() as stack:
             if not any(map(is_slow_to_build, combinations)):
-                timed_s = self.length.seconds
-                if steps := self.length.later_steps:
-                    timed_s = steps * fmean(map(self.step_s, (PLAIN, *combinations)))
+                timed_s = self._timed_s(combinations)
                 stack.enter_context(self.budget.learning_from(count * len(group), timed_s))
             add_rounds(host, [group] * count, self._keep, self.length, opened, extras, meanwhile)
         plain = self.records[PLAIN]

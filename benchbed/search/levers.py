@@ -39,7 +39,7 @@ from benchbed.sweep.runner import begin_run
 
 DEFAULT_BUDGET_S = 300
 _BUDGET_TO_TRY = 150  # a try is timed for this part of the budget
-_LEAST_TRY_S = 2.0
+_LEAST_TRY_S = 1.0
 _LOADING_MATTERS, _LOADING_RULES = 0.05, 0.5  # shares of a step's time
 _SHARE_FOR_FINALS = 0.4  # of the budget, at least, for checking and confirming the winner
 _LEAST_S_TO_COMPILE = 45
@@ -75,6 +75,8 @@ def search_levers(sweep: Sweep, folder: RunFolder, resume: bool) -> Found:
             is_limit=not sweep.seconds,
         )
         budget = Budget(budget_s, began)
+        if host.machine.cpus >= MANY_CORES:
+            budget.at_once = host.machine.cpus // CORES_A_COMPILER
         try:
             with budget.learning_from(workers=1, timed_s=0):
                 survey = host.fitted(plain, partial(survey_code, host, plain, allowed))

@@ -173,7 +173,9 @@ def _with_argument(call: cst.Call, name: str, source: str, is_given: bool) -> cs
         if arguments:  # it takes over the last one's ending, and so may get a line of its own
             last = arguments.pop()
             before = arguments[-1].comma if arguments else cst.MaybeSentinel.DEFAULT
-            if not re.fullmatch(r".*,\s*\n\s*", cst.Module([]).code_for_node(cst.Arg(value, comma=before))):
+            if not re.fullmatch(
+                r".*,\s*\n\s*", cst.Module([]).code_for_node(cst.Arg(value, comma=before))
+            ):
                 before = cst.MaybeSentinel.DEFAULT
             new = new.with_changes(comma=last.comma, whitespace_after_arg=last.whitespace_after_arg)
             none = cst.SimpleWhitespace("")

@@ -94,11 +94,10 @@ def test_kerass_levers_do_the_same_from_outside_and_in_a_patch(keras_preloaded):
 
 
 @needs("keras", "jax")
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_several_keras_steps_at_a_time_train_the_same(backend, keras_preloaded):
+def test_several_keras_steps_at_a_time_train_the_same(keras_preloaded):
     Path("fit.py").write_text(KERAS)
     options = {"levers": "none,steps-per-execution", "baseline": "levers=none", "seconds": 0.02}
-    frame = benchbed.verify(benchbed.script("python fit.py"), backend=backend, **QUICK | options)
+    frame = benchbed.verify(benchbed.script("python fit.py"), backend="jax", **QUICK | options)
     assert frame.training[1] == "same", frame.training_note[1]
 
 

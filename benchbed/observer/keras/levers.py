@@ -24,6 +24,8 @@ def _why_not_compiled(site: Site) -> str | None:
 def _why_not_several_steps(site: Site) -> str | None:
     if site.has_step_function or _why_not_compiled(site):
         return "it needs a script that calls fit"
+    if site.library == "torch":
+        return "on torch, Keras still takes the batches one by one, and then shuffles differently"
     return None
 
 

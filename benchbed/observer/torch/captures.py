@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from benchbed.observer.torch import private
-from benchbed.observer.torch.python_state import PythonState, host_generators
+from benchbed.observer.torch.python_state import (
+    PythonState,
+    host_generators,
+    restored_host_generators,
+)
 
 
 class CannotCapture(Exception):
@@ -69,7 +73,8 @@ class Capture:
         buffers = [(one, one.clone()) for one in self._model.buffers()]
         offset = self._generator.get_offset()
         try:
-            yield
+            with restored_host_generators():
+                yield
         finally:
             torch.cuda.synchronize()
             self._generator.set_offset(offset)

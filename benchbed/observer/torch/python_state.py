@@ -4,9 +4,11 @@ A CUDA graph replays only the GPU's work, so it would go on with the old values.
 """
 
 import inspect
+import pickle
 import random
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -30,6 +32,7 @@ class PythonState:
         self._sized: list[Any] = []
         self._globals: list[tuple[dict, str]] = []
         self._cells: list[Any] = []
+        self._generators: list[Any] = []
         self._hooks: list[dict] = []
         layers = list(model.modules())
         for layer in layers:
@@ -56,6 +59,8 @@ class PythonState:
             members = value.values() if isinstance(value, dict) else value
             for member in list(members) if depth else ():
                 self._watch(member, depth - 1)
+        elif type(value).__name__ in ("Random", "Generator", "RandomState"):
+            self._generators.append(value)
         elif hasattr(value, "__dict__") and not (callable(value) or inspect.ismodule(value)):
             self._watch(vars(value), min(depth, 1))  # such as parsed arguments, or a config
 
@@ -78,6 +83,7 @@ class PythonState:
             [tensor.requires_grad for tensor in self._tensors],
             list(map(len, self._sized)),
             [names.get(name) for names, name in self._globals],
+            list(map(_state_of, self._generators)),
             [cell.cell_contents for cell in self._cells],
         ]
 
@@ -105,9 +111,25 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def host_generators() -> list[Any]:
-    """The states of the generators whose numbers a replay would not draw again."""
-    states: list[Any] = [random.getstate(), torch.get_rng_state().tolist()]
-    if numpy := sys.modules.get("numpy"):
-        _, words, *rest = numpy.random.get_state()
-        states.append([words.tolist(), rest])
-    return states
+    """The states of the global generators whose numbers a replay would not draw again."""
+    generators = random, torch.default_generator, sys.modules.get("numpy.random")
+    return [_state_of(one) for one in generators if one]
+
+
+@contextmanager
+def restored_host_generators() -> Iterator[None]:
+    numpy = sys.modules.get("numpy")
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if numpy:
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        yield
+
+
+def _state_of(generator: Any) -> bytes:
+    for name in ("getstate", "get_state"):
+        if hasattr(generator, name):
+            state = getattr(generator, name)()
+            return pickle.dumps(state.tolist() if isinstance(state, Tensor) else state)
+    return pickle.dumps(generator.bit_generator.state)
