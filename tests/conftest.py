@@ -26,7 +26,16 @@ settings.register_profile("quick", derandomize=True, max_examples=40, deadline=N
 settings.load_profile("quick")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run those in tests/thorough.txt")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        slow = Path(__file__).with_name("thorough.txt").read_text().splitlines()
+        for item in items:
+            if item.name in slow or item.originalname in slow:
+                item.add_marker(pytest.mark.skip(reason="it runs with --thorough"))
     if not cards()[0]:
         for item in items:
             if "gpu" in item.keywords:

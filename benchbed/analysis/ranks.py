@@ -10,7 +10,7 @@ from benchbed.spec.ranks import RankFacts, RankUse
 from benchbed.spec.text import format_bytes, format_count, format_seconds
 
 NEXT_STEPS = {
-    "ranks-differ": "Call the DistributedDataParallel model itself, and not its `.module`.",
+    "ranks-differ": "",  # its remedy depends on the cause
     "same-data": "Give the loader a DistributedSampler, or each rank a seed of its own.",
     "same-order": "Call the sampler's set_epoch(epoch) before each epoch.",
     "needless-sync": "Run all but the last batch of each update inside model.no_sync().",
@@ -57,8 +57,10 @@ def _parting(first: RankFacts, other: RankFacts) -> str | None:
     since = next(step for at, step in enumerate(steps) if all(apart[at:]))
     words = f"the weights of ranks {first.rank} and {other.rank} differ from step {since:,} on"
     if first.has_ddp:
-        return f"{words}, so each trains a model of its own."
-    return f"{words}. No DistributedDataParallel wraps the model, and no gradient is sent."
+        words += ", so each trains a model of its own."
+        return f"{words} Call the DistributedDataParallel model itself, and not its `.module`."
+    words += f", and they had exchanged no gradients or weights by step {steps[-1]:,}."
+    return f"{words} Unless they do so later, wrap the model in DistributedDataParallel."
 
 
 def _same_data(ranks: Sequence[RankFacts]) -> str | None:
@@ -86,7 +88,7 @@ def _needless_sync(ranks: Sequence[RankFacts]) -> str | None:
 
 
 class WaitSplit(NamedTuple):
-    """Seconds a step, as a mean over the ranks."""
+    """Seconds a step, for a usual rank among those that do not arrive last."""
 
     communication_s: float  # the wait of the rank that arrives last
     waiting_s: float  # for that rank
@@ -103,9 +105,12 @@ def _common_steps(ranks: Sequence[RankFacts]) -> list[int]:
 def split_waits(ranks: Sequence[RankFacts]) -> WaitSplit | None:
     if not (steps := _common_steps(ranks)):
         return None
-    communication_s = fmean(min(one.waits[step][0] for one in ranks) for step in steps)
-    total_s, data_s = (fmean(one.waits[n][at] for one in ranks for n in steps) for at in (0, 1))
-    return WaitSplit(communication_s, total_s - communication_s, data_s)
+    splits = []
+    for step in steps:
+        (least_s, _), *others = sorted(one.waits[step] for one in ranks)
+        total_s, data_s = map(median, zip(*others, strict=True))
+        splits.append((least_s, total_s - least_s, data_s))
+    return WaitSplit(*map(fmean, zip(*splits, strict=True)))
 
 
 def straggler(ranks: Sequence[RankUse], step_s: float) -> tuple[int, str] | None:
@@ -149,7 +154,11 @@ def rank_lines(ranks: Sequence[RankUse]) -> list[str]:
     shown = sorted(ranks, key=mean_wait_s)[:_MOST_RANKS_LISTED]
     lines = []
     for one in sorted(shown, key=lambda one: one.facts.rank):
-        parts = [f"{format_count(one.samples / one.steps)} samples a step"] if one.samples else []
+        parts = (
+            [f"{format_count(one.samples / one.steps)} samples a step on average"]
+            if one.samples
+            else []
+        )
         if steps:
             parts.append(f"{format_seconds(mean_wait_s(one))} of a step in collectives")
             parts.append(f"{format_seconds(mean_wait_s(one, 1))} waiting for data")

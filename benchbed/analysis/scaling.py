@@ -73,7 +73,7 @@ def _loss(row: Row, base: Row, efficiency: float) -> str:
     names = "communication", "waiting for a slower rank", "waiting for data"
     parts = {name: own[at] - efficiency * usual[at] for at, name in enumerate(names)}
     shown = [f"{max(0, share):.0%} to {name}" for name, share in parts.items()]
-    words = f" Of the ranks' time, {joined(shown).replace(' to ', ' goes to ', 1)}."
+    words = f" Of a step's time, {joined(shown).replace(' to ', ' goes to ', 1)}."
     if (rest := 1 - efficiency - sum(parts.values())) >= _LEAST_SHOWN_SHARE:
         words += f" Another {rest:.0%} is lost because each rank needs longer for a sample, as "
         words += "with smaller batches or shared cores."

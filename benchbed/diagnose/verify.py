@@ -93,5 +93,5 @@ def verify_case(host: Host, case: Case, to_end: bool = False) -> Verification:
     found.warnings = symptom_sentences(found.symptoms, found.loss_curve)
     found.warnings |= ranks.mistakes(found.ranks) if found.ranks else {}
     next_steps = NEXT_STEPS | ranks.NEXT_STEPS
-    found.notes += [f"{text} {next_steps[code]}" for code, text in found.warnings.items()]
+    found.notes += [f"{text} {next_steps[code]}".strip() for code, text in found.warnings.items()]
     return Verification(host.settings.resolve(case), found)

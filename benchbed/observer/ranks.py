@@ -45,3 +45,9 @@ def may_wait_for_ranks(file: str, function: str) -> bool:
 def is_about_lost_peer(message: str) -> bool:
     """Whether an error only follows from the end of another rank."""
     return bool(_LOST_PEER.search(message))
+
+
+def is_about_child(error: BaseException) -> bool:
+    """Whether it is a launcher's report that one of its processes has failed."""
+    kinds = "ChildFailedError", "ProcessRaisedException", "CalledProcessError"
+    return type(error).__name__ in kinds

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from benchbed.analysis.lever_rounds import Combination
 from benchbed.spec.levers import are_rivals, in_order, lever
 
+SLOW_TO_START = ("cudnn-benchmark",)  # about 10 s in each worker, for ResNet-18
+
 
 def combine(*parts: Iterable[str]) -> Combination:
     """Of rival levers, the one in the later part stays."""

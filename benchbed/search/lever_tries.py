@@ -1,5 +1,6 @@
 """Times combinations of levers against the code as it is, and stores them as a run."""
 
+import time
 from contextlib import ExitStack
 from statistics import fmean
 
@@ -20,6 +21,7 @@ from benchbed.supervisor.stretches import Length
 from benchbed.sweep.progress import Progress
 
 _MORE_MEMORY = 1.2  # a smaller rise in the peak decides nothing
+_BUILDING_DOUBT = 3
 CORES_A_COMPILER = 2
 MANY_CORES = 8  # with so many, work that may turn out needless is done while others compile
 
@@ -65,13 +67,23 @@ class LeverTries(JudgedTries):
         """Give a round to those that have none, in turns with the plain code. If they do not all
         fit into `seconds`, those with the most levers go first. A search gets at least one try."""
         new = [one for one in combinations if one not in self.records]
+        new.sort(key=lambda one: (not is_slow_to_build(one), -len(one)))
         room = len(new)
         while room > (0 if self.tried else 1) and self.round_s(new[:room]) > seconds:
             room -= 1
-        if room < len(new):
-            new.sort(key=lambda one: (not is_slow_to_build(one), -len(one)))
-            self.unaffordable += new[room:]
-            new = new[:room]
+        # A try may take far longer to build than the plain code, so a short time is spent in parts.
+        is_tight = _BUILDING_DOUBT * self.round_s(new[:room]) > seconds
+        if (
+            is_tight
+            and not is_slow_to_build(new[0] if new else ())
+            and room > (first := self.budget.at_once // 2) > 0
+        ):
+            began = time.monotonic()
+            self.add_rounds(new[:first], 1, host, meanwhile)
+            self.try_once(new[first:], seconds - (time.monotonic() - began), host)
+            return
+        self.unaffordable += new[room:]
+        new = new[:room]
         if new or PLAIN not in self.records:
             self.add_rounds(new, 1, host, meanwhile)
 

@@ -171,6 +171,10 @@ class _Search:
         """Try the other levers on top of those for loading."""
         usable, tries = self._usable, self._tries
         base = tuple(name for name in base if lever(name).speeds_loading)
+        if self._seconds_to_try() < _LEAST_S_TO_COMPILE:
+            tuners = [name for name in usable if name in combinations.SLOW_TO_START]
+            self._leave_out(tuners, "its trials of kernels take too long for this budget")
+            usable = [name for name in usable if name not in tuners]
         quick = combinations.quick_ones(usable, base)
         compilers = [name for name in usable if lever(name).is_slow_to_build]
         waiting = self._found.survey.loading_share

@@ -194,7 +194,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             main = [subject_name(self.axes), self.backend, self.device, main[-1]]
         if self.chooses_batch_size:
             main.pop()
-        return " ".join(main + unusual + own)
+        return " ".join(filter(None, main + unusual + own))
 
 
 AXES: dict[str, Axis] = {

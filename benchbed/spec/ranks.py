@@ -58,3 +58,6 @@ def counted_ranks(ranks: Sequence[RankFacts]) -> list[int] | None:
         if not (shares_model and any(map(one.has_inputs_of, distinct))):
             distinct.append(one)
     return [one.rank for one in distinct]
+
+
+SHARED_SAMPLES = "The ranks split the model and share those samples, so each is counted once."

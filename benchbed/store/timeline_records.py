@@ -5,7 +5,7 @@ from collections import Counter
 
 from benchbed.spec import Case, Status
 from benchbed.spec.backend import DeviceMemory
-from benchbed.spec.ranks import WHY_UNCOUNTED, RankUse, counted_ranks
+from benchbed.spec.ranks import SHARED_SAMPLES, WHY_UNCOUNTED, RankUse, counted_ranks
 from benchbed.spec.record import Churn, Level, Record, Round, Software, Uncounted, Usage
 from benchbed.spec.text import counted_names
 from benchbed.spec.timeline import (
@@ -102,7 +102,7 @@ def _record(case: Case, timeline: Timeline) -> Record:
         observed_axes={"batch_size": training.batch_size} if training.batch_size else {},
         rounds=[_round(timeline, timed)] if timed else [],
         stacks=_stacks(timeline),
-        description=_description(lead),
+        description=_description(timeline),
         weights_unseen=not training.weights_moved,
     )
 
@@ -257,8 +257,8 @@ def _exit(launch: Launch) -> str:
     return f"the command ended with exit code {code}"
 
 
-def _description(rank: Rank) -> str:
-    training = rank.training
+def _description(timeline: Timeline) -> str:
+    rank, training = timeline.lead, timeline.lead.training
     words = f"trains {counted_names(training.models) or 'a model'}"
     if training.parameters:
         words += f" ({training.parameters:,} trainable parameters)"
@@ -266,7 +266,11 @@ def _description(rank: Rank) -> str:
         words += f" with {counted_names(training.optimizers)}"
     words += f", in {training.framework} on the {training.device.upper()}."
     each = f" on each of {rank.process.ranks} ranks" if rank.process.ranks > 1 else ""
-    return f"{words} A step is {training.one_step}{each}." if training.one_step else words
+    if not training.one_step:
+        return words
+    words += f" A step is {training.one_step}{each}."
+    is_shared = len(_counted(timeline) or timeline.ranks) < len(timeline.ranks)
+    return f"{words} {SHARED_SAMPLES}" if is_shared else words
 
 
 def _stacks(timeline: Timeline) -> str | None:

@@ -1,5 +1,7 @@
 """The comparison of ranks, on facts with known answers."""
 
+from statistics import median
+
 import pytest
 from helpers import made_up, results_of, store
 from hypothesis import given
@@ -80,7 +82,7 @@ def test_a_wait_splits_into_the_last_arrivals_and_the_rest(arrivals, communicati
     ranks = waiting(*(lambda _, own=own: last - own + communication_s for own in arrivals))
     found = split_waits([one.facts for one in ranks])
     assert found.communication_s == pytest.approx(communication_s)
-    assert found.waiting_s == pytest.approx(last - sum(arrivals) / len(arrivals), abs=1e-9)
+    assert found.waiting_s == pytest.approx(last - median(sorted(arrivals)[:-1]), abs=1e-9)
 
 
 def test_the_loss_in_scaling_is_split():
@@ -91,5 +93,5 @@ def test_the_loss_in_scaling_is_split():
     rows = results_of(store("run", [one, two])).rows
     assert [row.scaling_efficiency for row in rows] == pytest.approx([1, 0.5])
     (line,) = next(scaling_answer(rows)).lines
-    assert "10% goes to communication, 20% to waiting for a slower rank" in line
-    assert "Another 20% is lost" in line
+    assert "10% goes to communication, 40% to waiting for a slower rank" in line
+    assert "Another" not in line, "the slow rank's own delay is no other cause"

@@ -291,7 +291,9 @@ def test_faster_says_that_nothing_helped_only_if_it_can_tell(noise, title, words
     assert answer.heading == title and words in " ".join(answer.lines)
 
     finals = Finals.__new__(Finals)
-    monkeypatch.setattr(LeverTries, "round_s", 1.0)
+    monkeypatch.setattr(LeverTries, "round_s", lambda *_: 1.0)
+    for record in tries.records.values():
+        record.rounds.append(record.rounds[1])
     finals._tries = tries
     finals._budget = Budget(1000)
     assert finals._needs_round(("fused",)) == (noise == NOISY)

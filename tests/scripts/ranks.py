@@ -95,6 +95,10 @@ def train(rank, ranks):
                 optimizer.zero_grad()
                 for _ in range(ranks if "fast-schedule" in GIVEN else 1):
                     schedule.step()
+        if "evaluates" in GIVEN:
+            model.module.eval()
+            time.sleep(0.3)
+            model.train()
     if distributed.is_initialized():
         distributed.destroy_process_group()
 

@@ -138,9 +138,23 @@ def test_two_nodes_make_one_watched_run_with_its_mistakes():
     assert found["straggler"].startswith("rank 1") and line_with("slow line") in found["straggler"]
 
 
+def test_watch_names_a_rank_that_crashes_before_its_first_step_and_not_the_launcher():
+    Path("early.py").write_text("import os, torch\nassert os.environ['RANK'] == '0'\n")
+    command = ["torchrun", "--standalone", "--nproc-per-node=2", "early.py"]
+    command[0] = str(Path(sys.executable).with_name("torchrun"))
+    subprocess.run([*BENCHBED, "watch", "--out=run", "--", *command], capture_output=True)
+    assert results_of("run").rows[0].reason.startswith("rank 1: it raised AssertionError at early")
+
+
 def test_watch_names_the_rank_that_crashes():
     command = [sys.executable, SCRIPT, "fork", "crash"]
     subprocess.run([*BENCHBED, "watch", "--out=run", "--", *command], capture_output=True)
     (row,) = results_of("run").rows
     assert row.reason.startswith("rank 1: ") and line_with("the crashing line") in row.reason
     assert row.steps in (19, 20) and row.samples_per_s * row.step_s == pytest.approx(32)
+
+
+def test_watch_tells_evaluation_of_the_model_inside_ddp_from_training():
+    command = [sys.executable, SCRIPT, "fork", "short", "evaluates"]
+    subprocess.run([*BENCHBED, "watch", "--out=run", "--", *command], capture_output=True)
+    assert results_of("run").rows[0].course.parts["evaluation"] > 1

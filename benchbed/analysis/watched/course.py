@@ -81,7 +81,7 @@ def _stall(rank: Rank) -> Change | None:
             has, stands = ("has come", "stands") if rank.is_running else ("came", "stood")
             words = f"no step {has} in the {waited} after step {step:,}."
             words += f" It {stands} at {stall.line}."
-        return Change(step, words, "`benchbed show` ends with the stacks of its processes.")
+        return Change(step, words, "The last part of `benchbed show` gives each process's stack.")
     silent_s = time.time() - process.written
     is_heard = rank.is_running and process.host == host_token() and not process.why_stopped
     if is_heard and silent_s > _LEAST_SILENCE_S:

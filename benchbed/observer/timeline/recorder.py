@@ -21,7 +21,12 @@ from benchbed.observer.failures import is_out_of_memory
 from benchbed.observer.finder import Steps
 from benchbed.observer.places import is_users
 from benchbed.observer.program import FRAMEWORKS
-from benchbed.observer.ranks import announced_rank, is_about_lost_peer, rank_and_ranks
+from benchbed.observer.ranks import (
+    announced_rank,
+    is_about_child,
+    is_about_lost_peer,
+    rank_and_ranks,
+)
 from benchbed.observer.seen import SeenStep
 from benchbed.observer.timeline.background import Background, Samples
 from benchbed.observer.timeline.growth import Growth
@@ -369,5 +374,5 @@ def _describe_error(error: BaseException | None) -> dict[str, Any] | None:
         "line": line_of(*(users or frames)[-1]) if frames else None,
         "is_out_of_memory": is_out_of_memory(error),
         "is_in_script": bool(users) and 'File "' not in str(error),
-        "follows_other_rank": is_about_lost_peer(str(error)),
+        "follows_other_rank": is_about_lost_peer(str(error)) or is_about_child(error),
     }

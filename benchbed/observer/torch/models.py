@@ -37,11 +37,15 @@ def unowned(tensors: list[Tensor], models: list[Module]) -> list[Tensor]:
     return [tensor for tensor in tensors if id(tensor) not in owned]
 
 
-def name_of(model: Module) -> str:
-    """That of the user's class, inside a wrapper for several ranks."""
+def unwrapped(model: Module) -> Module:
+    """The user's own model, inside a wrapper for several ranks."""
     while type(model).__name__.endswith("DataParallel") and hasattr(model, "module"):
         model = private.uncompiled(model.module)
-    return type(model).__name__.removeprefix("FSDP")
+    return model
+
+
+def name_of(model: Module) -> str:
+    return type(unwrapped(model)).__name__.removeprefix("FSDP")
 
 
 def layers_in(holder: object) -> list[Module]:

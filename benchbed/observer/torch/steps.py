@@ -254,7 +254,7 @@ class TorchSteps(StepFinder):
             found = self._find_weights()
             self._trains_in_train_mode = None
             if isinstance(found, torch.nn.Module) and found.training:
-                self._trains_in_train_mode = weakref.ref(found)
+                self._trains_in_train_mode = weakref.ref(models.unwrapped(found))
             if not self.steps.may_wait:  # a real run must be able to free its model
                 return found
             self._last_weights = found

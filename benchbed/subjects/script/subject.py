@@ -223,7 +223,9 @@ class ScriptSubject(UsersSubject):
         self._start = {name: self._start.get(name, digest) for name, digest in now.items()}
         if self._start and not self._moves_from(self._start):
             steps = self._loop.steps.count
-            raise wrong(f"no weight moved in {steps} steps. Is the learning rate zero?")
+            raise wrong(
+                f"no weight moved in {steps} steps. Are the gradients or the learning rate zero?"
+            )
 
     def _has_helpers(self) -> bool:
         """Whether other processes or threads may prepare its batches."""

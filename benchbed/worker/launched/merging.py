@@ -15,7 +15,7 @@ from benchbed.spec.protocol import (
     Origin,
     TimeSample,
 )
-from benchbed.spec.ranks import WHY_UNCOUNTED
+from benchbed.spec.ranks import SHARED_SAMPLES, WHY_UNCOUNTED
 from benchbed.spec.record import Allocations, GpuUse, Uncounted, Usage
 
 
@@ -48,7 +48,7 @@ class Merger:
     def _description(self, of_one: str | None, ranks: int) -> str:
         words = f"{str(of_one).removesuffix('.')} on each of {ranks} ranks."
         if self.counted and len(self.counted) < ranks:
-            words += " Ranks that split a model train on the same samples, which count once."
+            words += f" {SHARED_SAMPLES}"
         return words
 
     def run(self, blocks: list[Block]) -> Block | None:
