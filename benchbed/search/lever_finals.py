@@ -1,6 +1,7 @@
 """Checks the training of a search's fastest tries, and confirms their speed in fresh rounds."""
 
 import math
+import time
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -47,6 +48,7 @@ class Finals:
         self._host, self._tries, self._budget = host, tries, tries.budget
         self._plain = tries.case(PLAIN)
         self.unchecked: list[Combination] = []  # finalists for which the budget ended too soon
+        self._plain_recording_s: float | None = None
         self._curve_s = curve_seconds(host.sweep)
         for_script = script_seconds(host.sweep, most=_SHARE_A_RECORDING * self._budget.seconds)
         self._baseline = Baseline(Version(host, self._plain), self._curve_s, for_script)
@@ -62,7 +64,7 @@ class Finals:
 
     @property
     def _recording_s(self) -> float:
-        return self._budget.worker_s + self._curve_s
+        return self._plain_recording_s or self._budget.worker_s + self._curve_s
 
     @property
     def _confirming_s(self) -> float:
@@ -88,7 +90,9 @@ class Finals:
         """Record the plain code's training while the tries build, if there is room."""
         if self._has_many_cores and self._spare_workers(building):
             with suppress(CaseFailed):  # it is tried again when it is needed
+                began = time.monotonic()
                 self._baseline.lead(self._version(PLAIN))
+                self._plain_recording_s = time.monotonic() - began
 
     def choose(self) -> tuple[Combination | None, Combination | None]:
         """The best whose gain holds, and if that is only `close`, the best that is `same`."""

@@ -26,12 +26,13 @@ from benchbed.worker.session import Session
 class _TurnLength(NamedTuple):
     usual_s: float
     longest_s: float  # for code with periodic work
+    shortest_on_gpu_s: float = 0.0  # for such code, since each turn begins with a cold step
 
 
 # Longer turns would save untimed steps. But the fewer turns a round has, the less of the machine's
 # noise it shares with its rivals, and the wider the intervals of their ratios are.
 TURN_SECONDS = 0.025
-_IN_A_SWEEP = _TurnLength(TURN_SECONDS, 0.25)
+_IN_A_SWEEP = _TurnLength(TURN_SECONDS, 0.25, 0.125)
 # A cold start costs the gate's two sides alike, so they can take shorter turns, which are sharper.
 _IN_A_PAIR = _TurnLength(0.015, 0.02)
 _IN_A_PAIR_ON_A_GPU = _TurnLength(0.015, 0.1)  # where each turn ends with a wait for the device
@@ -182,7 +183,8 @@ def _turn_steps(member: Member, stretch: Stretch, length: _TurnLength) -> int:
         shortest, longest = _PREFETCHING_SECONDS
         turn_s = min(max(shortest, _PREFETCHING_STEPS * stretch.step_s), longest)
     elif member.host.kind.has_periodic_work:
-        turn_s = min(max(turn_s, total_s / _TURNS_A_STRETCH), length.longest_s)
+        shortest_s = length.shortest_on_gpu_s if member.record.case.on_gpu else 0
+        turn_s = min(max(turn_s, shortest_s, total_s / _TURNS_A_STRETCH), length.longest_s)
         if member.opening.restarts_batches and not stretch.pass_steps:
             return min(worker.block_steps(min(turn_s, total_s)), stretch.cautious_block())
     return worker.block_steps(min(turn_s, total_s))
