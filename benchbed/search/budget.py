@@ -13,6 +13,7 @@ class Budget:
         self.seconds = seconds
         self._end = (began or time.monotonic()) + seconds
         self.worker_s = 0.0  # that one worker took lately, apart from its timed steps
+        self.server_s = 0.0  # that it takes to import the framework
         self.at_once = 1  # so many workers are built in the time of one
 
     @property

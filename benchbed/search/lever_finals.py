@@ -60,7 +60,9 @@ class Finals:
     def least_seconds(self) -> float:
         """To check and confirm one finalist, with the plain code's own recording."""
         waves = 1 + math.ceil(_RUNS_A_CHECK / self._budget.at_once)
-        return waves * self._recording_s + self._confirming_s
+        # Each round has a new fork server, and those start one after another.
+        starts_s = FIRST_LOOK * self._budget.server_s
+        return waves * self._recording_s + self._confirming_s + starts_s
 
     @property
     def _recording_s(self) -> float:
@@ -80,6 +82,9 @@ class Finals:
         is_timed = any(len(one.rounds) > FIRST_LOOK for one in self._tries.records.values())
         return needed_s + self._confirming_s * (not is_timed) < self._budget.most_left_s
 
+    def _can_check(self, one: Combination) -> bool:
+        return self._has_time_to_record(self._tries.case(one))
+
     def __enter__(self) -> "Finals":
         return self
 
@@ -97,6 +102,9 @@ class Finals:
     def choose(self) -> tuple[Combination | None, Combination | None]:
         """The best whose gain holds, and if that is only `close`, the best that is `same`."""
         tries, left, confirmed = self._tries, self._tries.tried, list[Combination]()
+        # One that cannot be compiled again in time must not keep a quicker one from being checked.
+        late = [one for one in left if is_slow_to_build(one) and not self._can_check(one)]
+        left = [one for one in left if one not in late]
         for _ in range(_MOST_FINALS):
             finalists = self._finalists(left, has_winner=bool(confirmed))
             self._write_patches(finalists)
@@ -108,6 +116,8 @@ class Finals:
             if not finalists or is_late or any(map(self._trains_the_same, confirmed)):
                 break
         best = tries.best(confirmed)
+        if (missed := tries.best(late)) and tries.gain(missed) > tries.gain(best or PLAIN):
+            self.unchecked.append(missed)
         if best and not self._trains_the_same(best):
             return best, tries.best(list(filter(self._trains_the_same, confirmed)))
         return best, None
@@ -169,7 +179,8 @@ class Finals:
         warn(f"Checking the training with {' and '.join(map(tries.name, owed))}.")
         precisions = {self._version(one): precision_of(one) for one in owed}
         # Most finalists pass, so their fresh rounds are built while their training is recorded.
-        runs, due = _RUNS_A_CHECK * len(owed), list(filter(self._needs_round, owed))
+        runs = _RUNS_A_CHECK * len(owed) + [*precisions.values()].count("bfloat16")
+        due = list(filter(self._needs_round, owed))
         if due and (rounds := self._rounds_at_once(due, spare - runs)):
             tries.add_rounds(
                 due, rounds, meanwhile=lambda _: self._baseline.record_ahead(precisions, runs)

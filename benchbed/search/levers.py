@@ -42,7 +42,9 @@ _BUDGET_TO_TRY = 150  # a try is timed for this part of the budget
 _LEAST_TRY_S = 1.0
 _LOADING_MATTERS, _LOADING_RULES = 0.05, 0.5  # shares of a step's time
 _SHARE_FOR_FINALS = 0.4  # of the budget, at least, for checking and confirming the winner
-_LEAST_S_TO_COMPILE = 45
+_LEAST_S_TO_COMPILE = 90
+_LONGEST_IMPORT_S = 4.0  # a first import may take far longer than later ones, from a cold disk
+_FULL_SETS_AT_FIRST = 3
 
 
 @dataclass
@@ -75,6 +77,7 @@ def search_levers(sweep: Sweep, folder: RunFolder, resume: bool) -> Found:
             is_limit=not sweep.seconds,
         )
         budget = Budget(budget_s, began)
+        budget.server_s = min(time.monotonic() - began, _LONGEST_IMPORT_S)
         if host.machine.cpus >= MANY_CORES:
             budget.at_once = host.machine.cpus // CORES_A_COMPILER
         try:
@@ -162,7 +165,13 @@ class _Search:
     def _loading_tries(self) -> list[Combination]:
         survey = self._found.survey
         if survey.loading_share >= _LOADING_MATTERS or not survey.split:
-            return combinations.for_loading(self._usable)
+            tries = combinations.for_loading(self._usable)
+            if self._host.machine.cpus < MANY_CORES:
+                return tries
+            # Code that starts slowly may leave time for no other tries.
+            harmless = [one for one in tries if not any(lever(name).later_harm for name in one)]
+            full = combinations.quick_ones(self._usable, max(harmless, key=len, default=PLAIN))
+            return tries and tries + sorted(full, key=len, reverse=True)[:_FULL_SETS_AT_FIRST]
         why = f"loading takes only {survey.loading_share:.0%} of the time"
         self._leave_out([name for name in self._usable if lever(name).speeds_loading], why)
         return []
@@ -200,14 +209,16 @@ class _Search:
         slow = combinations.compiled_ones(usable, combinations.combine(base, helpers))[:most]
         if self._seconds_to_try() < _LEAST_S_TO_COMPILE:
             spent_s = self._budget.seconds - self._budget.left_s
-            needed = (spent_s + 2 * _LEAST_S_TO_COMPILE) / (1 - _SHARE_FOR_FINALS)
+            needed = (spent_s + 1.2 * _LEAST_S_TO_COMPILE) / (1 - _SHARE_FOR_FINALS)
             self._leave_out(
                 compilers, f"compiling needs a --budget of about {round(needed, -1):.0f}"
             )
             slow = []
         # A lever that hangs or compiles without end must not take the rest of the budget.
         sweep = self._host.sweep
-        patience = min(sweep.start_timeout, max(self._seconds_to_try(), _LEAST_S_TO_COMPILE))
+        timing_s = 2 * len([*slow, *quick]) * tries.length.seconds  # with warm-up and checks
+        patience = max(self._seconds_to_try() - timing_s, _LEAST_S_TO_COMPILE)
+        patience = min(sweep.start_timeout, patience)
         impatient = self._host.with_sweep(replace(sweep, start_timeout=patience))
         tries.try_once(
             [*slow, *quick], self._seconds_to_try(), impatient, finals.record_plain_ahead

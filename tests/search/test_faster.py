@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import ALL_CORES
@@ -12,6 +13,7 @@ from benchbed import BenchbedError
 from benchbed.observer.levers import all_levers
 from benchbed.probes import machine
 from benchbed.search import combinations, lever_finals
+from benchbed.search.budget import Budget
 from benchbed.search.lever_tries import LeverTries
 from benchbed.search.patches import write_patch
 from benchbed.spec.training import Comparison, Training
@@ -242,3 +244,22 @@ def test_code_that_cannot_be_timed_is_an_error():
 def test_a_lever_that_can_harm_later_needs_the_script_seen_to_its_end(levers, is_whole, verdict):
     found = Comparison(Training.SAME, "They agree.", is_whole=is_whole)
     assert lever_finals._with_later_harm(found, levers).verdict == verdict
+
+
+def test_a_try_that_cannot_be_compiled_again_in_time_leaves_the_finals_to_a_quicker_one():
+    gains = {("compile",): 4.0, ("graphs",): 3.0, (): 1.0}
+    finals = lever_finals.Finals.__new__(lever_finals.Finals)
+    finals._tries = SimpleNamespace(
+        tried=list(gains)[:2],
+        gain=gains.get,
+        best=lambda some: max(some, key=gains.get, default=None),
+        records=dict.fromkeys(gains, SimpleNamespace(training=SimpleNamespace(verdict="same"))),
+    )
+    finals.unchecked, finals._budget = [], Budget(100)
+    finals._can_check = lambda one: one != ("compile",)
+    finals._finalists = lambda left, has_winner: left[:1]
+    finals._write_patches = finals._choose_length = finals._check_training = lambda _: None
+    finals._confirm = list
+    finals._plain_recording_s, finals._host = 1, SimpleNamespace(machine=SimpleNamespace(cpus=2))
+    finals._tries.length = SimpleNamespace(seconds=1)
+    assert finals.choose() == (("graphs",), None) and finals.unchecked == [("compile",)]

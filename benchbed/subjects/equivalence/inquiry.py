@@ -42,8 +42,6 @@ class Allowance(NamedTuple):
 
 def likely_variations(precision: str) -> list[Variation]:
     """Those that a candidate in this precision needs first."""
-    if precision == "bfloat16":
-        return _disturbed(ROUNDING[precision])[:1]
     return [
         _IN_FLOAT64,
         _disturbed(_CURVE_NOISE if precision == "float32" else ROUNDING[precision])[0],
