@@ -6,6 +6,7 @@
 two ranks at random moments, and looks for processes that are left. `gate` slows rank 1 alone.
 """
 
+import argparse
 import os
 import random
 import shutil
@@ -84,8 +85,12 @@ def gate() -> None:
 
 
 if __name__ == "__main__":
+    parts = {"speeds": speeds, "interrupts": interrupts, "gate": gate}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    chosen = parts[parser.parse_args().part]
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         shutil.copy(SCRIPT, "train.py")
         Path("train.sh").write_text("python train.py\n")
-        {"speeds": speeds, "interrupts": interrupts, "gate": gate}[sys.argv[1]]()
+        chosen()

@@ -33,6 +33,8 @@ if __name__ == "__main__":
 STARTS_A_CHILD = {
     "subprocess": "import subprocess, sys; subprocess.run([sys.executable, 'train.py'])",
     "fork": "import multiprocessing, train; multiprocessing.Process(target=train.train).start()",
+    "late fork": "import multiprocessing, time, train; "
+    "multiprocessing.Process(target=lambda: (time.sleep(0.2), train.train())).start()",
     "exec": "import os, sys; os.execv(sys.executable, [sys.executable, 'train.py'])",
 }
 QUICK = ["--rounds=1", "--seconds=0.02", "--no-stats", "--out=run"]

@@ -70,7 +70,7 @@ def test_verify_names_mistakes_too_and_jobs_may_share_a_port_without_namespaces(
 
 
 @pytest.mark.internals
-@pytest.mark.parametrize(("how", "words"), [("fsdp", "16 samples"), ("split", "count once")])
+@pytest.mark.parametrize(("how", "words"), [("fsdp", "16 samples"), ("split", "counted once")])
 def test_ranks_that_split_the_weights_are_counted_and_have_no_finding(how, words):
     (row,) = run(forked(how), seconds=0.1, stats=False).rows
     assert row.samples_per_s * row.step_s == pytest.approx(32), row.reason

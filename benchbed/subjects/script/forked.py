@@ -64,7 +64,8 @@ class ForkedLoop(Loop):
                 if not self.steps.count:
                     raise too_few_steps(1)
             elif not self.steps.count:
-                has_run_others = os.times().children_user > children_s
+                # Python would now wait for a process that the script has left running.
+                has_run_others = os.times().children_user > children_s or _python_children()
                 raise _needs_launch() if has_run_others else self._never_stepped()
             self.observer.end()
         except CaseFailed as failure:
