@@ -99,8 +99,8 @@ def profile_memory_into(
     out: PathLike | None, file: Source, options: dict[str, Any]
 ) -> tuple[list[MemoryLine], dict[str, Any]]:
     page = output_path(out or f"{RunFolder.at(None).path}-memory.html")
-    case, lines = profile_memory(read_sweep(file, options), page)
-    return lines, {"case": str(case), "flame_graph": str(page)}
+    case, lines, peak = profile_memory(read_sweep(file, options), page)
+    return lines, {"case": str(case), "flame_graph": str(page), "peak": msgspec.to_builtins(peak)}
 
 
 def profile_into(

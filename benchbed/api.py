@@ -418,7 +418,7 @@ def profile(
         A row for each operator or kernel, slowest first. `attrs` has `case`, `trace`,
         `kernels_per_step`, `copies_per_step` and `gpu_busy_share`. For your own code it also has
         `phases` and `lines`, which split a step's time. With `memory`, there is a row for each
-        line, and `attrs` has `case` and `flame_graph`.
+        line, and `attrs` has `case`, `flame_graph` and `peak`.
 
     Examples
     --------

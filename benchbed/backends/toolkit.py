@@ -75,6 +75,10 @@ class Toolkit:
         """Watches the steps inside it. `given` is what the tensors were found in."""
         return nullcontext()
 
+    def trace_tensors(self) -> AbstractContextManager[Any]:
+        """Follows the lives of the tensors on the CPU, or gives None if it cannot."""
+        return nullcontext()
+
     def take_scaler_counts(self) -> tuple[int, int]:
         """The updates that gradient scalers were asked for since the last call, and those that
         they skipped. The first call starts the counting."""

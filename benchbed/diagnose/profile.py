@@ -12,12 +12,13 @@ import msgspec
 from benchbed import backends
 from benchbed.analysis.time_split import split_time
 from benchbed.spec import BenchbedError, Case
-from benchbed.spec.protocol import MemoryLine
+from benchbed.spec.protocol import MemoryLine, MemoryPeak
 from benchbed.spec.sweep import LONG_STRETCH_STEPS, Sweep
 from benchbed.store.folder import write_file
 from benchbed.store.hiding import hide
 from benchbed.store.secrets import hide_in_file
 from benchbed.subjects import kind_of
+from benchbed.subjects.base import Subject
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
 from benchbed.sweep.plan import plan
@@ -59,11 +60,15 @@ def _source_line(file: str, number: int) -> str:
     return linecache.getline(file, number).strip()
 
 
-def profile_memory(sweep: Sweep, flame_graph: Path) -> tuple[Case, list[MemoryLine]]:
-    """Writes memray's flame graph, and gives the case and its lines."""
+def profile_memory(
+    sweep: Sweep, flame_graph: Path
+) -> tuple[Case, list[MemoryLine], MemoryPeak | None]:
+    """Writes memray's flame graph, and gives the case, its lines and its peak."""
 
-    def profile(worker: LiveWorker, steps: int, _: int, capture: Path) -> tuple:
+    def profile(worker: LiveWorker, steps: int, most_traced: int, capture: Path) -> tuple:
+        capture.unlink(missing_ok=True)  # from a first attempt, in which a script ended too soon
         lines = worker.profile_memory(str(capture), max(steps, 8))
+        peak = worker.call(Subject.trace_peak, most_traced)
         page = capture.with_suffix(".html")
         # Temporary allocations too: by default it shows only what was alive at the peak.
         command = ["flamegraph", "--temporary-allocation-threshold=1000", f"--output={page}"]
@@ -72,11 +77,11 @@ def profile_memory(sweep: Sweep, flame_graph: Path) -> tuple[Case, list[MemoryLi
         )
         if done.returncode:
             raise BenchbedError(f"memray cannot draw the flame graph: {done.stderr[-300:]}")
-        return lines, page.read_bytes()
+        return lines, peak, page.read_bytes()
 
-    case, _, (lines, content) = _profiled(sweep, profile)
+    case, _, (lines, peak, content) = _profiled(sweep, profile)
     write_file(flame_graph, hide_in_file(content))  # the page names the command
-    return hide((case, lines))
+    return hide((case, lines, peak))
 
 
 def _profiled(sweep: Sweep, profiler: Profiler[Found]) -> tuple[Case, str | None, Found]:

@@ -211,6 +211,19 @@ class MemoryLine(msgspec.Struct):
     held_bytes_per_step: float
 
 
+class MemoryPeak(msgspec.Struct):
+    """The tensors that are alive when they take most memory. All values are bytes."""
+
+    bytes: int
+    phase: str
+    phases: dict[str, int]  # the highest level in each
+    roles: dict[str, int]
+    modules: dict[str, int]  # the largest ones
+    lines: dict[str, int]  # that made the most, leaving out what is older than the trace
+    kept: dict[str, int]  # a step, by the lines whose tensors pile up
+    steps: int = 0  # that were traced
+
+
 OTHER_PHASE = "everything else"
 HOOKS_PHASE = "benchbed's hooks"
 COMMUNICATION_PHASE = "communication"

@@ -14,7 +14,16 @@ from benchbed.probes import heap
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.levers import Offers
-from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening, Phase, Score
+from benchbed.spec.protocol import (
+    Closing,
+    Diagnosis,
+    Job,
+    MemoryPeak,
+    Observation,
+    Opening,
+    Phase,
+    Score,
+)
 from benchbed.spec.ranks import RankFacts
 from benchbed.spec.training import Replay, Symptoms, Trace
 from benchbed.stats.losses import LossCurve
@@ -137,6 +146,10 @@ class Subject(ABC):
 
     def find_symptoms(self) -> Symptoms | None:
         """From untimed steps: the signs of bugs that raise no error."""
+        return None
+
+    def trace_peak(self, most_steps: int) -> MemoryPeak | None:
+        """From untimed steps: what is alive when the tensors take most memory."""
         return None
 
     def rank_facts(self) -> RankFacts | None:

@@ -12,6 +12,7 @@ from benchbed.analysis.training import describe_checks
 from benchbed.spec import Status
 from benchbed.spec.protocol import MemoryLine, Verification
 from benchbed.spec.text import format_bytes, format_seconds
+from benchbed.views.peaks import peak_text
 from benchbed.views.tables import Column, figures, filled, text_sections, text_table, verified_by
 
 _SCORES = {
@@ -168,4 +169,4 @@ def memory_text(lines: list[MemoryLine], about: dict[str, Any]) -> str:
         ),
         Section(about["case"], ["Host memory only.", f"Flame graph: {about['flame_graph']}"]),
     ]
-    return f"{text_table(columns)}\n\n{text_sections(sections)}"
+    return "\n\n".join([peak_text(about["peak"]), text_table(columns), text_sections(sections)])

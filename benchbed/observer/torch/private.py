@@ -180,3 +180,23 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def copies(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, 1))
+
+
+def has_host_storage(tensor: Any) -> bool:
+    return tensor.is_cpu and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def watching_operators(note: Callable[[list[Any], list[Any]], None]) -> Any:
+    """A context in which `note` is given the inputs and the outputs of each operator."""
+
+    class Watcher(torch.utils._python_dispatch.TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(
+            self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None
+        ) -> Any:
+            outputs = operator(*arguments, **(keywords or {}))
+            note(flatten((arguments, keywords))[0], flatten(outputs)[0])
+            return outputs
+
+    return Watcher()

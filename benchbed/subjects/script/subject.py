@@ -13,7 +13,7 @@ from benchbed.probes import handoff
 from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, too_few_steps, wrong
-from benchbed.spec.protocol import Closing, Job, Observation, Opening
+from benchbed.spec.protocol import Closing, Job, MemoryPeak, Observation, Opening
 from benchbed.spec.ranks import RankFacts
 from benchbed.spec.record import Level, Uncounted
 from benchbed.spec.training import Replay, Symptoms, Trace
@@ -251,6 +251,10 @@ class ScriptSubject(UsersSubject):
         if facts and facts.is_split:  # the gradients of shards do not pass the usual hooks
             return Symptoms(has_fixed_task=self._runner.has_fixed_task)
         return super().find_symptoms()
+
+    def trace_peak(self, most_steps: int) -> MemoryPeak | None:
+        facts = self.rank_facts()
+        return None if facts and facts.is_split else super().trace_peak(most_steps)
 
     def rank_facts(self) -> RankFacts | None:
         if watch := self._loop.rank_watch:

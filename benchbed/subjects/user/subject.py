@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from benchbed import backends
-from benchbed.probes import sources
+from benchbed.probes import handoff, sources
 from benchbed.spec.errors import CaseFailed, wrong
 from benchbed.spec.levers import Offers
-from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening
+from benchbed.spec.protocol import Closing, Diagnosis, Job, MemoryPeak, Observation, Opening
 from benchbed.spec.record import Level
 from benchbed.spec.training import Symptoms
 from benchbed.subjects.base import Done, Phases, Subject, Work
@@ -27,6 +27,7 @@ _CONVERGED = 1e-6  # of the first loss. Below it, updates may be too small to ch
 _STEPS_FOR_FLOPS = 3
 _STEPS_FOR_SYMPTOMS = 16  # it takes two updates, and gradients may accumulate
 _SECONDS_FOR_SYMPTOMS = 0.5
+_STEPS_FOR_PEAK, _SECONDS_FOR_PEAK = 4, 2.0  # it takes both
 _WEIGHTS_UNSEEN = "the weights were not checked: pass them to benchbed.mark as weights="
 
 
@@ -155,6 +156,19 @@ class UsersSubject(Subject):
         found.has_fixed_task = runner.has_fixed_task
         found.scaler_updates, found.scaler_skips = self.toolkit.take_scaler_counts()
         return found
+
+    def trace_peak(self, most_steps: int) -> MemoryPeak | None:
+        if self.case.on_gpu:
+            return None
+        with self.phase("compiling"), handoff.entered(self.toolkit.trace_tensors()) as trace:
+            end = time.perf_counter() + _SECONDS_FOR_PEAK
+            while trace and trace.step < most_steps and not self._runner.has_ended:
+                if trace.step >= _STEPS_FOR_PEAK and time.perf_counter() > end:
+                    break
+                trace.step += 1
+                self.run(1)
+            peak = MemoryPeak(**trace.peak(), steps=trace.step) if trace else None
+        return peak if peak and peak.bytes else None
 
     def offer_levers(self, names: list[str]) -> Offers:
         return self._levers.offers(names) if self._levers else Offers()

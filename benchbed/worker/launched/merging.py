@@ -10,6 +10,7 @@ from benchbed.spec.protocol import (
     Closing,
     Diagnosis,
     MemoryLine,
+    MemoryPeak,
     Observation,
     Opening,
     Origin,
@@ -85,6 +86,9 @@ class Merger:
 
     def profile_memory(self, profiles: list[list[MemoryLine]]) -> list[MemoryLine]:
         return max(profiles, key=lambda lines: sum(line.held_bytes_per_step for line in lines))
+
+    def trace_peak(self, peaks: list[MemoryPeak | None]) -> MemoryPeak | None:
+        return max(peaks, key=lambda one: one.bytes if one else 0)
 
     def sample_time(self, samples: list[list[TimeSample]]) -> list[TimeSample]:
         for rank, own in enumerate(samples):
