@@ -12,3 +12,8 @@ def final_steps(affordable: int, pass_steps: int | None) -> int:
         wanted = math.ceil(PERIODIC_WORK_STEPS / pass_steps)
         return pass_steps * min(wanted, affordable // pass_steps)
     return min(PERIODIC_WORK_STEPS, affordable)
+
+
+def covering_steps(pass_steps: int | None) -> int:
+    """The fewest that hold an epoch's end or the periodic work."""
+    return min(PERIODIC_WORK_STEPS, pass_steps or PERIODIC_WORK_STEPS)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from benchbed.search.combinations import Combination, is_slow_to_build, precision_of
-from benchbed.search.final_length import final_steps
+from benchbed.search.final_length import covering_steps, final_steps
 from benchbed.search.lever_survey import Survey
 from benchbed.search.lever_tries import CORES_A_COMPILER, MANY_CORES, PLAIN, LeverTries
 from benchbed.search.patches import Patch
@@ -35,6 +35,8 @@ _NEAR = 0.85  # of the fastest try, which one round may have flattered
 _MOST_FRESH_ROUNDS = 8
 _FALSE_GAINS = 0.05  # for each finalist, over all the looks at its rounds
 _SHARE_FOR_TIMING = 0.6  # of the time that the finals have to spare
+_LARGEST_SHARE = 0.6  # of the budget, that is kept for longer rounds
+_PAIR_TO_PLAIN = 1.5  # a finalist is taken to be twice as fast
 _SHARE_A_RECORDING = 0.08  # of the budget
 _RUNS_A_CHECK = 3  # the finalist's own, and two that show what rounding explains
 
@@ -63,6 +65,14 @@ class Finals:
         # Each round has a new fork server, and those start one after another.
         starts_s = FIRST_LOOK * self._budget.server_s
         return waves * self._recording_s + self._confirming_s + starts_s
+
+    @property
+    def wanted_seconds(self) -> float:
+        """With rounds that hold the periodic work, unless that would crowd out the tries."""
+        steps = _PAIR_TO_PLAIN * FIRST_LOOK * covering_steps(self._survey.pass_steps)
+        wanted_s = self.least_seconds + steps * self._survey.step_s
+        is_affordable = wanted_s <= _LARGEST_SHARE * self._budget.seconds
+        return wanted_s if is_affordable else self.least_seconds
 
     @property
     def _recording_s(self) -> float:
@@ -148,11 +158,15 @@ class Finals:
         if not (finalists and tries.length.is_limit) or tries.length.later_steps:
             return
         earlier = [one.steps for key in tries.tried for one in tries.records[key].rounds[1:]]
-        spare_s = self._budget.left_s - self.least_seconds
+        compile_s = max(tries.records[one].rounds[0].compile_s for one in finalists)
+        compile_s *= any(map(is_slow_to_build, finalists))  # for the recording
+        spare_s = self._budget.left_s - self.least_seconds - compile_s
         usual_s = FIRST_LOOK * (len(finalists) + 1) * tries.length.seconds
         step_s = FIRST_LOOK * sum(map(tries.step_s, [PLAIN, *finalists]))
         affordable = int((_SHARE_FOR_TIMING * max(0, spare_s) + usual_s / 2) / step_s)
         pass_steps = tries.records[PLAIN].rounds[0].pass_steps or self._survey.pass_steps
+        if covering_steps(pass_steps) * step_s <= spare_s + usual_s / 2:
+            affordable = max(affordable, covering_steps(pass_steps))
         steps = earlier[0] if earlier else final_steps(max(1, affordable), pass_steps)
         # Short steps keep the length of a first round, which may be far more than that.
         least = min(tries.records[one].rounds[0].steps for one in (PLAIN, *finalists))

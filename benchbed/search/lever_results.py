@@ -84,6 +84,8 @@ def lever_search(found: Found) -> LeverSearch:
         code={tries.name(one): _lines(found, one) for one in tries.tried},
         compiling=[tries.name(one) for one in tries.tried if is_slow_to_build(one)],
         unchecked=list(map(tries.name, found.unchecked)),
+        skipped=list(map(tries.name, tries.skipped)),
+        enough_budget_s=found.enough_budget_s,
         has_patch=found.best in found.patches,
         has_levers=bool(found.survey.offers),
         host_syncs=found.survey.host_syncs,

@@ -40,6 +40,11 @@ class LeverTries(JudgedTries):
             if record.id == self.case(names).id and (names or record.status == Status.OK):
                 self.records[names] = record
 
+    @property
+    def skipped(self) -> list[Combination]:
+        """Those that the budget has not reached."""
+        return [one for one in dict.fromkeys(self.unaffordable) if one not in self.records]
+
     def round_s(self, combinations: list[Combination], rounds: int = 1) -> float:
         """What so many rounds of these tries and of the plain code are likely to take."""
         return self.budget.cost_s(rounds * (len(combinations) + 1), self._timed_s(combinations))

@@ -45,6 +45,7 @@ _SHARE_FOR_FINALS = 0.4  # of the budget, at least, for checking and confirming 
 _LEAST_S_TO_COMPILE = 90
 _LONGEST_IMPORT_S = 4.0  # a first import may take far longer than later ones, from a cold disk
 _FULL_SETS_AT_FIRST = 3
+_MARGIN = 1.5  # on the budget that is suggested for a resume
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Found:
     best: Combination | None = None
     best_same: Combination | None = None  # if the best is only `close`
     unchecked: list[Combination] = field(default_factory=list)  # finalists, for want of time
+    enough_budget_s: float = 0  # to go on with
     patches: dict[Combination, Patch] = field(default_factory=dict)  # that the finals have run
     left_out: dict[str, str] = field(default_factory=dict)  # levers that apply, with the reason
 
@@ -123,21 +125,35 @@ class _Search:
 
     def run(self) -> Found:
         found, tries = self._found, self._tries
+        survey_s = self._budget.seconds - self._budget.left_s
         with self._finals as finals:
+            first_guess_s = finals.least_seconds
             if loading := self._loading_tries():
                 tries.try_once(loading, self._seconds_to_try())
             self._try_computing(tries.best(tries.tried) or PLAIN, finals)
+            self._try_until_one_gains()
             self._build_on_the_best()
             best = tries.best(tries.tried)
             if best and not combinations.is_slow_to_build(best):
                 tries.try_once(combinations.without_each(best), self._seconds_to_try())
             found.best, found.best_same = finals.choose()
             found.unchecked, found.patches = finals.unchecked, finals.patches
-        unaffordable = [name for one in tries.unaffordable for name in one]
+            # A resumed search makes its survey again, and plans by what that has cost.
+            needed_s = survey_s + max(first_guess_s, finals.least_seconds)
+            needed_s += tries.round_s([PLAIN]) * bool(tries.skipped)
+            found.enough_budget_s = round(_MARGIN * max(needed_s, self._budget.seconds), -1)
+        unaffordable = [name for one in tries.skipped for name in one]
         self._leave_out(unaffordable, "the budget did not reach so far")
         tried = {name for combination in tries.records for name in combination}
         found.left_out = {name: why for name, why in found.left_out.items() if name not in tried}
         return found
+
+    def _try_until_one_gains(self) -> None:
+        """With no finalist, the finals' time is free. One harmful lever may have hidden another."""
+        tries = self._tries
+        for one in sorted(tries.skipped, key=len):
+            if not (tries.best(tries.tried) or combinations.is_slow_to_build(one)):
+                tries.try_once([one], self._budget.left_s)
 
     def _build_on_the_best(self) -> None:
         """A loader that was fast enough may be the limit, now that the model is faster."""
@@ -156,7 +172,7 @@ class _Search:
             tries.try_once(combinations.for_loading(self._usable, best), self._seconds_to_try())
 
     def _seconds_to_try(self) -> float:
-        for_finals_s = max(_SHARE_FOR_FINALS * self._budget.seconds, self._finals.least_seconds)
+        for_finals_s = max(_SHARE_FOR_FINALS * self._budget.seconds, self._finals.wanted_seconds)
         return self._budget.left_s - for_finals_s
 
     def _leave_out(self, names: list[str], why: str) -> None:

@@ -290,6 +290,11 @@ def test_faster_says_that_nothing_helped_only_if_it_can_tell(noise, title, words
     answer = lever_answer(LeverSearch(), tries.records.values())[0]
     assert answer.heading == title and words in " ".join(answer.lines)
 
+    cut_short = LeverSearch(skipped=["bf16"], enough_budget_s=180)
+    answer = lever_answer(cut_short, tries.records.values())[0]
+    assert "one may" in answer.heading and "too small to try bf16." in " ".join(answer.lines)
+    assert answer.lines[-2].endswith("--budget 180.")
+
     finals = Finals.__new__(Finals)
     monkeypatch.setattr(LeverTries, "round_s", lambda *_: 1.0)
     for record in tries.records.values():

@@ -62,7 +62,9 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
         title += f", in {SAME_PATCH_FILE}" if search.has_patch else ""
         parts.append(Part(title, _headline(tries, _combination(same)), code=search.code[same]))
     elif best and _verdict(tries, best) == Training.CLOSE:
-        parts.append(Part(headline="No faster combination was shown to train exactly the same."))
+        parts.append(
+            Part(headline="No combination was shown both to gain and to train exactly the same.")
+        )
 
     refused = []
     for one, record in tries.records.items():
@@ -116,12 +118,19 @@ def _unchecked(tries: JudgedTries, search: LeverSearch, best: Combination) -> li
     lines = []
     for name in search.unchecked:
         if (gain := tries.gain(_combination(name))) > to_beat:
+            is_checked = _verdict(tries, _combination(name))
+            what = "its gain" if is_checked else "its training and its gain"
             lines.append(
                 f"{name} seemed {format_ratio(gain)} times as fast, but the budget ended before "
-                "its training and its gain could be checked."
+                f"{what} could be checked."
             )
+    if search.skipped and not best:
+        lines.append(f"The budget was too small to try {min(search.skipped, key=len)}")
+        lines[-1] += f", and {more} more." if (more := len(search.skipped) - 1) else "."
     if lines:
-        lines.append("To check that, give --resume with this run's --out and a larger --budget.")
+        enough = search.enough_budget_s
+        budget = f"--budget {enough:.0f}" if enough else "a larger --budget"
+        lines.append(f"To go on, give --resume with this run's --out and {budget}.")
     return lines
 
 
@@ -160,7 +169,7 @@ def _about(tries: JudgedTries, best: Combination, compiles: bool) -> list[str]:
     has_ended = bool(row.record and row.record.ends_after)
     if (row.timed_passes or 0) < 1 and (row.steps or 0) < PERIODIC_WORK_STEPS and not has_ended:
         lines.append(
-            "So the speed-up is for the training steps alone. Evaluation and checkpoints may gain "
+            "The speed-up is for the training steps alone. Evaluation and checkpoints may gain "
             "less, and a larger --budget reaches them."
         )
     return lines + _busy_machine(row, plain)
