@@ -56,6 +56,11 @@ def _full_sets(
     return [combine(base, launcher, low) for launcher in launchers for low in [*precisions, []]]
 
 
+def may_harm_later(combination: Combination) -> bool:
+    """Such a try can be recommended only for code that is seen to its end."""
+    return any(lever(name).later_harm for name in combination)
+
+
 def without_each(combination: Combination) -> list[Combination]:
     found = []
     for name in combination:

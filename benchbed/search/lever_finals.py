@@ -62,8 +62,8 @@ class Finals:
     def least_seconds(self) -> float:
         """To check and confirm one finalist, with the plain code's own recording."""
         waves = 1 + math.ceil(_RUNS_A_CHECK / self._budget.at_once)
-        # Each round has a new fork server, and those start one after another.
-        starts_s = FIRST_LOOK * self._budget.server_s
+        # Workers are built side by side, but each round's fork server starts after the last.
+        starts_s = FIRST_LOOK * self._budget.server_s * self._has_many_cores
         return waves * self._recording_s + self._confirming_s + starts_s
 
     @property

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from benchbed.analysis.lever_rounds import PLAIN, Combination, JudgedTries, peak_bytes
 from benchbed.search.budget import Budget
-from benchbed.search.combinations import is_slow_to_build, precision_of
+from benchbed.search.combinations import is_slow_to_build, may_harm_later, precision_of
 from benchbed.search.tries import Tries
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
@@ -22,6 +22,7 @@ from benchbed.sweep.progress import Progress
 
 _MORE_MEMORY = 1.2  # a smaller rise in the peak decides nothing
 _BUILDING_DOUBT = 3
+_FAR_SLOWER = 0.6
 CORES_A_COMPILER = 2
 MANY_CORES = 8  # with so many, work that may turn out needless is done while others compile
 
@@ -72,7 +73,7 @@ class LeverTries(JudgedTries):
         """Give a round to those that have none, in turns with the plain code. If they do not all
         fit into `seconds`, those with the most levers go first. A search gets at least one try."""
         new = [one for one in combinations if one not in self.records]
-        new.sort(key=lambda one: (not is_slow_to_build(one), -len(one)))
+        new.sort(key=lambda one: (not is_slow_to_build(one), may_harm_later(one), -len(one)))
         room = len(new)
         while room > (0 if self.tried else 1) and self.round_s(new[:room]) > seconds:
             room -= 1
@@ -107,7 +108,7 @@ class LeverTries(JudgedTries):
             group.append(self.records[one])
         self._progress.extend(count * len(group))
         extras = Extras(twin=False)  # the plain code is what each is compared with
-        opened = self._progress.opened
+        opened, worker_s = self._progress.opened, self.budget.worker_s
         with ExitStack() as stack:
             if not any(map(is_slow_to_build, combinations)):
                 timed_s = self._timed_s(combinations)
@@ -116,6 +117,8 @@ class LeverTries(JudgedTries):
         plain = self.records[PLAIN]
         if plain.status != Status.OK:
             raise CaseFailed(plain.status, str(plain.reason))
+        if any(self.gain(one) < _FAR_SLOWER for one in combinations):  # it says little of others
+            self.budget.worker_s = min(worker_s, self.budget.worker_s)
 
     def _keep(self, record: Record, _: bytes | None) -> None:
         self.keep(record)

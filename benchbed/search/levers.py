@@ -135,7 +135,7 @@ class _Search:
             self._build_on_the_best()
             best = tries.best(tries.tried)
             if best and not combinations.is_slow_to_build(best):
-                tries.try_once(combinations.without_each(best), self._seconds_to_try())
+                tries.try_once(combinations.without_each(best), self._seconds_to_refine())
             found.best, found.best_same = finals.choose()
             found.unchecked, found.patches = finals.unchecked, finals.patches
             # A resumed search makes its survey again, and plans by what that has cost.
@@ -152,7 +152,8 @@ class _Search:
         """With no finalist, the finals' time is free. One harmful lever may have hidden another."""
         tries = self._tries
         for one in sorted(tries.skipped, key=len):
-            if not (tries.best(tries.tried) or combinations.is_slow_to_build(one)):
+            hopeful = [other for other in tries.tried if not combinations.may_harm_later(other)]
+            if not (tries.best(hopeful) or combinations.is_slow_to_build(one)):
                 tries.try_once([one], self._budget.left_s)
 
     def _build_on_the_best(self) -> None:
@@ -162,7 +163,7 @@ class _Search:
         gains = {name: self._gain_on(base, name) for name in self._usable}
         threads = self._best_threads(gains, tries.gain(base) if base in tries.records else 1)
         if (best := tries.best(tries.tried)) and threads:
-            tries.try_once([combinations.combine(best, threads)], self._seconds_to_try())
+            tries.try_once([combinations.combine(best, threads)], self._seconds_to_refine())
         best = tries.best(tries.tried)
         if (
             best
@@ -172,8 +173,12 @@ class _Search:
             tries.try_once(combinations.for_loading(self._usable, best), self._seconds_to_try())
 
     def _seconds_to_try(self) -> float:
-        for_finals_s = max(_SHARE_FOR_FINALS * self._budget.seconds, self._finals.wanted_seconds)
+        for_finals_s = max(_SHARE_FOR_FINALS * self._budget.seconds, self._finals.least_seconds)
         return self._budget.left_s - for_finals_s
+
+    def _seconds_to_refine(self) -> float:
+        """A true figure for the best try matters more than a slightly better try."""
+        return min(self._seconds_to_try(), self._budget.left_s - self._finals.wanted_seconds)
 
     def _leave_out(self, names: list[str], why: str) -> None:
         self._found.left_out |= dict.fromkeys(names, why)
@@ -185,7 +190,7 @@ class _Search:
             if self._host.machine.cpus < MANY_CORES:
                 return tries
             # Code that starts slowly may leave time for no other tries.
-            harmless = [one for one in tries if not any(lever(name).later_harm for name in one)]
+            harmless = [one for one in tries if not combinations.may_harm_later(one)]
             full = combinations.quick_ones(self._usable, max(harmless, key=len, default=PLAIN))
             return tries and tries + sorted(full, key=len, reverse=True)[:_FULL_SETS_AT_FIRST]
         why = f"loading takes only {survey.loading_share:.0%} of the time"
