@@ -3,6 +3,7 @@
 import importlib
 import os
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -21,7 +22,7 @@ from benchbed.search.tries import Tuning
 from benchbed.spec import Case
 from benchbed.spec.protocol import MemoryLine
 from benchbed.spec.sweep import Sweep
-from benchbed.store.folder import RunFolder, output_path
+from benchbed.store.folder import RunFolder, output_path, write_file
 from benchbed.store.hiding import hide
 from benchbed.supervisor.console import warn
 from benchbed.sweep.options import read_sweep
@@ -100,7 +101,13 @@ def profile_memory_into(
 ) -> tuple[list[MemoryLine], dict[str, Any]]:
     page = output_path(out or f"{RunFolder.at(None).path}-memory.html")
     case, lines, peak = profile_memory(read_sweep(file, options), page)
-    return lines, {"case": str(case), "flame_graph": str(page), "peak": msgspec.to_builtins(peak)}
+    about: dict[str, Any] = {"case": str(case), "flame_graph": str(page), "plot": None}
+    if peak.course:
+        from benchbed.views import canvas, peak_plots
+
+        about["plot"] = str(page.with_name(f"{page.stem}-step.png"))
+        write_file(Path(about["plot"]), canvas.figure_png(peak_plots.draw_course(peak)))
+    return lines, about | {"peak": msgspec.to_builtins(peak) | {"roles": peak.roles}}
 
 
 def profile_into(

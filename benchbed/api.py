@@ -408,7 +408,7 @@ def profile(
     out : path, optional
         Where to write the trace for Perfetto, or with `memory` the flame graph.
     memory : bool, default False
-        List lines of source by the host memory that they allocate, instead of operators by time.
+        Find what is alive at the peak of a step, and which lines allocate on the host.
     **options
         The axes of `run`, with one value each.
 
@@ -418,7 +418,7 @@ def profile(
         A row for each operator or kernel, slowest first. `attrs` has `case`, `trace`,
         `kernels_per_step`, `copies_per_step` and `gpu_busy_share`. For your own code it also has
         `phases` and `lines`, which split a step's time. With `memory`, there is a row for each
-        line, and `attrs` has `case`, `flame_graph` and `peak`.
+        line, and `attrs` has `case`, `flame_graph`, `plot` and `peak`.
 
     Examples
     --------

@@ -6,6 +6,7 @@ there, with line styles in place of panels, and returns that Axes.
 
 import os
 
+import msgspec
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,9 +14,11 @@ from matplotlib.figure import Figure
 from benchbed.analysis.results import Results
 from benchbed.analysis.row import Row
 from benchbed.spec import BenchbedError
+from benchbed.spec.memory import MemoryPeak
 from benchbed.views import charts
 from benchbed.views.canvas import draw
 from benchbed.views.levers import draw_levers
+from benchbed.views.peak_plots import draw_course, draw_roles, peak_parts
 from benchbed.views.timeline import draw_timeline
 
 __all__ = [
@@ -28,6 +31,8 @@ __all__ = [
     "levers",
     "loss",
     "memory",
+    "memory_roles",
+    "memory_through_step",
     "payback",
     "peak_share",
     "sparse_crossover",
@@ -275,6 +280,55 @@ def memory(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
     >>> benchbed.plot.memory(benchbed.load("results/first"))
     """
     return draw(charts.MEMORY, _rows(frame), ax)
+
+
+def memory_roles(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Plot the built-in model's peak memory by role, with a bar for each case.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Rows from `benchbed.run` or `benchbed.load`. The roles are read from the stored runs.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.memory_roles(benchbed.run(weights="dense,sparse", batch_size=100))
+    """
+    rows = _stored_rows(frame)
+    if not any(map(peak_parts, rows)):
+        raise BenchbedError(
+            "this plot needs verified cases of the built-in model, measured with statistics"
+        )
+    return draw_roles(rows, ax)
+
+
+def memory_through_step(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:
+    """Plot the memory in each role through the step that has the highest peak.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        From `benchbed.profile` with `memory=True`, for torch.
+    ax : matplotlib.axes.Axes, optional
+        Draw on these axes instead of a new figure.
+
+    Returns
+    -------
+    The new Figure, or `ax` if it was given.
+
+    Examples
+    --------
+    >>> benchbed.plot.memory_through_step(benchbed.profile(train, memory=True))
+    """
+    if not frame.attrs.get("peak", {}).get("course"):
+        raise BenchbedError("this plot needs torch's steps, traced by profile(..., memory=True)")
+    return draw_course(msgspec.convert(frame.attrs["peak"], MemoryPeak), ax)
 
 
 def epochs(frame: pd.DataFrame, *, ax: Axes | None = None) -> Figure | Axes:

@@ -82,6 +82,8 @@ def _memory_growth(row: Row) -> str | None:
         sentence += f". A collection frees {format_bytes(freed)}: a reference cycle holds it"
     elif freed is not None:
         sentence += ". A collection does not free it"
+    if line := row.record and row.record.rounds[0].usage.kept_at:
+        sentence += f". The tensors that stay alive are made at {line}"
     return sentence + "."
 
 
@@ -358,7 +360,7 @@ DETECTORS = {
     ),
     "memory-growth": Detector(
         _each(_memory_growth),
-        "Something is kept from step to step: `benchbed profile --memory` names the line.",
+        "Something is kept from step to step: `benchbed profile --memory` lists what stays.",
         is_serious=True,
     ),
     "unmoved": Detector(

@@ -57,6 +57,12 @@ class Packing:
             stored = list(map(reshape or _reshape, pieces, self._shapes.values()))
         return dict(zip(self._shapes, stored, strict=True))
 
+    def by_name(self, stored: Sequence[Any]) -> dict[str, Any]:
+        """The stored tensors themselves. A flat one has no name."""
+        return dict(
+            zip([""] if self._case.params == "flat" else self._shapes, stored, strict=False)
+        )
+
     def unpack(self, stored: Sequence[NDArray]) -> Tensors:
         if not stored:
             return {}

@@ -75,9 +75,14 @@ class Toolkit:
         """Watches the steps inside it. `given` is what the tensors were found in."""
         return nullcontext()
 
-    def trace_tensors(self) -> AbstractContextManager[Any]:
-        """Follows the lives of the tensors on the CPU, or gives None if it cannot."""
-        return nullcontext()
+    def peak_trace(self, on_gpu: bool) -> Any:
+        """What follows the lives of the tensors, or None if the framework does not show them."""
+        return None
+
+    def live_bytes(self) -> int | None:
+        """In all the framework's arrays on the case's device."""
+        memory = self.memory()
+        return memory.in_use if memory else None
 
     def take_scaler_counts(self) -> tuple[int, int]:
         """The updates that gradient scalers were asked for since the last call, and those that

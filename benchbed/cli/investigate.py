@@ -54,11 +54,13 @@ def profile(
     out: Annotated[
         Path | None, typer.Option(help="The trace or flame graph. [default: new under results/]")
     ] = None,
-    memory: Annotated[bool, typer.Option("--memory", help="List allocations by line.")] = False,
+    memory: Annotated[bool, typer.Option("--memory", help="Say what fills the memory.")] = False,
     style: Style = "table",
     **options: Any,
 ) -> None:
     """Show where one case spends its time: by phase, by your own lines, and by operator.
+
+    With --memory, show what is alive at the peak of a step: by role, by module and by line.
 
     \b
     Example:

@@ -4,6 +4,7 @@ import linecache
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,16 +13,17 @@ import msgspec
 from benchbed import backends
 from benchbed.analysis.time_split import split_time
 from benchbed.spec import BenchbedError, Case
-from benchbed.spec.protocol import MemoryLine, MemoryPeak
+from benchbed.spec.memory import MemoryPeak
+from benchbed.spec.protocol import MemoryLine
 from benchbed.spec.sweep import LONG_STRETCH_STEPS, Sweep
 from benchbed.store.folder import write_file
 from benchbed.store.hiding import hide
 from benchbed.store.secrets import hide_in_file
 from benchbed.subjects import kind_of
-from benchbed.subjects.base import Subject
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.live import LiveWorker
 from benchbed.sweep.plan import plan
+from benchbed.worker.session import Session
 
 _PROFILE_DEFAULTS: dict[str, list] = {"batch_size": [100], "weights": ["dense"]}
 _MOST_PROFILED_STEPS = 24
@@ -60,31 +62,43 @@ def _source_line(file: str, number: int) -> str:
     return linecache.getline(file, number).strip()
 
 
-def profile_memory(
-    sweep: Sweep, flame_graph: Path
-) -> tuple[Case, list[MemoryLine], MemoryPeak | None]:
-    """Writes memray's flame graph, and gives the case, its lines and its peak."""
+def profile_memory(sweep: Sweep, flame_graph: Path) -> tuple[Case, list[MemoryLine], MemoryPeak]:
+    """Writes memray's flame graph, and beside it any snapshot of torch's. Gives the case, its
+    lines and its peak."""
 
-    def profile(worker: LiveWorker, steps: int, most_traced: int, capture: Path) -> tuple:
+    def profile(worker: LiveWorker, steps: int, _: int, capture: Path) -> tuple:
         capture.unlink(missing_ok=True)  # from a first attempt, in which a script ended too soon
-        lines = worker.profile_memory(str(capture), max(steps, 8))
-        peak = worker.call(Subject.trace_peak, most_traced)
-        page = capture.with_suffix(".html")
-        # Temporary allocations too: by default it shows only what was alive at the peak.
-        command = ["flamegraph", "--temporary-allocation-threshold=1000", f"--output={page}"]
-        done = subprocess.run(
-            [sys.executable, "-m", "memray", *command, capture], capture_output=True, text=True
-        )
-        if done.returncode:
-            raise BenchbedError(f"memray cannot draw the flame graph: {done.stderr[-300:]}")
-        return lines, peak, page.read_bytes()
+        lines = worker.profile_memory(str(capture), worker.affordable(max(steps, 8), parts=3))
+        with ThreadPoolExecutor(1) as background:
+            page = background.submit(_draw_flame_graph, capture)
+            most_steps = sys.maxsize if sweep.seconds else LONG_STRETCH_STEPS
+            peak = worker.call(Session.find_peak, most_steps, sweep.seconds or _SAMPLED_S)
+        snapshot = capture.with_name(peak.snapshot).read_bytes() if peak.snapshot else None
+        return lines, peak, page.result(), snapshot
 
-    case, _, (lines, peak, content) = _profiled(sweep, profile)
-    write_file(flame_graph, hide_in_file(content))  # the page names the command
+    case, _, (lines, peak, page, snapshot) = _profiled(sweep, profile, traces_memory=True)
+    write_file(flame_graph, hide_in_file(page))  # it names the command
+    if snapshot:
+        peak.snapshot = str(flame_graph.with_name(f"{flame_graph.stem}-snapshot.pickle"))
+        write_file(Path(peak.snapshot), snapshot)
     return hide((case, lines, peak))
 
 
-def _profiled(sweep: Sweep, profiler: Profiler[Found]) -> tuple[Case, str | None, Found]:
+def _draw_flame_graph(capture: Path) -> bytes:
+    page = capture.with_suffix(".html")
+    # Temporary allocations too: by default it shows only what was alive at the peak.
+    command = ["flamegraph", "--temporary-allocation-threshold=1000", f"--output={page}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "memray", *command, capture], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise BenchbedError(f"memray cannot draw the flame graph: {done.stderr[-300:]}")
+    return page.read_bytes()
+
+
+def _profiled(
+    sweep: Sweep, profiler: Profiler[Found], traces_memory: bool = False
+) -> tuple[Case, str | None, Found]:
     """Of a subject's declared values, it takes the first."""
     for axis, values in (sweep.axes | sweep.own_axes).items():
         if len(values) > 1:
@@ -94,6 +108,7 @@ def _profiled(sweep: Sweep, profiler: Profiler[Found]) -> tuple[Case, str | None
         backend = [*sweep.backends, *frameworks, "numpy"][0]
         sweep = msgspec.structs.replace(sweep, axes=sweep.axes | {"backend": [backend]})
     with Host(sweep) as host:
+        host.traces_memory = traces_memory
         cases = plan(host, _PROFILE_DEFAULTS)
         case = next((case for case in cases if case.on_gpu), cases[0])
         return host.fitted(case, lambda worker: _profile_once(host, worker, profiler))

@@ -34,6 +34,12 @@ def is_users(file: str) -> bool:
     return not (is_generated or is_installed(file) or is_ours(file) or file.endswith(".pyx"))
 
 
+def file_name(path: str) -> str:
+    """Without the folder, which could name a user. A notebook's cell has only a number."""
+    folder, name = os.path.split(path)
+    return "cell" if "ipykernel_" in folder else name
+
+
 def users_line() -> str | None:
     """The innermost place on this thread's stack that is in the user's code."""
     for frame, line in traceback.walk_stack(sys._getframe()):

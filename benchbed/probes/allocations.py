@@ -45,6 +45,7 @@ def count_allocations(blocks: Blocks, steps: int, pool: HostPool | None) -> Allo
     import memray
 
     count, size = _from_pool(blocks, steps, pool) if pool else (0, 0)
+    passing = pool.passing_bytes(blocks(1)) if pool else 0
     kinds = memray.AllocatorType
     releases = {kinds.FREE, kinds.MUNMAP, kinds.PYMALLOC_FREE}
     with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +54,11 @@ def count_allocations(blocks: Blocks, steps: int, pool: HostPool | None) -> Allo
             work()
         with memray.FileReader(capture) as reader:
             sizes = [r.size for r in reader.get_allocation_records() if r.allocator not in releases]
-    return Allocations(steps=steps, count=count + len(sizes), bytes=size + sum(sizes))
+            held = sum(record.size for record in reader.get_leaked_allocation_records())
+            passing += max(0, reader.metadata.peak_memory - held)
+    return Allocations(
+        steps=steps, count=count + len(sizes), bytes=size + sum(sizes), passing_bytes=passing
+    )
 
 
 def _from_pool(blocks: Blocks, steps: int, pool: HostPool) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from benchbed.analysis.traces import Operator
 from benchbed.regression.charging import Block, ChangedLines, on_equal_terms
 from benchbed.regression.moves import Function, Tree, following_moves
+from benchbed.spec.memory import ROLE_NAMES, HeldAt, MemoryPeak
 from benchbed.spec.protocol import MemoryLine, TimeSample
 
 _LEAST_SHARE = 0.1  # of the regression
@@ -26,7 +27,9 @@ _WAITING = "waiting for the GPU"
 class Cause(msgspec.Struct, kw_only=True):
     """One place that takes more on the head. `amount` is a step's seconds or bytes."""
 
-    kind: Literal["time", "operator", "kernel", "copy", "allocated", "kept"]
+    kind: Literal[
+        "time", "operator", "kernel", "copy", "allocated", "kept", "peak", "role", "module"
+    ]
     amount: float
     phase: str | None = None
     file: str | None = None  # from the top of the repository, if it lies there
@@ -35,7 +38,7 @@ class Cause(msgspec.Struct, kw_only=True):
     is_changed: bool = False  # the line is new, or differs from the base's
     period: int | None = None  # in steps
     each_time_s: float | None = None  # for work that comes only now and then
-    name: str | None = None  # of an operator
+    name: str | None = None  # of an operator, a role or a module
     more_calls: float | None = None
 
 
@@ -178,8 +181,8 @@ def in_a_usual_step(
 
 
 def memory_causes(
-    sides: Sequence[tuple[Tree, list[MemoryLine]]],
-    kind: Literal["allocated", "kept"],
+    sides: Sequence[tuple[Tree, list[HeldAt]]],
+    kind: Literal["allocated", "kept", "peak"],
     least_bytes: float,
     changed: ChangedLines,
 ) -> list[Cause]:
@@ -190,16 +193,39 @@ def memory_causes(
     for sign, (tree, lines) in zip((-1, 1), sides, strict=True):
         for one in lines:
             function, text = tree.line(one.file, one.line, one.function)
-            size = one.bytes_per_step if kind == "allocated" else one.held_bytes_per_step
-            by_function[function][text] += sign * size
+            by_function[function][text] += sign * one.bytes
             numbers[function, text] = one.line
     causes = []
     for function, by_text in by_function.items():
         if (amount := sum(by_text.values())) >= least_bytes:
-            cause, line = (
-                Cause(kind=kind, amount=amount),
-                numbers[function, max(by_text, key=by_text.__getitem__)],
-            )
+            cause = Cause(kind=kind, amount=amount)
+            rises = {numbers[function, text]: size for text, size in by_text.items() if size > 0}
+            # A larger tensor also makes larger gradients, which fall on the backward pass's line.
+            edited = rises.keys() & changed(function[0]) if kind == "peak" and function[0] else ()
+            line = max(edited or rises, key=rises.__getitem__)
             _add_place(cause, function[0], line, function[1], changed)
             causes.append(cause)
     return sorted(causes, key=lambda cause: -cause.amount)[:_MOST_CAUSES]
+
+
+def peak_causes(
+    sides: Sequence[tuple[Tree, MemoryPeak]], measured_rise: float, changed: ChangedLines
+) -> list[Cause]:
+    """The roles, the modules and the lines that hold more at the head's peak."""
+    (_, old), (_, new) = sides
+    rise = new.bytes - old.bytes
+    if rise <= max(0, _LEAST_SHARE * measured_rise):
+        return []
+    least = _LEAST_SHARE * rise
+    causes = []
+    for role, amount in _grown(old.parts, new.parts, least):
+        causes.append(Cause(kind="role", amount=amount, name=ROLE_NAMES[role], phase=new.phase))
+    for module, amount in _grown(old.modules, new.modules, least):
+        causes.append(Cause(kind="module", amount=amount, name=module))
+    lines = [(tree, peak.lines) for tree, peak in sides]
+    return causes + memory_causes(lines, "peak", least, changed)
+
+
+def _grown(old: dict[str, int], new: dict[str, int], least: float) -> list[tuple[str, int]]:
+    rises = (Counter(new) - Counter(old)).most_common(_MOST_CAUSES - 1)
+    return [(name, amount) for name, amount in rises if amount >= least]

@@ -19,11 +19,14 @@ from benchbed.supervisor.console import warn
 
 _LONGEST_NAME = 80
 _NOTABLE_MEMORY = 0.025  # of the peak
-_TITLES = {
-    OTHER_PHASE: "outside the model",
+_MEMORY_TITLES = {
     "allocated": "allocated in a step",
     "kept": "leaked in a step",
+    "role": "at the peak, in role",
+    "module": "at the peak, in module",
+    "peak": "at the peak, made at",
 }
+_TITLES = {OTHER_PHASE: "outside the model"} | _MEMORY_TITLES
 
 
 class Explanation(msgspec.Struct, kw_only=True):
@@ -115,17 +118,29 @@ def _add_causes(found: Explanation, sides: Sequence[Side], pairs: Pairs, worse: 
         if is_slower:
             _add_time_causes(found, profiles, work)
         if worse & {"bytes", "memory", "growth"}:
-            kept, allocated = profiles.memory_causes()
-            found.causes += kept if worse & {"growth", "memory"} else []
-            found.causes += allocated if worse & {"bytes", "memory"} else []
-            if pairs.case.on_gpu:
-                found.remarks.append("Only the host's memory is traced, not the GPU's.")
+            _add_memory_causes(found, profiles, worse, pairs.case.on_gpu)
         if not (found.causes or is_slower):
             # New work that comes now and then can raise a peak, and miss the short memory profile.
             found.causes += profiles.new_periodic_work()
             if found.causes:
                 remark = "No usual step takes more memory, so this new work may be why."
                 found.remarks.append(remark)
+
+
+def _add_memory_causes(
+    found: Explanation, profiles: Profiles, worse: set[str], on_gpu: bool
+) -> None:
+    kept, allocated = profiles.host_causes()
+    at_peak: list[Cause] = []
+    if "memory" in worse or ("growth" in worse and on_gpu):
+        kept_tensors, at_peak = profiles.peak_causes()
+        kept = kept_tensors + kept if on_gpu else kept
+    if worse & {"growth", "memory"}:
+        found.causes += kept
+    if "memory" in worse:
+        found.causes += at_peak
+    if "bytes" in worse or ("memory" in worse and not (at_peak or on_gpu)):
+        found.causes += allocated
 
 
 def _add_time_causes(found: Explanation, profiles: Profiles, gpu_work: list[Cause] | None) -> None:
@@ -158,14 +173,18 @@ def describe_share(share: float, on_gpu: bool) -> str:
 
 
 def describe(cause: Cause, is_first: bool = False) -> str:
-    if cause.name:
+    if cause.kind in ("role", "module"):
+        title, what = _TITLES[cause.kind], str(cause.name)[:_LONGEST_NAME]
+        if cause.phase:
+            what += f" (the peak is in the phase {cause.phase})"
+    elif cause.name:
         title = f"one {cause.kind}" if is_first else f"of which one {cause.kind}"
         what = cause.name[:_LONGEST_NAME]
         if abs(cause.more_calls or 0) >= 0.5:
             what += f", {cause.more_calls:+.3g} calls a step"
     else:
         title, what = _TITLES.get(cause.phase or cause.kind, str(cause.phase)), _place(cause)
-    show = format_bytes if cause.kind in ("allocated", "kept") else format_seconds
+    show = format_bytes if cause.kind in _MEMORY_TITLES else format_seconds
     return f"{title:<22} {'+' + show(cause.amount):>11}   {what}"
 
 

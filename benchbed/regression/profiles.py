@@ -16,10 +16,13 @@ from benchbed.regression.moves import Tree
 from benchbed.regression.pairs import Pairs
 from benchbed.regression.sides import Side
 from benchbed.spec.errors import CaseFailed
+from benchbed.spec.memory import HeldAt
 from benchbed.spec.metrics import LEAST_LEAK_BYTES
+from benchbed.spec.protocol import MemoryLine
 from benchbed.spec.record import Record
 from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.member import Member, new_record
+from benchbed.worker.session import Session
 
 _SAMPLED_S, _LEAST_SAMPLED_S = 9.0, 0.5  # on the slower side
 _SAMPLED_ON_A_GPU_S = 3.0  # for each of its two profiles
@@ -27,6 +30,7 @@ _BLOCKS = 8
 _LEAST_SLOWDOWN = 0.01
 _TRACED_STEPS, _TRACED_S = 16, 0.5
 _TRACES = 2  # of each side, which share those steps
+_STEPS_FOR_PEAK, _S_FOR_PEAK = 1000, 3.0
 _LEAST_MORE_BYTES = 64 * 2**10
 
 
@@ -82,8 +86,24 @@ class Profiles:
         traces = [(self._trace(0), self._trace(1)) for _ in range(_TRACES)]
         return causes.operator_causes(traces, slowdown_s)
 
-    def memory_causes(self) -> tuple[list[Cause], list[Cause]]:
-        """The lines that keep more, and those that allocate more."""
+    def peak_causes(self) -> tuple[list[Cause], list[Cause]]:
+        """The lines whose tensors pile up, and what holds more at the peak."""
+        peaks = []
+        for tree, worker in zip(self._trees, self._workers, strict=True):
+            worker.resume()
+            steps = self._workers[0].affordable(_STEPS_FOR_PEAK, parts=2)
+            peaks.append((tree, worker.call(Session.find_peak, steps, _S_FOR_PEAK)))
+            worker.pause()
+        rows = map(record_row, self._pairs.records)
+        old, new = (row.peak_device_bytes or row.peak_rss_bytes or 0 for row in rows)
+        kept = [(tree, peak.kept) for tree, peak in peaks]
+        return (
+            causes.memory_causes(kept, "kept", LEAST_LEAK_BYTES / 2, self._changed_lines),
+            causes.peak_causes(peaks, new - old, self._changed_lines),
+        )
+
+    def host_causes(self) -> tuple[list[Cause], list[Cause]]:
+        """The lines that keep more of the host's memory, and those that allocate more."""
         profiles, total = [], max(8, min(_TRACED_STEPS, self._workers[1].block_steps(_TRACED_S)))
         steps = total // 4, total - total // 4
         for side, tree, worker in zip(self._sides, self._trees, self._workers, strict=True):
@@ -94,9 +114,11 @@ class Profiles:
             )
             worker.pause()
             profiles.append((tree, causes.in_a_usual_step(short, long, steps)))
+        kept = [(tree, _sized(lines, "held_bytes_per_step")) for tree, lines in profiles]
+        allocated = [(tree, _sized(lines, "bytes_per_step")) for tree, lines in profiles]
         return (
-            causes.memory_causes(profiles, "kept", LEAST_LEAK_BYTES / 2, self._changed_lines),
-            causes.memory_causes(profiles, "allocated", _LEAST_MORE_BYTES, self._changed_lines),
+            causes.memory_causes(kept, "kept", LEAST_LEAK_BYTES / 2, self._changed_lines),
+            causes.memory_causes(allocated, "allocated", _LEAST_MORE_BYTES, self._changed_lines),
         )
 
     def _find_changed_lines(self, name: str) -> set[int]:
@@ -140,6 +162,10 @@ class Profiles:
         worker.run(1)
         worker.pause()
         return summarize_trace(path, steps)[0]
+
+
+def _sized(lines: list[MemoryLine], field: str) -> list[HeldAt]:
+    return [HeldAt(one.file, one.line, one.function, round(getattr(one, field))) for one in lines]
 
 
 def _step_seconds(record: Record, first_step: int | None) -> float:

@@ -65,6 +65,9 @@ class HostPool(Protocol):
     def requests(self, work: Callable[[], object]) -> list[int]:
         """The sizes that `work` asks for."""
 
+    def passing_bytes(self, work: Callable[[], object]) -> int:
+        """The most that `work` holds beside what outlives it."""
+
 
 class Trainer(Protocol):
     def train(self, batches: NDArray) -> None:

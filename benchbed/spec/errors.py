@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import StrEnum
 
-from benchbed.observer.failures import is_out_of_memory
-
 
 class BenchbedError(ValueError):
     """Bad input, or nothing to work on. The message is meant for the user as it stands."""
@@ -47,13 +45,6 @@ def too_few_steps(steps: int) -> CaseFailed:
         f"the script ended after {counted}, which is too few. Give it more epochs or steps: "
         "a timing needs at least five, and a profile about ten",
     )
-
-
-def failure_of(error: BaseException) -> CaseFailed:
-    """What an exception in a framework, an adapter or a user's code means for the case."""
-    reason = " ".join(f"{type(error).__name__}: {error}".split())
-    no_memory = is_out_of_memory(error)
-    return CaseFailed(Status.OUT_OF_MEMORY if no_memory else Status.CRASHED, reason[:500])
 
 
 def wrong(reason: str) -> CaseFailed:

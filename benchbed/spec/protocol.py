@@ -13,12 +13,15 @@ from benchbed.spec.record import Check, Churn, Level, Recompile, Software, Uncou
 from benchbed.spec.text import format_bytes
 from benchbed.spec.training import Comparison, Symptoms
 
-PROTOCOL = 10  # raise it when two releases could misread each other
+PROTOCOL = 11  # raise it when two releases could misread each other
 
 # Taking steps is "running". The others get the longer timeout. A script is "starting" until it has
 # taken its first step.
 Phase = Literal["running", "starting", "compiling", "checking"]
 STEP_MARK = "The current step is "  # a stalled worker writes this after its stacks
+# What the driver may ask on the socket for the stacks, before it ends a worker.
+ASKS_STEP, ASKS_EXCESS = b"?", b"!"
+EXCESS_MARK = "It is out of memory: "
 NO_STEP_ADVICE = (
     "benchbed finds steps by the gradients of torch, TensorFlow, Keras and JAX. In any other loop, "
     "call benchbed.mark(loss, samples=n) after each step"
@@ -117,6 +120,7 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     versions: dict[str, str] = {}  # of source files, by their paths, that run in their place
     has_fixed_threads: bool = False  # the case asks for a number of threads
     is_probed: bool = False  # another worker has just passed the opening checks
+    traces_memory: bool = False  # from the first step on
 
     @property
     def compile_cache(self) -> Path:
@@ -209,19 +213,6 @@ class MemoryLine(msgspec.Struct):
     bytes_per_step: float
     allocs_per_step: float
     held_bytes_per_step: float
-
-
-class MemoryPeak(msgspec.Struct):
-    """The tensors that are alive when they take most memory. All values are bytes."""
-
-    bytes: int
-    phase: str
-    phases: dict[str, int]  # the highest level in each
-    roles: dict[str, int]
-    modules: dict[str, int]  # the largest ones
-    lines: dict[str, int]  # that made the most, leaving out what is older than the trace
-    kept: dict[str, int]  # a step, by the lines whose tensors pile up
-    steps: int = 0  # that were traced
 
 
 OTHER_PHASE = "everything else"

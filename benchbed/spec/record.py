@@ -84,6 +84,7 @@ class Allocations(msgspec.Struct, frozen=True, kw_only=True):
     steps: Positive
     count: Count
     bytes: Count
+    passing_bytes: Count | None = None  # the most that a step holds beside what outlives it
 
     @property
     def count_per_step(self) -> float:
@@ -110,6 +111,8 @@ class Usage(msgspec.Struct, kw_only=True):
     refilled_free_heap: bool = False  # the RSS rose, but through heap that nothing holds
     freed_by_collection_bytes: int | None = None
     held_bytes_per_step: float | None = None  # allocated and not freed, in a pass of its own
+    kept_at: str | None = None  # the line that made the tensors which stay alive
+    lasting_bytes: dict[str, Count] = {}  # of the built-in model between its steps, by role
     host_syncs: list[str] = []  # where a step makes the host wait for the GPU
     contention: str | None = None  # what else was loading the device
     unmeasured: dict[str, str] = {}  # why a figure is null

@@ -8,6 +8,7 @@ import msgspec
 
 from benchbed.spec.ranks import RankFacts
 from benchbed.spec.record import Count, Machine, Positive, Recompile, Seconds
+from benchbed.spec.shortage import Shortage
 
 FOLDER = "timeline"
 START_UP, COMPILING, TRAINING, DATA = "start-up", "compiling", "training", "data"
@@ -98,6 +99,7 @@ class Error(msgspec.Struct):
     is_out_of_memory: bool
     is_in_script: bool = True  # and not a launcher's report of it
     follows_other_rank: bool = False  # it has only lost its connection
+    shortage: Shortage | None = None
 
 
 class Process(msgspec.Struct, kw_only=True):

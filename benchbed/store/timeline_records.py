@@ -12,6 +12,7 @@ from benchbed.spec.timeline import (
     COMPILING,
     DATA,
     MODEL_AXIS,
+    Error,
     Launch,
     Process,
     Rank,
@@ -67,7 +68,7 @@ def _without_steps(watched: Watched, launch: Launch) -> Record:
         ending = f"it raised {errors[0].kind} at {errors[0].line}" if errors else _exit(launch)
         if errors and failed[0].rank:
             ending = f"rank {failed[0].rank}: {ending}"
-        reason = f"{ending}, before any training step"
+        reason = f"{ending}, before any training step{_shortage(errors[0]) if errors else ''}"
     elif calls := sum(one.model_calls for one in watched.processes):
         reason += f", although a model or a compiled function was called {calls:,} times"
     if status == Status.UNSUPPORTED and not (launch.exit_code or stopped or is_under_way(launch)):
@@ -226,7 +227,8 @@ def _bad_ending(rank: Rank) -> tuple[Status, str] | None:
         return None
     if error := process.error:
         status = Status.OUT_OF_MEMORY if error.is_out_of_memory else Status.CRASHED
-        return status, f"it raised {error.kind} at {error.line}, after step {rank.steps:,}"
+        reason = f"it raised {error.kind} at {error.line}, after step {rank.steps:,}"
+        return status, reason + _shortage(error)
     after = f"after step {rank.steps:,}" if process.has_ended else f"soon after step {rank.steps:,}"
     if not process.has_ended and launch.was_out_of_memory:
         return Status.OUT_OF_MEMORY, f"the kernel killed it for lack of memory, {after}"
@@ -236,6 +238,13 @@ def _bad_ending(rank: Rank) -> tuple[Status, str] | None:
     if not process.has_ended and not (launch.exit_code == 0 and rank.ends_command):
         return Status.CRASHED, f"its process vanished {after}, as a killed one does"
     return None
+
+
+def _shortage(error: Error) -> str:
+    if not error.shortage:
+        return ""
+    request = error.shortage.describe_request()
+    return f"{f': {request}' if request else ''}. {error.shortage.explain()}"
 
 
 def is_interrupted(rank: Rank) -> bool:

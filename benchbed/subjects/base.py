@@ -14,11 +14,11 @@ from benchbed.probes import heap
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.levers import Offers
+from benchbed.spec.memory import MemoryPeak
 from benchbed.spec.protocol import (
     Closing,
     Diagnosis,
     Job,
-    MemoryPeak,
     Observation,
     Opening,
     Phase,
@@ -27,6 +27,7 @@ from benchbed.spec.protocol import (
 from benchbed.spec.ranks import RankFacts
 from benchbed.spec.training import Replay, Symptoms, Trace
 from benchbed.stats.losses import LossCurve
+from benchbed.subjects.failures import circumstances
 
 
 @dataclass
@@ -93,6 +94,10 @@ class Subject(ABC):
         self.steps = 0  # taken so far
         self.losses = LossCurve()
         self.ends_after: int | None = None  # the steps that an earlier run of a script has taken
+        circumstances.on_gpu = self.case.on_gpu
+        circumstances.limit = job.memory_limit
+        circumstances.steps = lambda: (self.current_step() or self.steps + 1) - 1
+        circumstances.bytes_before_model = heap.rss()
 
     @property
     def ended_after(self) -> int | None:
@@ -148,9 +153,13 @@ class Subject(ABC):
         """From untimed steps: the signs of bugs that raise no error."""
         return None
 
-    def trace_peak(self, most_steps: int) -> MemoryPeak | None:
-        """From untimed steps: what is alive when the tensors take most memory."""
+    def trace_peak(self, most_steps: int, seconds: float) -> MemoryPeak | None:
+        """From untimed steps: what is alive at the peak. None if the steps cannot be traced."""
         return None
+
+    @abstractmethod
+    def lasting_bytes(self) -> dict[str, int]:
+        """The memory that outlives a step, by role."""
 
     def rank_facts(self) -> RankFacts | None:
         """For one of several ranks."""

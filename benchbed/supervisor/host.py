@@ -56,6 +56,7 @@ class Host:
         self.twins: dict[Case, Comparison | CaseFailed] = {}  # what each CPU twin has shown
         # By case: the versions of source files that stand in for its levers.
         self.patched: dict[Case, dict[str, str]] = {}
+        self.traces_memory = False  # in each worker, from its first step on
         self._declared: dict[str, Declaration] = {}
         self._children: set[Child] = set()
         try:
@@ -187,6 +188,7 @@ class Host:
             levers=settings.levers(case),
             has_fixed_threads=bool(case.threads),
             is_probed=is_probed,
+            traces_memory=self.traces_memory,
         )
         script = self._declared.get(str(case.subject))
         if script and script.command:

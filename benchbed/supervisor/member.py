@@ -244,6 +244,7 @@ class Member:
             if extras.collection:
                 usage.freed_by_collection_bytes = worker.call(Session.freed_by_collection)
             passes = Passes(worker, self.record, usage, extras)
+            passes.read_roles()
             passes.measure_energy()
             passes.measure_growth(self.round)
             passes.split_time(self.round.steps)
@@ -262,6 +263,7 @@ class Member:
             has_passes = self.is_first or extras.allocations or extras.growth
             self._has_missed_passes = has_passes and bool(worker.ended_after)
             self._close()
+            passes.find_leak()
 
     def make_up_passes(self, extras: Extras) -> None:
         """If a script had no steps left for the untimed passes, run it again for them alone."""
@@ -279,6 +281,7 @@ class Member:
                 passes.measure_growth(self.round)
                 passes.split_time(self.round.steps)
                 passes.observe()
+                passes.find_leak()
         self.end()
 
     def _close(self) -> None:

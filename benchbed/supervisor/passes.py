@@ -1,8 +1,11 @@
 """The measurements of a round that take untimed steps of their own."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from benchbed.analysis.time_split import slowest_lines, split_time
+from benchbed.spec.errors import CaseFailed
+from benchbed.spec.metrics import LEAST_LEAK_BYTES
 from benchbed.spec.protocol import Observation
 from benchbed.spec.record import Record, Round, TimeSplit, Usage
 from benchbed.subjects.base import Subject
@@ -12,6 +15,8 @@ from benchbed.worker.session import Session
 _SAMPLED_S, _MOST_SAMPLED_STEPS = 0.5, 1000
 _LEAST_SAMPLED_S = 0.04  # with fewer than about 40 samples, the shares would be mostly chance
 _LONGEST_GROWTH_PASS_S = 0.75
+_TRACED_S = 0.3
+_LEAST_SHARE_OF_LEAK = 0.25
 _TOO_SOON = "the script ends too soon"
 
 
@@ -24,6 +29,7 @@ class Extras:
     score: bool = False
     collection: bool = False
     allocations: bool = False
+    roles: bool = False
     growth: bool = False
     observation: bool = False
     time_split: bool = False
@@ -85,6 +91,20 @@ class Passes:
         else:
             self.usage.allocations = counted
             self.usage.unmeasured.pop("allocs", None)
+
+    def read_roles(self) -> None:
+        if self.extras.roles:
+            self.usage.lasting_bytes = self.worker.call(Subject.lasting_bytes)
+
+    def find_leak(self) -> None:
+        """It comes after the closing checks, so a script that fails in the trace still counts."""
+        held = self.usage.held_bytes_per_step or 0
+        if not self.extras.growth or held < LEAST_LEAK_BYTES:
+            return
+        with suppress(CaseFailed):
+            peak = self.worker.untimed_pass(Subject.trace_peak, _MOST_SAMPLED_STEPS, _TRACED_S)
+            if peak and peak.kept and peak.kept[0].bytes >= _LEAST_SHARE_OF_LEAK * held:
+                self.usage.kept_at = str(peak.kept[0])
 
     def add_symptoms(self) -> None:
         found = self.worker.call(Subject.find_symptoms)

@@ -23,7 +23,12 @@ from benchbed.spec.protocol import NEEDS_LAUNCH, PROTOCOL, Fork, Phase, Reply, o
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.text import format_bytes
 from benchbed.supervisor.console import warn
-from benchbed.supervisor.stalls import describe_ranks_stall, describe_stall, read_stacks
+from benchbed.supervisor.stalls import (
+    describe_ranks_stall,
+    describe_stall,
+    read_excess,
+    read_stacks,
+)
 from benchbed.worker.channel import Channel
 from benchbed.worker.requests import Request, result_of
 from benchbed.worker.server import ForkServer
@@ -316,8 +321,9 @@ class Child:
             if rss is None:  # dead, though a child of its own still holds the socket
                 raise EOFError
             if self._rss_limit and rss > self._rss_limit:
+                reason = read_excess(self._stack_socket) or over_limit(rss, self._rss_limit).reason
                 self.end()
-                raise over_limit(rss, self._rss_limit)
+                raise CaseFailed(Status.OUT_OF_MEMORY, reason)
             if available_memory() < _LEAST_FREE_BYTES:
                 self.end()
                 reason = f"stopped at {format_bytes(rss)}, with the machine's memory nearly full"

@@ -6,9 +6,17 @@ import socket
 
 from benchbed.observer.places import frames_in_dump, is_ours, place_in_dump
 from benchbed.observer.ranks import may_wait_for_ranks
-from benchbed.spec.protocol import NO_STEP_ADVICE, STEP_MARK, Phase
+from benchbed.spec.protocol import (
+    ASKS_EXCESS,
+    ASKS_STEP,
+    EXCESS_MARK,
+    NO_STEP_ADVICE,
+    STEP_MARK,
+    Phase,
+)
 
 _QUIET_S = 0.3
+_EXPLAINING_S = 2.0
 
 
 def read_stacks(connection: socket.socket) -> str:
@@ -16,10 +24,23 @@ def read_stacks(connection: socket.socket) -> str:
     connection.settimeout(_QUIET_S)
     dumped = _drain(connection)
     with contextlib.suppress(OSError):
-        connection.send(b"?")
+        connection.send(ASKS_STEP)
     dumped += _drain(connection)
     # The first line is faulthandler's heading, after the zeros that filled the socket.
     return dumped.partition(b"\n")[2].decode(errors="replace")
+
+
+def read_excess(connection: socket.socket) -> str | None:
+    """A worker's own account of why it is over its memory limit."""
+    connection.settimeout(_EXPLAINING_S)
+    received = b""
+    with contextlib.suppress(OSError):
+        connection.send(ASKS_EXCESS)
+        while piece := connection.recv(2**16):
+            received += piece
+            if found := re.search(f"{EXCESS_MARK}(.*)\n".encode(), received):
+                return found[1].decode()
+    return None
 
 
 def _drain(connection: socket.socket) -> bytes:

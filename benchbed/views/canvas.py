@@ -314,13 +314,12 @@ def _legend(owner: Figure | Axes, entries: dict[str, dict[str, Any]]) -> None:
 
 
 def png(chart: Chart, rows: list[Row]) -> bytes:
-    figure = draw(chart, rows)
-    assert isinstance(figure, Figure)
-    return figure_png(figure)
+    return figure_png(draw(chart, rows))
 
 
-def figure_png(figure: Figure) -> bytes:
+def figure_png(figure: Figure | Axes) -> bytes:
     """It closes the figure."""
+    assert isinstance(figure, Figure)
     content = io.BytesIO()
     try:
         figure.savefig(content, format="png", dpi=110, metadata={"Software": None})

@@ -4,15 +4,18 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
+import msgspec
+
 from benchbed.analysis.answers import Section
 from benchbed.analysis.labels import label, naming_axes
 from benchbed.analysis.row import Row
 from benchbed.analysis.traces import Operator
 from benchbed.analysis.training import describe_checks
 from benchbed.spec import Status
+from benchbed.spec.memory import MemoryPeak
 from benchbed.spec.protocol import MemoryLine, Verification
 from benchbed.spec.text import format_bytes, format_seconds
-from benchbed.views.peaks import peak_text
+from benchbed.views.peaks import peak_sections
 from benchbed.views.tables import Column, figures, filled, text_sections, text_table, verified_by
 
 _SCORES = {
@@ -162,11 +165,18 @@ def memory_text(lines: list[MemoryLine], about: dict[str, Any]) -> str:
         for line in held
         if line.held_bytes_per_step >= 1024
     ]
+    peak = msgspec.convert(about["peak"], MemoryPeak)
+    files = {
+        "Memory through the step of the peak": about["plot"],
+        "Snapshot, for https://pytorch.org/memory_viz": peak.snapshot,
+        "Flame graph of the host's memory": about["flame_graph"],
+    }
     sections = [
         Section(
-            "Still held after the block (a leak, or the last step's own results)",
+            "Still held on the host after the block (a leak, or the last step's own results)",
             leaks or ["Nothing of 1 KiB a step or more."],
         ),
-        Section(about["case"], ["Host memory only.", f"Flame graph: {about['flame_graph']}"]),
+        Section(about["case"], [f"{name}: {path}" for name, path in files.items() if path]),
     ]
-    return "\n\n".join([peak_text(about["peak"]), text_table(columns), text_sections(sections)])
+    host = f"What the steps allocate on the host\n{text_table(columns)}"
+    return "\n\n".join([text_sections(peak_sections(peak)), host, text_sections(sections)])

@@ -2,7 +2,8 @@
 
 from benchbed.analysis.row import Row
 from benchbed.views import charts
-from benchbed.views.canvas import png
+from benchbed.views.canvas import figure_png, png
+from benchbed.views.peak_plots import draw_roles, peak_parts
 
 
 def saved_plots(rows: list[Row]) -> dict[str, bytes]:
@@ -18,4 +19,6 @@ def saved_plots(rows: list[Row]) -> dict[str, bytes]:
             files[name] = png(chart, rows)
     if any(row.training for row in rows):
         files["loss.png"] = png(charts.LOSS, charts.loss_points(rows))
+    if any(map(peak_parts, rows)):
+        files["roles.png"] = figure_png(draw_roles(rows))
     return files

@@ -12,5 +12,5 @@ def save_plot(folder: RunFolder) -> Results:
         from benchbed.views.canvas import figure_png
         from benchbed.views.timeline import draw_timeline
 
-        folder.write("timeline.png", figure_png(draw_timeline(results.rows)))  # type: ignore[arg-type]
+        folder.write("timeline.png", figure_png(draw_timeline(results.rows)))
     return results

@@ -22,7 +22,7 @@ from benchbed.backends import choices
 from benchbed.observer import lines
 from benchbed.probes import environment, side_imports, sources
 from benchbed.sandbox.policy import Policy
-from benchbed.spec.errors import CaseFailed, failure_of
+from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import (
     PROTOCOL,
     SOCKETS_VARIABLE,
@@ -35,6 +35,7 @@ from benchbed.spec.protocol import (
 )
 from benchbed.subjects import kind_of
 from benchbed.subjects.base import Phases
+from benchbed.subjects.failures import failure_of
 from benchbed.subjects.script.surroundings import confine
 from benchbed.worker import stalls
 from benchbed.worker.channel import Channel

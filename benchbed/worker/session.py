@@ -20,6 +20,7 @@ from benchbed.probes.churn import measure_churn
 from benchbed.probes.memory_lines import profile_memory
 from benchbed.spec import Status
 from benchbed.spec.errors import CaseFailed, wrong
+from benchbed.spec.memory import MemoryPeak, with_step
 from benchbed.spec.protocol import (
     Block,
     Closing,
@@ -28,11 +29,11 @@ from benchbed.spec.protocol import (
     Opening,
     Origin,
     TimeSample,
-    over_limit,
 )
 from benchbed.spec.record import Allocations, Recompile, Usage
 from benchbed.subjects import kind_of
 from benchbed.subjects.base import Done, Phases, Subject, Work
+from benchbed.subjects.failures import circumstances, explained_excess
 from benchbed.worker import process
 from benchbed.worker.clocks import StoppableClocks
 from benchbed.worker.meter import Meter, freed_by_collection, held_per_step
@@ -99,6 +100,20 @@ class Session:
                 return profile_memory(self._watched_block(steps), steps, Path(path))
         except ImportError as error:
             raise CaseFailed(Status.UNAVAILABLE, _without_memray(error)) from None
+
+    def find_peak(self, most_steps: int, seconds: float) -> MemoryPeak:
+        """Where the steps cannot be traced, it goes by the framework's statistics."""
+        subject, on_gpu = self.subject, self.subject.case.on_gpu
+        if traced := subject.trace_peak(most_steps, seconds):
+            return traced
+        lasting, memory = subject.lasting_bytes(), subject.toolkit.memory()
+        counted = None if on_gpu or subject.ended_after else self.count_allocations()
+        passing = counted.passing_bytes if isinstance(counted, Allocations) else None
+        parts = with_step(lasting, memory.peak if memory else None, passing)
+        reserved = memory.reserved if memory else None
+        return MemoryPeak(
+            bytes=sum(parts.values()), parts=parts, on_gpu=on_gpu, reserved_bytes=reserved
+        )
 
     def sample_time(self, steps: int, waits_for_gpu: bool) -> list[TimeSample]:
         return sample_time(self.subject.block(steps, counted=False), self.subject, waits_for_gpu)
@@ -227,6 +242,7 @@ class Session:
         if job.stats or job.memory_limit:
             memory = subject.toolkit.memory()
             block.rss_bytes, block.device_bytes = heap.rss(), memory.in_use if memory else None
+            circumstances.note_level(subject.steps, block.device_bytes or block.rss_bytes)
             self._enforce_limit(memory.peak if memory else None)
         if self._meter:
             self._meter.add(block, busy_cores)
@@ -237,7 +253,7 @@ class Session:
         if limit := self._job.memory_limit:
             used = device_peak if self._job.case.on_gpu else heap.peak_rss() or heap.rss()
             if used and used > limit:
-                raise over_limit(used, limit)
+                raise explained_excess(used, limit, None)
 
     def warm_up(self, steps: int) -> float | None:
         """An untimed block, which shows that the clock covers all the work. Seconds a step."""

@@ -1,4 +1,4 @@
-"""Lets the driver read a stalled worker's stacks and its step, without sending it a signal.
+"""Lets the driver ask a busy worker for its stacks, its step or what fills it, without a signal.
 
 A script may answer any signal by saving or requeueing. So faulthandler's own thread, which needs no
 GIL, starts to dump the stacks at once, into a socket that is already full. It stays blocked before
@@ -10,9 +10,13 @@ import contextlib
 import faulthandler
 import os
 import socket
+import sys
+import threading
 from collections.abc import Callable
 
-from benchbed.spec.protocol import STEP_MARK
+from benchbed.probes import heap
+from benchbed.spec.protocol import ASKS_EXCESS, EXCESS_MARK, STEP_MARK
+from benchbed.subjects.failures import circumstances, explained_excess
 
 
 def stand_by(descriptor: int, current_step: Callable[[], int | None]) -> None:
@@ -28,11 +32,20 @@ def stand_by(descriptor: int, current_step: Callable[[], int | None]) -> None:
     faulthandler.dump_traceback_later = lambda *_, **__: None
     faulthandler.cancel_dump_traceback_later = lambda: None
     # Not one of `threading`'s, which a script may list or join.
-    _thread.start_new_thread(_write_step, (descriptor, current_step))
+    _thread.start_new_thread(_answer, (descriptor, current_step))
 
 
-def _write_step(descriptor: int, current_step: Callable[[], int | None]) -> None:
-    """The step follows the stacks only if Python still gets to run."""
+def _answer(descriptor: int, current_step: Callable[[], int | None]) -> None:
+    """An answer follows the stacks only if Python still gets to run."""
     with contextlib.suppress(OSError):
-        if os.read(descriptor, 1) and (step := current_step()):
+        question = os.read(descriptor, 1)
+        if question == ASKS_EXCESS:
+            os.write(descriptor, f"{EXCESS_MARK}{_explain_excess()}\n".encode())
+        elif question and (step := current_step()):
             os.write(descriptor, f"{STEP_MARK}{step}\n".encode())
+
+
+def _explain_excess() -> str:
+    sys.setswitchinterval(60)  # the training must take no more, and the worker is about to end
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    return explained_excess(heap.peak_rss() or heap.rss(), circumstances.limit or 0, frame).reason

@@ -22,6 +22,11 @@ assert private.onednn_linear(torch.ones(1, 2), torch.ones(3, 2)).tolist() == [[2
 assert observed.native_functions().dropout(ones, 1.0, True).sum() == 0
 assert observed.batch_fetcher()([5, 6], True, list, False).fetch([1]) == [6]
 assert observed.depends_on_mode(torch.nn.BatchNorm1d(2))
+leaf = torch.ones(3, requires_grad=True)
+result = leaf.tanh()[torch.tensor([0])].sum()
+assert sorted(len(one) for one in observed.saved_tensors([result])) == [1, 3]
+result.backward()
+assert not any(map(torch.is_tensor, observed.saved_tensors([result])))
 
 class Asks(torch.autograd.Function):
     @staticmethod

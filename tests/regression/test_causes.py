@@ -9,6 +9,7 @@ from benchbed.regression.causes import (
     in_a_usual_step,
     memory_causes,
     operator_causes,
+    peak_causes,
     time_causes,
     with_waits,
 )
@@ -16,6 +17,7 @@ from benchbed.regression.charging import Block
 from benchbed.regression.explain import Explanation, describe_share
 from benchbed.regression.moves import Tree
 from benchbed.regression.trees import changed_lines
+from benchbed.spec.memory import HeldAt, MemoryPeak
 from benchbed.spec.protocol import MemoryLine, TimeSample
 
 
@@ -149,11 +151,7 @@ def test_a_loops_body_that_was_extracted_is_charged_only_with_what_it_has_gained
 
 def test_a_loops_body_that_was_extracted_is_charged_only_with_the_memory_that_it_has_gained():
     def profile(root, file, *lines):
-        rest = {"file": file, "allocs_per_step": 1, "held_bytes_per_step": 0}
-        found = [
-            MemoryLine(line=n, function=f, bytes_per_step=size, **rest) for n, f, size in lines
-        ]
-        return Tree(Path(root).resolve()), found
+        return Tree(Path(root).resolve()), [HeldAt(file, *line) for line in lines]
 
     old, new = extracted_loop()
     base = profile("old", old, (2, "fit", 900), (3, "fit", 10))
@@ -207,3 +205,25 @@ def test_an_operator_is_part_of_the_lines_above_it_only_if_there_are_any():
     operator = Cause(kind="operator", amount=0.001, name="aten::sort")
     assert Explanation(headline="", causes=[line, operator]).lines()[1].startswith("of which one")
     assert Explanation(headline="", causes=[operator]).lines()[0].startswith("one operator")
+
+
+def test_a_higher_peak_is_charged_to_its_role_its_module_and_its_line():
+    def side(root, file, function, activations, in_head):
+        lines = [HeldAt(file, 2, function, 900), HeldAt(file, 3, function, activations - 900)]
+        peak = MemoryPeak(
+            bytes=500 + activations,
+            parts={"weights": 500, "activations": activations},
+            modules={"body": 1000, "head": in_head},
+            lines=lines,
+        )
+        return Tree(Path(root).resolve()), peak
+
+    old, new = extracted_loop()
+    sides = [side("old", old, "fit", 1000, 500), side("new", new, "step", 1800, 1300)]
+    found = peak_causes(sides, 800, lambda _: {3})
+    assert [(one.kind, one.name or one.line, one.amount) for one in found] == [
+        ("role", "activations", 800),
+        ("module", "head", 800),
+        ("peak", 3, 800),
+    ]
+    assert not peak_causes(sides, 10**6, lambda _: {3}), "it explains too little of the rise"

@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from helpers import cli, git
+from helpers import cli, git, needs
 from test_gate import verdicts
 
 BENCH = """
@@ -213,13 +213,44 @@ def test_a_peak_that_only_periodic_work_reaches_is_traced_to_that_work(monkeypat
 numbers = itertools.count(1)
 
 def save():
-    np.ones(2**23), time.sleep(0.01)
+    np.ones(2**22), time.sleep(0.01)
 
 def work():
     time.sleep(0.0005)
     if next(numbers) % 100 == 0:
         save()
 """)
-    done = gate(seconds=0.2, metrics="memory")
+    done = gate(seconds=0.8, metrics="memory")
     (explanation,) = json.loads(done.stdout)["explanations"]
     assert [(one["function"], one["period"]) for one in explanation["causes"]] == [("save", 100)]
+
+
+WIDE_LOGITS = """
+import torch, benchbed
+
+@benchbed.subject(backend="torch")
+def train():
+    model = torch.nn.ModuleDict({{"head": torch.nn.Linear(2, 20_000)}})
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step():
+        logits = model["head"](torch.ones(256, 2))
+        loss = logits{}.log_softmax(1)[:, 0].mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return benchbed.Step(step, model)
+"""
+
+
+@needs("torch")
+def test_a_higher_peak_is_traced_to_its_role_and_its_line(monkeypatch):
+    begin(monkeypatch)
+    Path("bench.py").write_text(WIDE_LOGITS.format(""))
+    commit_all()
+    Path("bench.py").write_text(WIDE_LOGITS.format(".double()"))
+    (explanation,) = json.loads(gate(metrics="memory", heap="default").stdout)["explanations"]
+    causes = {one["name"] or one["line"]: one["amount"] for one in explanation["causes"]}
+    assert causes["activations"] == pytest.approx(256 * 20_000 * 4, abs=64)
+    assert causes[11] == pytest.approx(3 * causes["activations"], abs=256), "with two gradients"

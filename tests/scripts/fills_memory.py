@@ -1,4 +1,4 @@
-"""A small model with ways to waste memory: fills_memory.py [evaluates] [keeps] [widens]"""
+"""A small model with ways to waste memory: fills_memory.py cpu|gpu [evaluates] [keeps] [widens]"""
 
 import sys
 
@@ -20,13 +20,15 @@ class Model(nn.Module):
         return self.head(values)
 
 
-model = Model()
+device = "cuda" if sys.argv[1] == "gpu" else "cpu"
+model = Model().to(device)
 optimizer = torch.optim.Adam(model.parameters())
-inputs, labels = torch.randn(ROWS, WIDTH), torch.randint(CLASSES, (ROWS,))
+inputs = torch.randn(ROWS, WIDTH, device=device)
+labels = torch.randint(CLASSES, (ROWS,), device=device)
 losses = []
-for step in range(120):
+for step in range(160):
     optimizer.zero_grad(set_to_none=False)
-    with torch.autocast("cpu", enabled="widens" in sys.argv):
+    with torch.autocast(device, torch.bfloat16, enabled="widens" in sys.argv):
         logits = model(inputs)
     logits = logits.float()  # the widening line
     loss = nn.functional.cross_entropy(logits, labels)  # the line of the loss
@@ -34,7 +36,7 @@ for step in range(120):
     optimizer.step()
     if "keeps" in sys.argv:
         losses.append(loss)
-    if "evaluates" in sys.argv and step % 10 == 9:
+    if "evaluates" in sys.argv and step == 150:
         model.eval()
         scores = [model(inputs).logsumexp(1) for _ in range(8)]  # the evaluating line
         del scores

@@ -1,71 +1,140 @@
 """What `profile --memory` finds at the peak."""
 
+import json
+import pickle
 import sys
+from pathlib import Path
 
 import pytest
-from helpers import ROOT, cli, needs
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import ROOT, cli, measure, needs, results_of, store
 
 import benchbed
-from benchbed.observer.holdings import Holding, Ledger
+import benchbed.plot
+from benchbed.views.peak_plots import peak_parts
 
-SCRIPT = ROOT / "tests/scripts/fills_memory.py"
+SCRIPTS = ROOT / "tests/scripts"
+SCRIPT = SCRIPTS / "fills_memory.py"
 WEIGHTS = 2 * (32 * 32 + 32) + 32 * 1000 + 1000
 LOGITS = 256 * 1000 * 4
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
 
 
 def line_with(comment):
     lines = SCRIPT.read_text().splitlines()
-    return f"{SCRIPT.name}:{next(n for n, line in enumerate(lines, 1) if comment in line)}"
+    return next(number for number, line in enumerate(lines, 1) if comment in line)
 
 
-def peak_of(*words):
-    script = benchbed.script([sys.executable, str(SCRIPT), *words])
-    return benchbed.profile(script, memory=True, backend="torch", device="cpu").attrs["peak"]
+def profiled(script, *words, **options):
+    command = benchbed.script([sys.executable, str(script), *words])
+    return benchbed.profile(command, memory=True, **{"device": "cpu"} | options)
 
 
 @needs("torch")
 @pytest.mark.internals
-def test_the_roles_match_a_hand_count():
-    peak = peak_of()
-    roles = peak["roles"]
+@on_each_device
+def test_the_roles_match_a_hand_count(device):
+    frame = profiled(SCRIPT, device, device=device)
+    peak = frame.attrs["peak"]
+    roles, parts = peak["roles"], peak["parts"]
+    assert list(roles) == ["weights", "gradients", "optimizer", "activations", "data", "other"]
     assert roles["weights"] == roles["gradients"] == 4 * WEIGHTS
-    assert roles["optimizer"] == 8 * WEIGHTS + 6 * 4, "two moments, and a count of steps a tensor"
+    counts_of_steps = 6 * 4 if device == "cpu" else 0  # they always lie on the host
+    assert roles["optimizer"] == 8 * WEIGHTS + counts_of_steps
     assert roles["data"] == pytest.approx(256 * 32 * 4 + 256 * 8, abs=64)
     # The logits, their log-softmax and the gradient of each, and the outputs of two blocks.
     assert roles["activations"] == pytest.approx(2 * LOGITS + 2 * 256 * 32 * 4, abs=64)
-    assert roles["temporaries"] == pytest.approx(2 * LOGITS, abs=64)
-    assert (sum(roles.values()), peak["phase"], peak["kept"]) == (peak["bytes"], "backward", {})
+    assert parts["temporaries"] == pytest.approx(2 * LOGITS, abs=64)
+    assert sum(roles.values()) == sum(parts.values()) == peak["bytes"]
+    assert (peak["phase"], peak["kept"]) == ("backward", [])
     assert peak["modules"]["blocks.*.1"] == 2 * 256 * 32 * 4
+    assert 16 * WEIGHTS < peak["phases"]["first update"] < peak["phases"]["first step"]
+
+    assert max(sum(point["parts"].values()) for point in peak["course"]) == peak["bytes"]
+    assert Path(frame.attrs["plot"]).read_bytes().startswith(b"\x89PNG")
+    (panel,) = benchbed.plot.memory_through_step(frame).axes
+    assert {"forward", "backward"} <= {text.get_text() for text in panel.texts}
+    if device == "gpu":
+        assert peak["bytes"] == pytest.approx(peak["allocator_peak_bytes"], rel=0.02)
+        assert peak["reserved_bytes"] > peak["bytes"]
+        assert pickle.loads(Path(peak["snapshot"]).read_bytes())["device_traces"][0]
 
 
 @needs("torch")
-def test_evaluation_with_gradients_and_a_list_of_losses_are_traced_to_their_lines():
-    peak = peak_of("evaluates", "keeps")
-    assert peak["phases"]["evaluation"] > 2 * peak["phases"]["backward"]
+@on_each_device
+def test_a_late_evaluation_with_gradients_and_a_list_of_losses_are_traced_to_their_lines(device):
+    peak = profiled(SCRIPT, device, "evaluates", "keeps", device=device, seconds=60).attrs["peak"]
+    assert peak["phase"] == "evaluation"
     assert peak["roles"]["activations"] > 8 * LOGITS
-    assert next(iter(peak["lines"])).endswith(f"called from {line_with('the evaluating line')}")
-    assert peak["kept"] == {line_with("the line of the loss"): 4}
+    assert peak["lines"][0]["caller"]["line"] == line_with("the evaluating line")
+    kept = [(one["line"], one["bytes"]) for one in peak["kept"]]
+    assert kept == [(line_with("the line of the loss"), 4)]
 
 
 @needs("torch")
-def test_logits_in_float32_are_traced_to_their_line_under_a_launcher():
-    text = cli(
-        "profile", "--memory", "--", "bash", "-c", f"{sys.executable} {SCRIPT} widens"
-    ).stdout
-    assert f"1000 KiB  {line_with('the widening line')}" in text.replace(",", "")
+@on_each_device
+def test_logits_in_float32_are_traced_to_their_line_under_a_launcher(device):
+    command = f"{sys.executable} {SCRIPT} {device} widens"
+    text = cli("profile", "--memory", "--device", device, "--", "bash", "-c", command).stdout
+    assert f"1,000 KiB  {SCRIPT.name}:{line_with('the widening line')}\n" in text
 
 
-@given(st.lists(st.integers(-9, 9).filter(bool), min_size=1))
-def test_the_peak_is_the_highest_level(changes):
-    ledger, alive, most = Ledger(), [], 0
-    for change in changes:
-        if change > 0:
-            alive.append(Holding(change, "data", "forward"))
-            ledger.add(alive[-1])
-        elif alive:
-            ledger.free(alive.pop(change % len(alive)))
-        most = max(most, sum(one.size for one in alive))
-    peak = ledger.peak()
-    assert peak["bytes"] == peak["roles"]["data"] == most
+@needs("lightning", "transformers", "keras")
+@pytest.mark.parametrize("library", ["lightning", "trainer", "keras"])
+def test_a_librarys_loop_is_split_into_roles(library, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    peak = profiled(SCRIPTS / "libraries.py", library, seconds=0.5).attrs["peak"]
+    assert {"forward", "backward"} <= set(peak["phases"])
+    assert all(
+        any(one["parts"].get(role) for one in peak["course"]) for role in ("weights", "activations")
+    )
+    assert not peak["kept"]
+
+
+@needs("jax", "optax")
+def test_jax_gets_the_roles_that_its_statistics_allow():
+    words = [sys.executable, SCRIPTS / "jax_loops.py", "with_optax_and_evaluation"]
+    text = cli("profile", "--memory", "--device", "cpu", "--", *words).stdout
+    assert "100 bytes  weights" in text
+    assert "204 bytes  optimiser state" in text, "two moments, and a count"
+    assert "its gradients, activations and temporaries are counted together" in text
+
+
+@needs("tensorflow", "keras")
+def test_the_roles_that_keras_and_a_tape_allow():
+    roles = profiled(SCRIPTS / "tape_loops.py", "compiled").attrs["peak"]["roles"]
+    weights = 4 * (4 * 5 + 5 + 5 + 1)
+    assert (roles["weights"], roles["optimizer"]) == (weights, 2 * weights + 8 + 4)
+
+
+@needs("torch")
+def test_the_built_in_model_is_traced_through_its_written_out_step():
+    flags = "--backend torch --device cpu --hidden 64 --batch-size 2000 --format json"
+    peak = json.loads(cli("profile", "--memory", *flags.split()).stdout)["peak"]
+    values = 784 * 64 + 64 + 64 * 10 + 10
+    assert [peak["roles"][role] for role in ("weights", "gradients")] == [4 * values] * 2
+    assert peak["roles"]["activations"] >= 2000 * 64 * 4
+    assert {"loading", "forward", "backward"} <= set(peak["phases"])
+
+
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [
+        ("numpy", "cpu"),
+        *(pytest.param(name, "cpu", marks=needs(name)) for name in ("torch", "jax", "tensorflow")),
+        *(pytest.param(name, "gpu", marks=pytest.mark.gpu) for name in ("torch", "jax", "native")),
+    ],
+)
+def test_sparse_weights_save_values_and_cost_indices(backend, device):
+    options = {"hidden": "600", "batch_size": 8, "density": 0.1, "weights": "dense,sparse"}
+    records = measure(backend=backend, device=device, **options)
+    store("run", records)
+    dense, sparse = map(peak_parts, results_of("run").rows)
+    values, biases = 784 * 600 + 600 * 10, 610
+    assert (dense["weights"], dense["optimizer"]) == (4 * (values + biases), 8 * (values + biases))
+    assert sparse["weights"] == 4 * (784 * 60 + 600 * 10 + biases), "the last layer stays dense"
+    assert "indices" not in dense
+    assert 4 * 784 * 60 <= sparse["indices"] <= 64 * 784 * 60
+    (panel,) = benchbed.plot.memory_roles(benchbed.load("run")).axes
+    assert [bar.get_width() for bar in panel.containers[0]] == [dense["weights"], sparse["weights"]]

@@ -15,6 +15,7 @@ from benchbed.backends.probe import Probe
 from benchbed.backends.toolkit import Toolkit, xla_flags
 from benchbed.backends.traces import Span, write_trace, xla_category
 from benchbed.observer.jax.recompiles import compilations
+from benchbed.observer.memory.arrays import jax_bytes
 from benchbed.observer.recompiles import Recompile
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
@@ -83,6 +84,9 @@ class JaxToolkit(Toolkit):
 
     def numbers(self, losses: list[Any]) -> NDArray:
         return super().numbers(jax.device_get(losses))
+
+    def live_bytes(self) -> int | None:
+        return super().live_bytes() or jax_bytes()
 
     def memory(self) -> DeviceMemory | None:
         if not (stats := self.device.memory_stats()):

@@ -161,6 +161,16 @@ class JaxTrainer(ToolkitTrainer):
         params, first, second, step = jax.tree.map(np.array, jax.device_get(handles))
         return self.network.packing.state(params, first, second, int(step))
 
+    def holdings(self) -> dict[str, Any]:
+        params, first, second, _ = self.current
+        named = self.network.packing.by_name
+        return {
+            "weights": named(params),
+            "optimizer": [named(first), named(second)],
+            "data": self.data,
+            "structure": self.fixed,
+        }
+
     def evidence(self) -> Evidence:
         params, first, second, _ = self.current
         live = params + first + second

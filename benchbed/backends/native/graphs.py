@@ -43,6 +43,14 @@ class GraphRoute:
         cupy.cuda.Device().synchronize()
         self._graph = _capture(self._step)
 
+    def holdings(self) -> dict[str, Any]:
+        return {
+            "gradients": self._gradients,
+            "activations": self._values,
+            "data": [self._data, self._labels],
+            "buffers": [self._deltas, self._mask],
+        }
+
     def _parts(self, card: Card) -> int:
         """A small layer's gradient has too few tiles to fill the card, so split the batch."""
         network, batch = self._network, self._storage.case.batch_size

@@ -1,5 +1,7 @@
 """The route for a model that fits on the chip: resident.cu, one launch for a block of steps."""
 
+from typing import Any
+
 import cupy
 import numpy as np
 
@@ -38,6 +40,9 @@ class ResidentRoute:
             cupy.zeros(samples * plan.first_tiles * plan.tile_units, cupy.float32),
             cupy.zeros(samples * plan.record_size, cupy.float32),
         )
+
+    def holdings(self) -> dict[str, Any]:
+        return {"data": self._data, "buffers": self._workspace}
 
     def launch(self, steps: int) -> None:
         storage = self._storage

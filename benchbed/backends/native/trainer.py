@@ -1,5 +1,7 @@
 """Chooses the route by the model and the card, and reads the state back."""
 
+from typing import Any
+
 import cupy
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +53,11 @@ class NativeTrainer:
         storage = self.storage
         first, second = map(storage.on_host, storage.moments) if storage.moments else ([], [])
         return storage.packing.state(storage.on_host(storage.params), first, second, storage.steps)
+
+    def holdings(self) -> dict[str, Any]:
+        held = {"weights": self.storage.params, "optimizer": self.storage.moments}
+        held["structure"] = self.network.sparse
+        return held | (self.route.holdings() if self.case.task == "train" else {})
 
     def evidence(self) -> Evidence:
         storage = self.storage

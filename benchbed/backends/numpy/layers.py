@@ -24,6 +24,11 @@ class Buffers:
             kept[key] = np.empty(shape, dtype or self._dtype, order or self._order)
         return kept[key]
 
+    def for_batch(self, size: int) -> list[NDArray]:
+        """Those that a step uses. The checks predict on batches of another size."""
+        kept = (self._kept or {}).items()
+        return [one for (name, shape), one in kept if size in shape or name.endswith(".weight")]
+
 
 class Dense:
     def __init__(self, layer: Layer, weight: NDArray, buffer: Buffers) -> None:

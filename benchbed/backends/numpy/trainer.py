@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -158,6 +159,18 @@ class NumpyTrainer:
             tensors=len(self.stored),
             technique="preallocated buffers" if tuned else "new arrays each step",
         )
+
+    def holdings(self) -> dict[str, Any]:
+        named = self.packing.by_name
+        return {
+            "weights": named(self.stored),
+            "gradients": named(self.stored_gradients),
+            "optimizer": [named(self.first), named(self.second)],
+            "activations": self.activations,
+            "data": [self.inputs, self.labels],
+            "structure": {layer: one for layer, one in self.products.items() if layer.pattern},
+            "buffers": self.buffer.for_batch(self.case.batch_size),
+        }
 
     def inspect(self, rows: NDArray) -> Inspection:
         inputs, labels = self._gather(rows)

@@ -37,3 +37,9 @@ class OneDnnPool:
                 if plane.stat_metadata[stats["allocator_name"].ref_value].name == _ALLOCATOR:
                     sizes.append(stats["requested_bytes"].int64_value)
         return sizes
+
+    def passing_bytes(self, work: Callable[[], object]) -> int:
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        work()
+        counts = tf.config.experimental.get_memory_info("CPU:0")
+        return max(0, counts["peak"] - counts["current"])

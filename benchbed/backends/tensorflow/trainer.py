@@ -118,6 +118,15 @@ class TensorFlowTrainer(ToolkitTrainer):
         )
         return network.packing.state(params, first, second, int(network.steps.numpy()))
 
+    def holdings(self) -> dict[str, Any]:
+        network, named = self.network, self.network.packing.by_name
+        return {
+            "weights": named(network.params),
+            "optimizer": [named(network.first), named(network.second)],
+            "data": self.data,
+            "structure": network.fixed,
+        }
+
     def evidence(self) -> Evidence:
         network = self.network
         moments = network.first + network.second

@@ -1,6 +1,7 @@
 """Modes eager and compiled: autograd, `torch.optim`, and the stock sparse product."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -119,3 +120,6 @@ class AutogradTrainer(TorchTrainer):
         if self.grids:
             return "bsr"
         return "masked" if self.masks else "dense"
+
+    def holdings(self) -> dict[str, Any]:
+        return super().holdings() | {"structure": [self.masks, self.matrices, self.grids]}

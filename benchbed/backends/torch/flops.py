@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchbed.backends.torch import private
+from benchbed.observer.torch import private
 from benchbed.probes import handoff
 
 _PRODUCTS = ("mm", "mv", "matmul", "linear", "conv")
@@ -17,7 +17,7 @@ def count_flops(work: Callable[[], object]) -> int | str:
 
     sparse_products = []
 
-    def note(operator: Any, arguments: tuple) -> None:
+    def note(operator: Any, arguments: tuple, _: Any) -> None:
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
         is_sparse = any(tensor.layout != torch.strided for tensor in tensors)
         if is_sparse and any(name in str(operator) for name in _PRODUCTS):

@@ -46,6 +46,9 @@ class GraphTrainer(TunedTrainer):
             torch.backends.cuda.preferred_blas_library("cublaslt")
         self.graph = self._capture()
 
+    def peak_trace(self) -> None:
+        """A replay allocates nothing."""
+
     def _in_pieces(self, tensors: list[Tensor]) -> list[Tensor]:
         """The fused optimiser gives a thread block 65,536 values, which idles most of a GPU on a
         small model. As views of many short pieces, the same values fill more blocks."""

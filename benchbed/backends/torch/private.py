@@ -1,13 +1,10 @@
 """The adapter's uses of torch's private API. A test fails when one goes."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchbed.spec import BETA1, BETA2, EPSILON
 
@@ -54,19 +51,6 @@ def compile_seconds() -> float:
     """Spent in `torch.compile` so far."""
     utilities = sys.modules.get("torch._dynamo.utils")
     return utilities.calculate_time_spent()["total_wall_time"] if utilities else 0.0
-
-
-def watching_operators(note: Callable[[Any, tuple], None]) -> AbstractContextManager:
-    """Inside it, `note` is told of each operator and its arguments, in the backward pass too."""
-
-    class Watcher(TorchDispatchMode):
-        def __torch_dispatch__(
-            self, operator: Any, types: Any, args: tuple = (), kwargs: dict | None = None
-        ) -> Any:
-            note(operator, args)
-            return operator(*args, **kwargs or {})
-
-    return Watcher()
 
 
 def is_in_custom_function() -> bool:

@@ -21,7 +21,7 @@ from benchbed.observer.places import users_line
 from benchbed.observer.recompiles import Recompile
 from benchbed.observer.seen import Call
 from benchbed.observer.torch.calls import collected_calls
-from benchbed.observer.torch.peaks import traced_tensors
+from benchbed.observer.torch.peaks import PeakTrace
 from benchbed.observer.torch.recompiles import compilations
 from benchbed.observer.torch.scalers import skipped_updates
 from benchbed.observer.torch.site import TorchSite
@@ -96,8 +96,8 @@ class TorchToolkit(Toolkit):
     ) -> AbstractContextManager[SymptomWatch]:
         return watch_symptoms(tensors, given)
 
-    def trace_tensors(self) -> AbstractContextManager[Any]:
-        return traced_tensors()
+    def peak_trace(self, on_gpu: bool) -> PeakTrace:
+        return PeakTrace(on_gpu)
 
     def take_scaler_counts(self) -> tuple[int, int]:
         return skipped_updates().take_counts()

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +14,16 @@ from torch import Tensor
 from benchbed.backends.packing import Packing
 from benchbed.backends.toolkit import ToolkitTrainer
 from benchbed.backends.torch.toolkit import TorchToolkit
+from benchbed.observer.memory import ledger
+from benchbed.observer.torch.peaks import PeakTrace
 from benchbed.spec import Case, Dataset, Evidence, Inspection, Model
 from benchbed.spec.backend import device_name
 
 LAYOUTS = {torch.sparse_csr: "csr", torch.sparse_csc: "csc", torch.sparse_coo: "coo"}
+
+_FOLDER = Path(__file__).parent
+_PHASES = {"gather": ledger.LOADING, "logits": ledger.FORWARD, "loss": ledger.FORWARD}
+_PHASES |= {"differentiate": ledger.BACKWARD, "update": ledger.UPDATE}
 
 to_host = TorchToolkit().to_host
 
@@ -102,6 +110,22 @@ class TorchTrainer(ToolkitTrainer, ABC):
             tensors=len(self.stored),
             technique=self.technique,
         )
+
+    def holdings(self) -> dict[str, Any]:
+        first, second, _ = self.optimizer_state()
+        named = self.packing.by_name
+        return {
+            "weights": named(self.stored),
+            "gradients": named([tensor.grad for tensor in self.stored]),
+            "optimizer": [named(first), named(second)],
+            "data": [self.inputs, self.labels],
+        }
+
+    def peak_trace(self) -> PeakTrace | None:
+        trace = PeakTrace(self.case.on_gpu)
+        trace.is_source = lambda file: Path(file).parent == _FOLDER and Path(file).stem != "private"
+        trace.phases_by_function = _PHASES
+        return trace
 
     def inspect(self, rows: NDArray) -> Inspection:
         inputs, labels = self.gather(torch.from_numpy(np.array(rows)).to(self.data_device))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
@@ -134,3 +135,11 @@ class TunedTrainer(TorchTrainer):
 
     def layout(self) -> str:
         return self.layers[self.model.layers[0]].layout
+
+    def holdings(self) -> dict[str, Any]:
+        return super().holdings() | {
+            "gradients": self.packing.by_name(self.stored_gradients),
+            "activations": self.activations,
+            "structure": {layer: one for layer, one in self.layers.items() if layer.pattern},
+            "buffers": self.layers,
+        }

@@ -13,12 +13,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from benchbed.observer.failures import is_out_of_memory
 from benchbed.observer.finder import Steps
+from benchbed.observer.memory.errors import is_out_of_memory
+from benchbed.observer.memory.growth import Growth
+from benchbed.observer.memory.shortage import STEPS_WITH_LEVELS, Circumstances
 from benchbed.observer.places import is_users
 from benchbed.observer.program import FRAMEWORKS
 from benchbed.observer.ranks import (
@@ -29,9 +32,9 @@ from benchbed.observer.ranks import (
 )
 from benchbed.observer.seen import SeenStep
 from benchbed.observer.timeline.background import Background, Samples
-from benchbed.observer.timeline.growth import Growth
 from benchbed.observer.timeline.journal import Journal, host_token
 from benchbed.observer.timeline.memory import HostMemory
+from benchbed.observer.timeline.readings import trained_tensors
 from benchbed.observer.timeline.stacks import (
     CHECKPOINTS,
     COMPILING,
@@ -70,6 +73,9 @@ class Recorder:
         self._trainings: list[Training] = []
         self._memory = HostMemory()
         self._growth = Growth()
+        self._circumstances = Circumstances()
+        self._circumstances.steps = lambda: steps.count
+        self._circumstances.weights = lambda: trained_tensors(steps.weights())
         self._level_at_look = self._next_growth_look_s = 0.0
         self._last_end_s = 0.0
         self._usual_s = self._pace_s = 0.0
@@ -107,6 +113,8 @@ class Recorder:
         self._last_loss = step.losses[-1] if step.losses else None
         self._account(step, seconds, stretch)
         training.add(step, stretch)
+        if training.step_count <= STEPS_WITH_LEVELS:
+            self._note_level(training)
         if stretch.seconds >= width_s:
             self._close_stretch()
 
@@ -252,8 +260,14 @@ class Recorder:
         following = Stretch(training.number, stretch.first_step + stretch.steps, self._last_end_s)
         self._stretch = following
         self._keep(stretch)
+        self._note_level(training)
         self._look_for_growth(stretch, training)
         return following
+
+    def _note_level(self, training: Training) -> None:
+        on_device = training.device_bytes()
+        self._circumstances.on_gpu = on_device is not None
+        self._circumstances.note_level(self._steps.count, on_device or self._memory.read()[1])
 
     def _note_pace(self, stretch: Stretch) -> None:
         """Steps that have just become slower get more samples, by which to name their line."""
@@ -304,6 +318,9 @@ class Recorder:
             self._state["rank"] = rank
         self._state["has_ended"] = True
         self._state["error"] = _describe_error(self._steps.error)
+        if self._steps.error and is_out_of_memory(self._steps.error):
+            with suppress(Exception):  # a process without memory may fail again
+                self._state["error"]["shortage"] = self._circumstances.of_error(self._steps.error)
         self.stop()
         if self._trainings or self._steps.model_calls or self._state["error"]:
             self._write()

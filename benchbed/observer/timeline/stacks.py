@@ -3,12 +3,11 @@
 import functools
 import inspect
 import linecache
-import os
 import re
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from benchbed.observer.places import is_ours, is_users
+from benchbed.observer.places import file_name, is_ours, is_users
 from benchbed.observer.ranks import may_wait_for_ranks
 
 COMPILING, CHECKPOINTS, EVALUATION, DATA = "compiling", "checkpoints", "evaluation", "data"
@@ -144,12 +143,6 @@ def _lines_without_gradients(file: str) -> frozenset[int]:
 def line_of(frame: FrameType, number: int | None = None) -> str:
     code = frame.f_code
     return f"{file_name(code.co_filename)}:{number or frame.f_lineno} in {code.co_name}"
-
-
-def file_name(path: str) -> str:
-    """Without the folder, which could name a user. A notebook's cell has only a number."""
-    folder, name = os.path.split(path)
-    return "cell" if "ipykernel_" in folder else name
 
 
 def whole_stack(frame: FrameType | None) -> list[str]:

@@ -166,6 +166,10 @@ class Training:
             self._look_at_weights(stretch)
         self.collect()
 
+    def device_bytes(self) -> int | None:
+        memory = None if self._on_device is None else self.readings.memory(self._on_device)
+        return memory.in_use if memory else None
+
     def finish(self, last: Stretch | None) -> None:
         if self.rank_watch:
             self.rank_watch.collect()

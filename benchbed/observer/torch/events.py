@@ -66,6 +66,11 @@ class _Updates(Source):
         self.gradients_ready = Event(self)
         self.captured = Event(self)  # in place of `gradients_ready`, while a CUDA graph is captured
         self.ended = Event(self)
+        self._depth = 0
+
+    @property
+    def is_running(self) -> bool:
+        return self._depth > 0
 
     def install(self, patches: Patches) -> None:
         self._depth = 0

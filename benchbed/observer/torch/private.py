@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any
 
@@ -67,6 +67,21 @@ def read_graph(loss: Tensor) -> tuple[list[Tensor], set[str]]:
                 seen.add(earlier)
                 pending.append(earlier)
     return leaves, {str(one).removeprefix("torch.") for one in dtypes if one.is_floating_point}
+
+
+def saved_tensors(results: list[Tensor]) -> Iterator[Any]:
+    """What their graphs keep for a backward pass. It is left packed, so that no hook runs."""
+    pending = list({result.grad_fn for result in results} - {None})
+    seen = {None, *pending}
+    while pending:
+        node = pending.pop()
+        for name in [name for name in dir(node) if name.startswith("_raw_saved_")]:
+            with suppress(RuntimeError):  # a backward pass has freed them
+                saved = getattr(node, name)
+                yield from (one.data for one in (saved if type(saved) is tuple else [saved]) if one)
+        earlier = {one for one, _ in node.next_functions} - seen
+        seen |= earlier
+        pending += earlier
 
 
 def native_functions() -> Any:
@@ -182,12 +197,12 @@ def copies(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, 1))
 
 
-def has_host_storage(tensor: Any) -> bool:
-    return tensor.is_cpu and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+def has_storage(tensor: Any) -> bool:
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
-def watching_operators(note: Callable[[list[Any], list[Any]], None]) -> Any:
-    """A context in which `note` is given the inputs and the outputs of each operator."""
+def watching_operators(note: Callable[[Any, tuple, Any], None]) -> Any:
+    """A context in which `note` is given each operator, its arguments and its result."""
 
     class Watcher(torch.utils._python_dispatch.TorchDispatchMode):
         supports_higher_order_operators = True
@@ -195,8 +210,19 @@ def watching_operators(note: Callable[[list[Any], list[Any]], None]) -> Any:
         def __torch_dispatch__(
             self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None
         ) -> Any:
-            outputs = operator(*arguments, **(keywords or {}))
-            note(flatten((arguments, keywords))[0], flatten(outputs)[0])
-            return outputs
+            result = operator(*arguments, **(keywords or {}))
+            note(operator, (*arguments, *(keywords or {}).values()), result)
+            return result
 
     return Watcher()
+
+
+def record_allocations(is_on: bool) -> None:
+    """Start or stop the history of the GPUs' allocator."""
+    torch.cuda.memory._record_memory_history(
+        "all" if is_on else None, context="alloc", stacks="python", clear_history=True
+    )
+
+
+def allocator_snapshot() -> dict[str, Any]:
+    return torch.cuda.memory._snapshot()

@@ -32,6 +32,7 @@ class MlpKind(Kind):
     axes = tuple(AXES)
     settings = SETTINGS
     worker_modules = (__name__, "benchbed.subjects.mlp.inference")
+    further_passes = ("roles",)
     has_reference = allows_process_settings = may_decline_cases = True
     # 2**24 cycles. By default the threads of the reference spin on into the first timed block.
     default_variables = MappingProxyType({"OPENBLAS_THREAD_TIMEOUT": "24"})

@@ -15,10 +15,13 @@ from benchbed.data.workloads import WORKLOADS
 from benchbed.probes import heap
 from benchbed.spec import Case, DeviceMemory, Status
 from benchbed.spec.errors import CaseFailed
+from benchbed.spec.memory import MemoryPeak
 from benchbed.spec.protocol import Closing, Diagnosis, Job, Opening, Score
 from benchbed.subjects.base import Phases, Subject, Work
+from benchbed.subjects.failures import circumstances
 from benchbed.subjects.mlp.checks import OPENING_STEPS, Verifier, check_wait, finite_state
-from benchbed.subjects.mlp.memory_need import require_room
+from benchbed.subjects.mlp.holdings import held_arrays, lasting_roles
+from benchbed.subjects.mlp.memory_need import facts_of_need, require_room
 from benchbed.subjects.mlp.models import (
     build_model,
     encode_weights,
@@ -30,6 +33,7 @@ from benchbed.subjects.mlp.probes import Probes
 from benchbed.subjects.mlp.scoring import score
 from benchbed.subjects.mlp.stepwise import StepwiseCheck
 from benchbed.subjects.mlp.trial import Trial
+from benchbed.subjects.peaks import trace_steps
 
 _LARGE_CASE = 2**30  # weights times rows: a step is then too long for a lock in malloc to show
 
@@ -57,6 +61,8 @@ class MlpSubject(Subject):
             workload, folder = WORKLOADS[case.workload], Path(job.data) if job.data else None
             shape = workload.shape(folder)
             require_room(case, shape, job.memory_limit)
+            need = facts_of_need(case, shape, job.memory_limit)
+            circumstances.own_facts = lambda: need | {"parts": self.lasting_bytes()}
             data, test = workload.load(folder, case.seed)
             probes = Probes(case, data)
             saved = read_weights(Path(job.init), case, shape) if job.init else None
@@ -116,6 +122,22 @@ class MlpSubject(Subject):
 
     def allocation_pass_steps(self) -> int:
         return max(2, min(16, int(2e9 / self._flops)))
+
+    def lasting_bytes(self) -> dict[str, int]:
+        return lasting_roles(self._trial) if hasattr(self, "_trial") else {}
+
+    def trace_peak(self, most_steps: int, seconds: float) -> MemoryPeak | None:
+        """Its steps are all alike, so a few will do."""
+        make_trace = self._trial.optional("peak_trace")
+        if not (trace := make_trace and make_trace()):
+            return None
+
+        def label() -> None:
+            trace.label(reversed(held_arrays(self._trial)))
+
+        if peak := trace_steps(self, trace, most_steps, 0, label):
+            peak.ran_eagerly = self.case.mode == "compiled"
+        return peak
 
     def evaluate(self) -> Score | None:
         test = self._trial.test

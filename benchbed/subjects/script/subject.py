@@ -13,7 +13,8 @@ from benchbed.probes import handoff
 from benchbed.spec import Status
 from benchbed.spec.case import Scalar
 from benchbed.spec.errors import CaseFailed, too_few_steps, wrong
-from benchbed.spec.protocol import Closing, Job, MemoryPeak, Observation, Opening
+from benchbed.spec.memory import MemoryPeak
+from benchbed.spec.protocol import Closing, Job, Observation, Opening
 from benchbed.spec.ranks import RankFacts
 from benchbed.spec.record import Level, Uncounted
 from benchbed.spec.training import Replay, Symptoms, Trace
@@ -74,6 +75,9 @@ class ScriptSubject(UsersSubject):
             toolkit.take_scaler_counts()
             self._prepare_recorder()
             self._prepare_levers()
+            if self.job.traces_memory and (trace := toolkit.peak_trace(self.case.on_gpu)):
+                self._first_trace = trace
+                trace.record_from_optimizer()
 
     def _prepare_levers(self) -> None:
         if self.job.levers is not None and not self._levers:
@@ -181,6 +185,8 @@ class ScriptSubject(UsersSubject):
             start_s = time.perf_counter() - began
         self.steps = 1
         with self.phase("compiling"):
+            if self._first_trace:
+                handoff.call(self._first_trace.stop)
             used = self._loop.framework(first.losses[-1] if first.losses else None)
             adapter = self.job.adapter
             if used not in (None, adapter) or adapter not in [*self._loop.imported, "numpy"]:
@@ -252,9 +258,12 @@ class ScriptSubject(UsersSubject):
             return Symptoms(has_fixed_task=self._runner.has_fixed_task)
         return super().find_symptoms()
 
-    def trace_peak(self, most_steps: int) -> MemoryPeak | None:
+    def trace_peak(self, most_steps: int, seconds: float) -> MemoryPeak | None:
         facts = self.rank_facts()
-        return None if facts and facts.is_split else super().trace_peak(most_steps)
+        peak = None if facts and facts.is_split else super().trace_peak(most_steps, seconds)
+        if peak and not self.ended_after:
+            peak.awaited_until = self.steps
+        return peak
 
     def rank_facts(self) -> RankFacts | None:
         if watch := self._loop.rank_watch:

@@ -98,7 +98,12 @@ class StepSubject(UsersSubject):
         levers = self._levers
         if levers:
             levers.site.begin_first_step()
+        if self.job.traces_memory and (trace := self.toolkit.peak_trace(self.case.on_gpu)):
+            self._first_trace = trace
+            trace.start()
         yield
+        if self._first_trace:
+            self._first_trace.stop()
         if levers:
             levers.observe(runner)
             levers.pull()
@@ -148,7 +153,8 @@ class StepSubject(UsersSubject):
             raise wrong(f"trains=False, and yet {moved[0]} moved")
 
     def current_step(self) -> int:
-        return self.steps + len(self._runner.block_losses) + 1
+        in_block = len(self._runner.block_losses) if hasattr(self, "_runner") else 0
+        return self.steps + in_block + 1
 
     def begin_timing(self) -> None:
         if self.job.by_epochs and self._runner.feed:

@@ -10,7 +10,8 @@ from pathlib import Path
 from benchbed.observer.levers import LeverRefused
 from benchbed.observer.places import is_ours, is_users
 from benchbed.spec import Status
-from benchbed.spec.errors import CaseFailed, failure_of
+from benchbed.spec.errors import CaseFailed
+from benchbed.subjects.failures import failure_of
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def failure_in_code(error: BaseException) -> CaseFailed:
     what = failure.reason
     if isinstance(error, SystemExit):
         what = _why_it_exited(error, frames)
-    elif 'File "' in str(error):
+    elif 'File "' in str(error) and failure.status != Status.OUT_OF_MEMORY:
         what = text.strip().rpartition("\n")[2].strip()[:500]
     where = f"{Path(places[-1][0]).name}:{places[-1][1]}: " if places else ""
     return CaseFailed(failure.status, where + what)

@@ -5,17 +5,23 @@ import time
 from abc import abstractmethod
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchbed import backends
-from benchbed.probes import handoff, sources
+from benchbed.observer.memory.arrays import lasting_roles
+from benchbed.observer.memory.shortage import STEPS_WITH_LEVELS
+from benchbed.probes import heap, sources
 from benchbed.spec.errors import CaseFailed, wrong
 from benchbed.spec.levers import Offers
-from benchbed.spec.protocol import Closing, Diagnosis, Job, MemoryPeak, Observation, Opening
+from benchbed.spec.memory import MemoryPeak
+from benchbed.spec.protocol import Closing, Diagnosis, Job, Observation, Opening
 from benchbed.spec.record import Level
 from benchbed.spec.training import Symptoms
 from benchbed.subjects.base import Done, Phases, Subject, Work
+from benchbed.subjects.failures import circumstances
+from benchbed.subjects.peaks import trace_steps
 from benchbed.subjects.user import invariants
 from benchbed.subjects.user.levers import Levers
 from benchbed.subjects.user.stepper import Stepper
@@ -27,7 +33,6 @@ _CONVERGED = 1e-6  # of the first loss. Below it, updates may be too small to ch
 _STEPS_FOR_FLOPS = 3
 _STEPS_FOR_SYMPTOMS = 16  # it takes two updates, and gradients may accumulate
 _SECONDS_FOR_SYMPTOMS = 0.5
-_STEPS_FOR_PEAK, _SECONDS_FOR_PEAK = 4, 2.0  # it takes both
 _WEIGHTS_UNSEEN = "the weights were not checked: pass them to benchbed.mark as weights="
 
 
@@ -36,6 +41,7 @@ class UsersSubject(Subject):
     _start: invariants.Digests
     _first_loss: float
     _levers: Levers | None = None
+    _first_trace: Any = None  # of the first step's memory
     _before_timing: invariants.Digests | None = None
     _after_timing: invariants.Digests | None = None
 
@@ -44,6 +50,7 @@ class UsersSubject(Subject):
         # With --allow-writes /, the settings lie under a writable path too.
         writable = [path for path in job.writable if not Path.cwd().is_relative_to(path)]
         sources.watch_reads([job.exchange, *writable])
+        circumstances.weights = self._weight_arrays
 
     @abstractmethod
     def _open(self) -> Opening:
@@ -90,6 +97,13 @@ class UsersSubject(Subject):
             return done
 
         return work
+
+    def run(self, steps: int, counted: bool = False) -> tuple[float, Done]:
+        taken = super().run(steps, counted)
+        if self.steps <= STEPS_WITH_LEVELS:
+            memory = self.toolkit.memory()
+            circumstances.note_level(self.steps, memory.in_use if memory else heap.rss())
+        return taken
 
     def begin_timing(self) -> None:
         self._steps_before_timing = self.steps
@@ -157,18 +171,19 @@ class UsersSubject(Subject):
         found.scaler_updates, found.scaler_skips = self.toolkit.take_scaler_counts()
         return found
 
-    def trace_peak(self, most_steps: int) -> MemoryPeak | None:
-        if self.case.on_gpu:
-            return None
-        with self.phase("compiling"), handoff.entered(self.toolkit.trace_tensors()) as trace:
-            end = time.perf_counter() + _SECONDS_FOR_PEAK
-            while trace and trace.step < most_steps and not self._runner.has_ended:
-                if trace.step >= _STEPS_FOR_PEAK and time.perf_counter() > end:
-                    break
-                trace.step += 1
-                self.run(1)
-            peak = MemoryPeak(**trace.peak(), steps=trace.step) if trace else None
-        return peak if peak and peak.bytes else None
+    def trace_peak(self, most_steps: int, seconds: float) -> MemoryPeak | None:
+        trace = self._first_trace or self.toolkit.peak_trace(self.case.on_gpu)
+        return trace_steps(self, trace, most_steps, seconds) if trace else None
+
+    def lasting_bytes(self) -> dict[str, int]:
+        return lasting_roles(self._weight_arrays(), self.toolkit.live_bytes())
+
+    def _weight_arrays(self) -> list[Any]:
+        weights = self._runner.weights() if hasattr(self, "_runner") else {}
+        return [
+            one.tensor if one.keras_variable is None else one.keras_variable
+            for one in weights.values()
+        ]
 
     def offer_levers(self, names: list[str]) -> Offers:
         return self._levers.offers(names) if self._levers else Offers()

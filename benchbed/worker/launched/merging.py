@@ -5,12 +5,12 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
+from benchbed.spec.memory import MemoryPeak
 from benchbed.spec.protocol import (
     Block,
     Closing,
     Diagnosis,
     MemoryLine,
-    MemoryPeak,
     Observation,
     Opening,
     Origin,
@@ -89,6 +89,8 @@ class Merger:
 
     def trace_peak(self, peaks: list[MemoryPeak | None]) -> MemoryPeak | None:
         return max(peaks, key=lambda one: one.bytes if one else 0)
+
+    find_peak = trace_peak
 
     def sample_time(self, samples: list[list[TimeSample]]) -> list[TimeSample]:
         for rank, own in enumerate(samples):

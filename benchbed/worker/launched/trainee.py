@@ -21,9 +21,10 @@ from benchbed.observer.environment import spare_children
 from benchbed.observer.events import subscribe
 from benchbed.observer.ranks import announced_rank, rank_and_ranks
 from benchbed.probes import sources
-from benchbed.spec.errors import CaseFailed, failure_of
+from benchbed.spec.errors import CaseFailed
 from benchbed.spec.protocol import Phase, Reply
 from benchbed.subjects.base import Phases
+from benchbed.subjects.failures import failure_of
 from benchbed.subjects.script.launched import LaunchedLoop
 from benchbed.subjects.script.subject import ScriptSubject
 from benchbed.subjects.script.trial import framework_and_device

@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from benchbed.observer.places import is_users
-from benchbed.observer.timeline.stacks import file_name
+from benchbed.observer.places import file_name, is_users
 
 _CONTAINERS = (list, dict, set, deque, bytearray)
 _DEPTH = 4
 _MOST_OBJECTS = 5000
 _MEMBERS_READ = 64
+_FEWEST_KEPT = 3
 _GRAPH_BYTES = 2**20  # a guess, for what the graph behind a tensor keeps alive
 
 
@@ -47,11 +47,22 @@ class Growth:
         if not rates:
             return _summed_tensor(frame)
         key = max(rates, key=rates.__getitem__)
-        held = now[key]
-        adds = rf"\b{re.escape(held.name)}(\[.*\])?(\.(append|extend|add|insert|update|setdefault)|"
-        line = _find_line(held.file, adds + r"\s*\+=|\[.*\]\s*=[^=])")
-        found = {"name": held.name, "line": line, "bytes_per_step": rates[key]}
+        found = _named(now[key]) | {"bytes_per_step": rates[key]}
         return (rates[key] < _GRAPH_BYTES / 1000 and _summed_tensor(frame)) or found
+
+
+def largest_holder(frame: FrameType) -> dict[str, Any] | None:
+    """For a process that is known to leak, where there is only one look to go by."""
+    holders = [held for _, held in _holders(frame) if held.length >= _FEWEST_KEPT]
+    largest = max(holders, key=lambda held: held.length * held.item_bytes, default=None)
+    if largest and largest.length * largest.item_bytes >= _GRAPH_BYTES:
+        return _named(largest)
+    return _summed_tensor(frame)
+
+
+def _named(held: _Held) -> dict[str, Any]:
+    adds = rf"\b{re.escape(held.name)}(\[.*\])?(\.(append|extend|add|insert|update|setdefault)|"
+    return {"name": held.name, "line": _find_line(held.file, adds + r"\s*\+=|\[.*\]\s*=[^=])")}
 
 
 def _users_frames(frame: FrameType | None) -> Iterator[tuple[str, dict[str, Any]]]:
