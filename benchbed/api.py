@@ -152,8 +152,8 @@ def faster(
     resume : bool, default False
         Go on with the search in `out`.
     **options
-        The axes of `run`, with one value each. `budget` is the seconds for the search, by default
-        300. `levers` limits it to the levers that you name.
+        The axes of `run`, with one value each. `budget` is a limit in seconds. By default the
+        search aims at 300. `levers` limits it to the levers that you name.
 
     Returns
     -------

@@ -16,8 +16,8 @@ from benchbed.stats.speedups import Interval
 Combination = tuple[str, ...]
 PLAIN: Combination = ()
 HOW_TRIES_COMPARE = (
-    "A speed-up without an interval is from one short round, and may be far off. The machine's "
-    "speed varies, so a try's speed is given as its speed-up times that of the unchanged code."
+    "A speed-up without an interval is from one short round, and may be far off. Each speed is "
+    "the speed-up times the unchanged code's speed, which takes the machine's drift out of it."
 )
 _SPEEDS = ("samples_per_s", "samples_per_s_low", "samples_per_s_high", "tokens_per_s", "step_s")
 

@@ -21,7 +21,7 @@ from benchbed.supervisor.console import emit, warn
 def faster(
     sweep: SweepFile = None,
     budget: Annotated[
-        str | None, typer.Option(metavar="S", help="Seconds for the search. [default: 300]")
+        str | None, typer.Option(metavar="S", help="A limit in seconds. [default: about 300]")
     ] = None,
     out: Out = None,
     resume: Resume = False,

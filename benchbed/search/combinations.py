@@ -56,6 +56,10 @@ def _full_sets(
     return [combine(base, launcher, low) for launcher in launchers for low in [*precisions, []]]
 
 
+def loading_part(combination: Combination) -> Combination:
+    return tuple(name for name in combination if lever(name).speeds_loading)
+
+
 def may_harm_later(combination: Combination) -> bool:
     """Such a try can be recommended only for code that is seen to its end."""
     return any(lever(name).later_harm for name in combination)

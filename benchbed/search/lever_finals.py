@@ -1,15 +1,15 @@
 """Checks the training of a search's fastest tries, and confirms their speed in fresh rounds."""
 
-import math
 import time
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from benchbed.search.combinations import Combination, is_slow_to_build, precision_of
+from benchbed.search.combinations import Combination, is_slow_to_build, may_harm_later, precision_of
 from benchbed.search.final_length import covering_steps, final_steps
+from benchbed.search.lever_budget import RUNS_A_CHECK
 from benchbed.search.lever_survey import Survey
-from benchbed.search.lever_tries import CORES_A_COMPILER, MANY_CORES, PLAIN, LeverTries
+from benchbed.search.lever_tries import PLAIN, LeverTries
 from benchbed.search.patches import Patch
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
@@ -38,7 +38,6 @@ _SHARE_FOR_TIMING = 0.6  # of the time that the finals have to spare
 _LARGEST_SHARE = 0.6  # of the budget, that is kept for longer rounds
 _PAIR_TO_PLAIN = 1.5  # a finalist is taken to be twice as fast
 _SHARE_A_RECORDING = 0.08  # of the budget
-_RUNS_A_CHECK = 3  # the finalist's own, and two that show what rounding explains
 
 
 class Finals:
@@ -50,50 +49,27 @@ class Finals:
         self._host, self._tries, self._budget = host, tries, tries.budget
         self._plain = tries.case(PLAIN)
         self.unchecked: list[Combination] = []  # finalists for which the budget ended too soon
-        self._plain_recording_s: float | None = None
-        self._curve_s = curve_seconds(host.sweep)
+        curve_s = curve_seconds(host.sweep)
         for_script = script_seconds(host.sweep, most=_SHARE_A_RECORDING * self._budget.seconds)
-        self._baseline = Baseline(Version(host, self._plain), self._curve_s, for_script)
+        self._baseline = Baseline(Version(host, self._plain), curve_s, for_script)
         self._baseline.has_time_for = self._has_time_to_record
-        if kind_of(self._plain).has_end:
-            self._curve_s = for_script or self._curve_s
-
-    @property
-    def least_seconds(self) -> float:
-        """To check and confirm one finalist, with the plain code's own recording."""
-        waves = 1 + math.ceil(_RUNS_A_CHECK / self._budget.at_once)
-        # Workers are built side by side, but each round's fork server starts after the last.
-        starts_s = FIRST_LOOK * self._budget.server_s * self._has_many_cores
-        return waves * self._recording_s + self._confirming_s + starts_s
+        self._budget.curve_s = (kind_of(self._plain).has_end and for_script) or curve_s
 
     @property
     def wanted_seconds(self) -> float:
         """With rounds that hold the periodic work, unless that would crowd out the tries."""
         steps = _PAIR_TO_PLAIN * FIRST_LOOK * covering_steps(self._survey.pass_steps)
-        wanted_s = self.least_seconds + steps * self._survey.step_s
+        wanted_s = self._budget.least_finals_s + steps * self._survey.step_s
         is_affordable = wanted_s <= _LARGEST_SHARE * self._budget.seconds
-        return wanted_s if is_affordable else self.least_seconds
-
-    @property
-    def _recording_s(self) -> float:
-        return self._plain_recording_s or self._budget.worker_s + self._curve_s
-
-    @property
-    def _confirming_s(self) -> float:
-        """For one finalist. With many cores, its rounds are built during the recordings."""
-        building_s = self._budget.worker_s if self._has_many_cores else 0
-        return self._budget.cost_s(2 * FIRST_LOOK, self._tries.length.seconds) - building_s
+        return wanted_s if is_affordable else self._budget.least_finals_s
 
     def _has_time_to_record(self, case: Case) -> bool:
         own = [one for one in self._tries.records.values() if one.id == case.id]
         # The probe changes the graphs, so a recording compiles them again.
         compile_s = own[0].rounds[0].compile_s if own and own[0].rounds else 0
-        needed_s = max(self._recording_s, compile_s + self._curve_s)
+        needed_s = max(self._budget.recording_s, compile_s + self._budget.curve_s)
         is_timed = any(len(one.rounds) > FIRST_LOOK for one in self._tries.records.values())
-        return needed_s + self._confirming_s * (not is_timed) < self._budget.most_left_s
-
-    def _can_check(self, one: Combination) -> bool:
-        return self._has_time_to_record(self._tries.case(one))
+        return needed_s + self._budget.confirming_s * (not is_timed) < self._budget.most_left_s
 
     def __enter__(self) -> "Finals":
         return self
@@ -103,18 +79,19 @@ class Finals:
 
     def record_plain_ahead(self, building: int) -> None:
         """Record the plain code's training while the tries build, if there is room."""
-        if self._has_many_cores and self._spare_workers(building):
+        if self._budget.has_many_cores and self._spare_workers(building):
             with suppress(CaseFailed):  # it is tried again when it is needed
                 began = time.monotonic()
                 self._baseline.lead(self._version(PLAIN))
-                self._plain_recording_s = time.monotonic() - began
+                self._budget.measured_recording_s = time.monotonic() - began
 
     def choose(self) -> tuple[Combination | None, Combination | None]:
         """The best whose gain holds, and if that is only `close`, the best that is `same`."""
         tries, left, confirmed = self._tries, self._tries.tried, list[Combination]()
         # One that cannot be compiled again in time must not keep a quicker one from being checked.
-        late = [one for one in left if is_slow_to_build(one) and not self._can_check(one)]
-        left = [one for one in left if one not in late]
+        compiling = list(filter(is_slow_to_build, left))
+        late = [one for one in compiling if not self._has_time_to_record(tries.case(one))]
+        left = self._provable([one for one in left if one not in late])
         for _ in range(_MOST_FINALS):
             finalists = self._finalists(left, has_winner=bool(confirmed))
             self._write_patches(finalists)
@@ -122,7 +99,9 @@ class Finals:
             self._check_training([one for one in finalists if not tries.records[one].training])
             confirmed += self._confirm(list(filter(self._trains_alike, finalists)))
             left = [one for one in left if one not in finalists]
-            is_late = self.unchecked or (confirmed and self._budget.left_s < self.least_seconds)
+            is_late = self.unchecked or (
+                confirmed and self._budget.left_s < self._budget.least_finals_s
+            )
             if not finalists or is_late or any(map(self._trains_the_same, confirmed)):
                 break
         best = tries.best(confirmed)
@@ -131,6 +110,23 @@ class Finals:
         if best and not self._trains_the_same(best):
             return best, tries.best(list(filter(self._trains_the_same, confirmed)))
         return best, None
+
+    def _provable(self, candidates: list[Combination]) -> list[Combination]:
+        """A lever whose harm can begin at any step is not worth a check unless the plain code's
+        recording reaches the script's end."""
+        tries = self._tries
+        if not any(map(may_harm_later, candidates)) or not tries.best(candidates):
+            return candidates
+        with suppress(CaseFailed):  # each check then says so
+            if self._has_time_to_record(self._plain):
+                lead = self._baseline.lead(self._version(PLAIN)).leader
+                if lead and lead.ended_after:
+                    return candidates
+        if (best := tries.best(candidates)) and may_harm_later(best):
+            unseen = _with_later_harm(Comparison(Training.SAME, ""), best)
+            tries.records[best].training = replace(unseen, baseline=self._plain.id)
+            tries.keep(tries.records[best])
+        return [one for one in candidates if not may_harm_later(one)]
 
     def _finalists(self, left: list[Combination], has_winner: bool) -> list[Combination]:
         """The fastest, the fastest in float32, and a close one that needs no compiler."""
@@ -141,8 +137,8 @@ class Finals:
         if not (best and quick and tries.gain(quick) >= _NEAR * tries.gain(best)):
             quick = None
         finalists = list(dict.fromkeys(one for one in (best, exact, quick) if one))
-        each_s = self._recording_s + self._confirming_s / 2
-        more = int((self._budget.left_s - self.least_seconds) / each_s)
+        each_s = self._budget.recording_s + self._budget.confirming_s / 2
+        more = int((self._budget.left_s - self._budget.least_finals_s) / each_s)
         return finalists[: 1 + max(0, more)]
 
     def _write_patches(self, finalists: list[Combination], is_plain: bool = True) -> None:
@@ -160,12 +156,16 @@ class Finals:
         earlier = [one.steps for key in tries.tried for one in tries.records[key].rounds[1:]]
         compile_s = max(tries.records[one].rounds[0].compile_s for one in finalists)
         compile_s *= any(map(is_slow_to_build, finalists))  # for the recording
-        spare_s = self._budget.left_s - self.least_seconds - compile_s
+        spare_s = self._budget.left_s - self._budget.least_finals_s - compile_s
         usual_s = FIRST_LOOK * (len(finalists) + 1) * tries.length.seconds
         step_s = FIRST_LOOK * sum(map(tries.step_s, [PLAIN, *finalists]))
         affordable = int((_SHARE_FOR_TIMING * max(0, spare_s) + usual_s / 2) / step_s)
         pass_steps = tries.records[PLAIN].rounds[0].pass_steps or self._survey.pass_steps
-        if covering_steps(pass_steps) * step_s <= spare_s + usual_s / 2:
+        covering_s = covering_steps(pass_steps) * step_s
+        most_s = min(
+            spare_s + self._budget.extension_s, max(spare_s, _LARGEST_SHARE * self._budget.seconds)
+        )
+        if covering_s <= most_s + usual_s / 2:
             affordable = max(affordable, covering_steps(pass_steps))
         steps = earlier[0] if earlier else final_steps(max(1, affordable), pass_steps)
         # Short steps keep the length of a first round, which may be far more than that.
@@ -175,12 +175,12 @@ class Finals:
     def _compare(self, one: Combination) -> Comparison:
         """Plain code may fail where `benchbed.apply` does not."""
         found = self._baseline.compare(self._version(one))
-        other = self._survey.patch(one, is_plain=False)
-        has_failed = found.note.startswith(NOT_RECORDED) and not self._tries.fresh_rounds(one)
-        if has_failed and other and other.versions != self.patches[one].versions:
+        if found.note.startswith(NOT_RECORDED) and not self._tries.fresh_rounds(one):
+            failed = self.patches.get(one)
             self._write_patches([one], is_plain=False)
-            self._baseline.forget(self._version(one))
-            found = self._baseline.compare(self._version(one))
+            if failed and failed.versions != self.patches[one].versions:
+                self._baseline.forget(self._version(one))
+                found = self._baseline.compare(self._version(one))
         return _with_later_harm(found, one)
 
     def _check_training(self, owed: list[Combination]) -> None:
@@ -191,15 +191,19 @@ class Finals:
             return
         tries, spare = self._tries, self._spare_workers()
         warn(f"Checking the training with {' and '.join(map(tries.name, owed))}.")
+        if self._budget.extension_s and self._budget.left_s < self._budget.least_finals_s:
+            warn(
+                "That takes longer than the default budget. A --budget of your own is a firm limit."
+            )
         precisions = {self._version(one): precision_of(one) for one in owed}
         # Most finalists pass, so their fresh rounds are built while their training is recorded.
-        runs = _RUNS_A_CHECK * len(owed) + [*precisions.values()].count("bfloat16")
+        runs = RUNS_A_CHECK * len(owed) + [*precisions.values()].count("bfloat16")
         due = list(filter(self._needs_round, owed))
         if due and (rounds := self._rounds_at_once(due, spare - runs)):
             tries.add_rounds(
                 due, rounds, meanwhile=lambda _: self._baseline.record_ahead(precisions, runs)
             )
-        elif (at_once := min(spare, self._host.machine.cpus // CORES_A_COMPILER)) > 1:
+        elif (at_once := min(spare, self._budget.compilers)) > 1:
             self._baseline.record_ahead(precisions, at_once)
         for one in owed:
             try:
@@ -223,10 +227,6 @@ class Finals:
             self._tries.add_rounds(due, rounds)
         return list(filter(self._is_confirmed, finalists))
 
-    @property
-    def _has_many_cores(self) -> bool:
-        return self._host.machine.cpus >= MANY_CORES
-
     def _spare_workers(self, building: int = 0) -> int:
         """How many more workers the cores and the memory have room for."""
         if self._host.cards.is_exclusive(self._plain) or self._host.sweep.memory_limit:
@@ -239,7 +239,7 @@ class Finals:
     def _rounds_at_once(self, due: list[Combination], workers: int) -> int:
         """The usual fresh rounds that are still owed, as far as so many workers can build them."""
         owed = FIRST_LOOK - min(map(self._tries.fresh_rounds, due))
-        return max(0, min(owed, workers // (len(due) + 1))) if self._has_many_cores else 0
+        return max(0, min(owed, workers // (len(due) + 1))) if self._budget.has_many_cores else 0
 
     def _needs_round(self, one: Combination) -> bool:
         rounds = self._tries.fresh_rounds(one)

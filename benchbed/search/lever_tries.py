@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from statistics import fmean
 
 from benchbed.analysis.lever_rounds import PLAIN, Combination, JudgedTries, peak_bytes
-from benchbed.search.budget import Budget
 from benchbed.search.combinations import is_slow_to_build, may_harm_later, precision_of
+from benchbed.search.lever_budget import LeverBudget
 from benchbed.search.tries import Tries
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
@@ -21,15 +21,18 @@ from benchbed.supervisor.stretches import Length
 from benchbed.sweep.progress import Progress
 
 _MORE_MEMORY = 1.2  # a smaller rise in the peak decides nothing
-_BUILDING_DOUBT = 3
-_FAR_SLOWER = 0.6
-CORES_A_COMPILER = 2
-MANY_CORES = 8  # with so many, work that may turn out needless is done while others compile
+_BUILDING_DOUBT = 3  # a try may take so many times as long to build as the plain code
+_FAR_SLOWER = 0.6  # than the plain code. What such a try costs says little of the others
 
 
 class LeverTries(JudgedTries):
     def __init__(
-        self, tries: Tries, plain: Case, stored: list[Record], progress: Progress, budget: Budget
+        self,
+        tries: Tries,
+        plain: Case,
+        stored: list[Record],
+        progress: Progress,
+        budget: LeverBudget,
     ) -> None:
         self.budget = budget
         self.unaffordable: list[Combination] = []
@@ -48,7 +51,7 @@ class LeverTries(JudgedTries):
 
     def round_s(self, combinations: list[Combination], rounds: int = 1) -> float:
         """What so many rounds of these tries and of the plain code are likely to take."""
-        return self.budget.cost_s(rounds * (len(combinations) + 1), self._timed_s(combinations))
+        return self.budget.rounds_s(rounds * (len(combinations) + 1), self._timed_s(combinations))
 
     def _timed_s(self, combinations: list[Combination]) -> float:
         """Of one worker, on average."""
@@ -77,7 +80,7 @@ class LeverTries(JudgedTries):
         room = len(new)
         while room > (0 if self.tried else 1) and self.round_s(new[:room]) > seconds:
             room -= 1
-        # A try may take far longer to build than the plain code, so a short time is spent in parts.
+        # A short time is spent in parts, so that the first can correct the plan.
         is_tight = _BUILDING_DOUBT * self.round_s(new[:room]) > seconds
         if (
             is_tight
@@ -117,7 +120,7 @@ class LeverTries(JudgedTries):
         plain = self.records[PLAIN]
         if plain.status != Status.OK:
             raise CaseFailed(plain.status, str(plain.reason))
-        if any(self.gain(one) < _FAR_SLOWER for one in combinations):  # it says little of others
+        if any(self.gain(one) < _FAR_SLOWER for one in combinations):
             self.budget.worker_s = min(worker_s, self.budget.worker_s)
 
     def _keep(self, record: Record, _: bytes | None) -> None:

@@ -8,11 +8,11 @@ from functools import partial
 from msgspec.structs import replace
 
 from benchbed.search import combinations
-from benchbed.search.budget import Budget
 from benchbed.search.combinations import Combination
+from benchbed.search.lever_budget import SHARE_FOR_FINALS, LeverBudget
 from benchbed.search.lever_finals import Finals
 from benchbed.search.lever_survey import Survey, survey_code
-from benchbed.search.lever_tries import CORES_A_COMPILER, MANY_CORES, PLAIN, LeverTries
+from benchbed.search.lever_tries import PLAIN, LeverTries
 from benchbed.search.patches import Patch
 from benchbed.search.tries import Tries
 from benchbed.spec import BenchbedError, Case
@@ -37,13 +37,10 @@ from benchbed.sweep.plan import plan
 from benchbed.sweep.progress import Progress
 from benchbed.sweep.runner import begin_run
 
-DEFAULT_BUDGET_S = 300
 _BUDGET_TO_TRY = 150  # a try is timed for this part of the budget
 _LEAST_TRY_S = 1.0
 _LOADING_MATTERS, _LOADING_RULES = 0.05, 0.5  # shares of a step's time
-_SHARE_FOR_FINALS = 0.4  # of the budget, at least, for checking and confirming the winner
 _LEAST_S_TO_COMPILE = 90
-_LONGEST_IMPORT_S = 4.0  # a first import may take far longer than later ones, from a cold disk
 _FULL_SETS_AT_FIRST = 3
 _MARGIN = 1.5  # on the budget that is suggested for a resume
 
@@ -73,19 +70,13 @@ def search_levers(sweep: Sweep, folder: RunFolder, resume: bool) -> Found:
     with Host(replace(sweep, baseline={AXIS: NONE}), compares=True) as host:
         plain, allowed = _one_case(host)
         software = {plain.backend: found} if (found := host.servers.software(plain.backend)) else {}
-        budget_s = sweep.budget or DEFAULT_BUDGET_S
-        length = Length(
-            sweep.seconds or max(_LEAST_TRY_S, budget_s / _BUDGET_TO_TRY),
-            is_limit=not sweep.seconds,
-        )
-        budget = Budget(budget_s, began)
-        budget.server_s = min(time.monotonic() - began, _LONGEST_IMPORT_S)
-        if host.machine.cpus >= MANY_CORES:
-            budget.at_once = host.machine.cpus // CORES_A_COMPILER
+        budget = LeverBudget(sweep.budget, began, host.machine.cpus)
+        budget.try_s = sweep.seconds or max(_LEAST_TRY_S, budget.seconds / _BUDGET_TO_TRY)
+        length = Length(budget.try_s, is_limit=not sweep.seconds)
         try:
             with budget.learning_from(workers=1, timed_s=0):
                 survey = host.fitted(plain, partial(survey_code, host, plain, allowed))
-            with folder.lock(resume), Progress(0) as progress:
+            with folder.lock(resume), Progress(0, lambda: budget.left_s) as progress:
                 keeper = begin_run(folder, host, [], software, command="faster")
                 stored = list(folder.records([], warn))
                 tries = LeverTries(
@@ -125,12 +116,12 @@ class _Search:
 
     def run(self) -> Found:
         found, tries = self._found, self._tries
-        survey_s = self._budget.seconds - self._budget.left_s
+        survey_s = self._budget.spent_s
         with self._finals as finals:
-            first_guess_s = finals.least_seconds
+            first_guess_s = self._budget.least_finals_s
             if loading := self._loading_tries():
-                tries.try_once(loading, self._seconds_to_try())
-            self._try_computing(tries.best(tries.tried) or PLAIN, finals)
+                tries.try_once(loading, self._budget.left_for_tries_s)
+            self._try_computing(self._best_harmless() or PLAIN, finals)
             self._try_until_one_gains()
             self._build_on_the_best()
             best = tries.best(tries.tried)
@@ -139,7 +130,7 @@ class _Search:
             found.best, found.best_same = finals.choose()
             found.unchecked, found.patches = finals.unchecked, finals.patches
             # A resumed search makes its survey again, and plans by what that has cost.
-            needed_s = survey_s + max(first_guess_s, finals.least_seconds)
+            needed_s = survey_s + max(first_guess_s, self._budget.least_finals_s)
             needed_s += tries.round_s([PLAIN]) * bool(tries.skipped)
             found.enough_budget_s = round(_MARGIN * max(needed_s, self._budget.seconds), -1)
         unaffordable = [name for one in tries.skipped for name in one]
@@ -148,37 +139,37 @@ class _Search:
         found.left_out = {name: why for name, why in found.left_out.items() if name not in tried}
         return found
 
+    def _best_harmless(self) -> Combination | None:
+        """Other tries are built on this one, so it must be one that any script can be given."""
+        tried = self._tries.tried
+        return self._tries.best([one for one in tried if not combinations.may_harm_later(one)])
+
     def _try_until_one_gains(self) -> None:
         """With no finalist, the finals' time is free. One harmful lever may have hidden another."""
         tries = self._tries
         for one in sorted(tries.skipped, key=len):
-            hopeful = [other for other in tries.tried if not combinations.may_harm_later(other)]
-            if not (tries.best(hopeful) or combinations.is_slow_to_build(one)):
+            if not (self._best_harmless() or combinations.is_slow_to_build(one)):
                 tries.try_once([one], self._budget.left_s)
 
     def _build_on_the_best(self) -> None:
         """A loader that was fast enough may be the limit, now that the model is faster."""
         tries = self._tries
-        base = tuple(name for name in tries.best(tries.tried) or () if lever(name).speeds_loading)
-        gains = {name: self._gain_on(base, name) for name in self._usable}
-        threads = self._best_threads(gains, tries.gain(base) if base in tries.records else 1)
-        if (best := tries.best(tries.tried)) and threads:
+        base = combinations.loading_part(self._best_harmless() or PLAIN)
+        if (best := self._best_harmless()) and (threads := self._best_threads(base)):
             tries.try_once([combinations.combine(best, threads)], self._seconds_to_refine())
-        best = tries.best(tries.tried)
+        best = self._best_harmless()
         if (
             best
             and best != base
             and (tries.rows(best)[0].input_wait_share or 0) >= _LOADING_MATTERS
         ):
-            tries.try_once(combinations.for_loading(self._usable, best), self._seconds_to_try())
-
-    def _seconds_to_try(self) -> float:
-        for_finals_s = max(_SHARE_FOR_FINALS * self._budget.seconds, self._finals.least_seconds)
-        return self._budget.left_s - for_finals_s
+            tries.try_once(
+                combinations.for_loading(self._usable, best), self._budget.left_for_tries_s
+            )
 
     def _seconds_to_refine(self) -> float:
         """A true figure for the best try matters more than a slightly better try."""
-        return min(self._seconds_to_try(), self._budget.left_s - self._finals.wanted_seconds)
+        return min(self._budget.left_for_tries_s, self._budget.left_s - self._finals.wanted_seconds)
 
     def _leave_out(self, names: list[str], why: str) -> None:
         self._found.left_out |= dict.fromkeys(names, why)
@@ -187,7 +178,7 @@ class _Search:
         survey = self._found.survey
         if survey.loading_share >= _LOADING_MATTERS or not survey.split:
             tries = combinations.for_loading(self._usable)
-            if self._host.machine.cpus < MANY_CORES:
+            if not self._budget.has_many_cores:
                 return tries
             # Code that starts slowly may leave time for no other tries.
             harmless = [one for one in tries if not combinations.may_harm_later(one)]
@@ -200,8 +191,8 @@ class _Search:
     def _try_computing(self, base: Combination, finals: Finals) -> None:
         """Try the other levers on top of those for loading."""
         usable, tries = self._usable, self._tries
-        base = tuple(name for name in base if lever(name).speeds_loading)
-        if self._seconds_to_try() < _LEAST_S_TO_COMPILE:
+        base = combinations.loading_part(base)
+        if self._budget.left_for_tries_s < _LEAST_S_TO_COMPILE:
             tuners = [name for name in usable if name in combinations.SLOW_TO_START]
             self._leave_out(tuners, "its trials of kernels take too long for this budget")
             usable = [name for name in usable if name not in tuners]
@@ -214,23 +205,21 @@ class _Search:
             self._keep_to_the_plain_steps()
         if waiting > _LOADING_RULES:
             self._leave_out(compilers, "the code spends most of its time waiting for data")
-            tries.try_once(quick, self._seconds_to_try())
+            tries.try_once(quick, self._budget.left_for_tries_s)
             return
 
         helpers = combinations.helpers(usable)
-        if self._host.machine.cpus < MANY_CORES:
+        if not self._budget.has_many_cores:
             # Compiling takes long on few cores, so those tries get only levers that did no harm.
-            tries.try_once(quick, self._seconds_to_try())
+            tries.try_once(quick, self._budget.left_for_tries_s)
             quick, par = [], tries.gain(base) / LEAST_GAIN
-            gains = {name: self._gain_on(base, name) for name in usable}
-            usable = [name for name in usable if name in compilers or gains[name] >= par]
+            usable = [one for one in usable if one in compilers or self._gain_on(base, one) >= par]
             helpers = [name for name in helpers if name in usable]
-            base = combinations.combine(base, self._best_threads(gains, tries.gain(base)))
-        most = max(1, self._host.machine.cpus // CORES_A_COMPILER)
-        slow = combinations.compiled_ones(usable, combinations.combine(base, helpers))[:most]
-        if self._seconds_to_try() < _LEAST_S_TO_COMPILE:
-            spent_s = self._budget.seconds - self._budget.left_s
-            needed = (spent_s + 1.2 * _LEAST_S_TO_COMPILE) / (1 - _SHARE_FOR_FINALS)
+            base = combinations.combine(base, self._best_threads(base))
+        slow = combinations.compiled_ones(usable, combinations.combine(base, helpers))
+        del slow[self._budget.compilers :]
+        if self._budget.left_for_tries_s < _LEAST_S_TO_COMPILE:
+            needed = (self._budget.spent_s + 1.2 * _LEAST_S_TO_COMPILE) / (1 - SHARE_FOR_FINALS)
             self._leave_out(
                 compilers, f"compiling needs a --budget of about {round(needed, -1):.0f}"
             )
@@ -238,11 +227,11 @@ class _Search:
         # A lever that hangs or compiles without end must not take the rest of the budget.
         sweep = self._host.sweep
         timing_s = 2 * len([*slow, *quick]) * tries.length.seconds  # with warm-up and checks
-        patience = max(self._seconds_to_try() - timing_s, _LEAST_S_TO_COMPILE)
+        patience = max(self._budget.left_for_tries_s - timing_s, _LEAST_S_TO_COMPILE)
         patience = min(sweep.start_timeout, patience)
         impatient = self._host.with_sweep(replace(sweep, start_timeout=patience))
         tries.try_once(
-            [*slow, *quick], self._seconds_to_try(), impatient, finals.record_plain_ahead
+            [*slow, *quick], self._budget.left_for_tries_s, impatient, finals.record_plain_ahead
         )
 
     def _keep_to_the_plain_steps(self) -> None:
@@ -259,6 +248,9 @@ class _Search:
         combination = combinations.combine(base, [name])
         return self._tries.gain(combination) if combination in self._tries.records else 0.0
 
-    def _best_threads(self, gains: dict[str, float], par: float) -> list[str]:
-        names = [n for n in gains if lever(n).rivals == "threads" and gains[n] > LEAST_GAIN * par]
-        return sorted(names, key=gains.__getitem__)[-1:]
+    def _best_threads(self, base: Combination) -> list[str]:
+        """The lever for threads that gains most on top of these, if any does."""
+        par = self._tries.gain(base) if base in self._tries.records else 1
+        rivals = [name for name in self._usable if lever(name).rivals == "threads"]
+        gaining = [name for name in rivals if self._gain_on(base, name) > LEAST_GAIN * par]
+        return sorted(gaining, key=partial(self._gain_on, base))[-1:]

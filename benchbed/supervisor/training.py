@@ -172,7 +172,7 @@ class Baseline:
             if exact.verdict == Training.DIFFERENT:
                 return replace(exact, note=f"{exact.note} Both ran without autocast for this.")
             if exact.verdict == Training.SAME:
-                remark = "With autocast switched off, their first steps agree."
+                remark = "In float32, the two versions' first steps agree."
                 return replace(found, note=f"{found.note} {remark}")
         return found
 

@@ -3,6 +3,7 @@
 import html
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from rich.console import Console
@@ -25,7 +26,9 @@ def in_notebook() -> bool:
 class Progress:
     """Use it in a `with` block. A terminal gets a bar, a notebook an element, and a log lines."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, seconds_left: Callable[[], float] | None = None) -> None:
+        """`seconds_left` is for work whose total is not known beforehand."""
+        self._seconds_left = seconds_left
         self.total, self._done, self._began = total, 0, time.monotonic()
         self._display: Any = None
         self._warned = False
@@ -74,7 +77,8 @@ class Progress:
         what = hide_text(what)
         self._shown = time.monotonic()
         progress = (self._done + max(self._done, min(self._opened, self.total))) / 2
-        left = max(0, round((time.monotonic() - self._began) * (self.total / progress - 1)))
+        left_s = (time.monotonic() - self._began) * (self.total / progress - 1)
+        left = max(0, round(self._seconds_left() if self._seconds_left else left_s))
         text = printable(f"{self._done}/{self.total}, {left // 60}:{left % 60:02} left  {what}")
         if in_notebook():
             self._show_html(text)

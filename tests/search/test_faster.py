@@ -1,6 +1,7 @@
 """The levers, and the search among them."""
 
 import json
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,8 +14,9 @@ from benchbed import BenchbedError
 from benchbed.observer.levers import all_levers
 from benchbed.probes import machine
 from benchbed.search import combinations, lever_finals
-from benchbed.search.budget import Budget
+from benchbed.search.lever_budget import LeverBudget
 from benchbed.search.lever_tries import LeverTries
+from benchbed.search.levers import _Search
 from benchbed.search.patches import write_patch
 from benchbed.spec.training import Comparison, Training
 from benchbed.store.folder import RunFolder
@@ -255,11 +257,45 @@ def test_a_try_that_cannot_be_compiled_again_in_time_leaves_the_finals_to_a_quic
         best=lambda some: max(some, key=gains.get, default=None),
         records=dict.fromkeys(gains, SimpleNamespace(training=SimpleNamespace(verdict="same"))),
     )
-    finals.unchecked, finals._budget = [], Budget(100)
-    finals._can_check = lambda one: one != ("compile",)
+    finals.unchecked, finals._budget = [], LeverBudget(100, time.monotonic(), cpus=2)
+    finals._tries.case = tuple
+    finals._has_time_to_record = lambda one: one != ("compile",)
     finals._finalists = lambda left, has_winner: left[:1]
     finals._write_patches = finals._choose_length = finals._check_training = lambda _: None
     finals._confirm = list
-    finals._plain_recording_s, finals._host = 1, SimpleNamespace(machine=SimpleNamespace(cpus=2))
-    finals._tries.length = SimpleNamespace(seconds=1)
     assert finals.choose() == (("graphs",), None) and finals.unchecked == [("compile",)]
+
+
+@pytest.mark.parametrize(
+    ("given", "for_tries", "can_check"), [(300, -60, False), (None, 120, True)]
+)
+def test_only_a_given_budget_keeps_slow_code_from_being_checked(given, for_tries, can_check):
+    budget = LeverBudget(given, time.monotonic() - 60, cpus=2)
+    budget.worker_s, budget.try_s, budget.curve_s = 15, 2, 26
+    assert budget.least_finals_s == 4 * (15 + 26) + 8 * (15 + 2)
+    assert budget.left_for_tries_s == pytest.approx(for_tries, abs=1)
+    assert (budget.most_left_s > budget.least_finals_s) == can_check
+
+
+def test_while_no_try_gains_the_skipped_ones_get_the_time_of_the_finals():
+    gains = {("fused",): 0.9, ("bf16",): 1.5, ("fused", "bf16"): 2.0, ("compile",): 3.0}
+    tries = SimpleNamespace(tried=[], skipped=list(gains))
+    tries.best = lambda some: next((one for one in some if gains[one] > 1), None)
+    tries.try_once = lambda some, _: tries.tried.extend(some)
+    search = _Search.__new__(_Search)
+    search._tries, search._budget = tries, LeverBudget(100, time.monotonic(), cpus=2)
+    search._try_until_one_gains()
+    assert tries.tried == [("fused",), ("bf16",)]
+
+
+@pytest.mark.parametrize(("ended_after", "count"), [(None, 1), (80, 2)])
+def test_no_check_is_spent_on_a_lever_that_needs_an_end_which_was_not_seen(ended_after, count):
+    persistent = ("workers", "persistent-workers")
+    record = SimpleNamespace(training=None)
+    finals = lever_finals.Finals.__new__(lever_finals.Finals)
+    finals._tries = SimpleNamespace(best=max, records={persistent: record}, keep=id)
+    finals._plain, finals._version, finals._has_time_to_record = SimpleNamespace(id=""), id, id
+    recording = SimpleNamespace(leader=SimpleNamespace(ended_after=ended_after))
+    finals._baseline = SimpleNamespace(lead=lambda _: recording)
+    assert len(finals._provable([("workers",), persistent])) == count
+    assert ended_after or record.training.verdict == "unknown"

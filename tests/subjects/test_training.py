@@ -79,7 +79,7 @@ def test_altered_training_is_named_with_its_cause():
 @needs("torch")
 def test_a_lower_precision_does_not_hide_a_fault_under_batch_norm():
     expected = {
-        "batch norm+bfloat16": ("close", "With autocast switched off, their first steps agree."),
+        "batch norm+bfloat16": ("close", "In float32, the two versions' first steps agree."),
         "batch norm+bfloat16+dropped rows": ("different", "At step 1"),
     }
     assert_verdicts(f"{FILE}:torch_model", expected, base="batch norm")

@@ -50,7 +50,9 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
             if search.has_patch
             else "Add to your code"
         )
-        parts.append(Part(title, code=search.code[tries.name(best)]))
+        code = search.code[tries.name(best)]
+        needs = ["The patched script needs benchbed installed."] * ("benchbed.apply(" in code)
+        parts.append(Part(title, sentences=needs, code=code))
     elif untold:
         plain = tries.rows(PLAIN)[0]
         lines = [*untold, coverage.about_comparison([plain]), *_busy_machine(plain)]
