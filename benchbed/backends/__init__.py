@@ -13,6 +13,7 @@ from benchbed.probes import gpu
 from benchbed.spec import Backend, BenchbedError, Framework, Status
 from benchbed.spec.backend import HostPool
 from benchbed.spec.errors import CaseFailed, unknown
+from benchbed.spec.protocol import Job
 
 __all__ = ["get"]
 
@@ -83,6 +84,12 @@ def cache_variables(folder: Path, adapter: str = "numpy") -> dict[str, str]:
         for name in one.caches:
             variables[name] = str(folder / name)
     return variables
+
+
+def own_cache_variables(job: Job) -> dict[str, str]:
+    """Those that a worker sets for its case. The others stay as its fork server has set them."""
+    variables = cache_variables(job.compile_cache, job.adapter)
+    return {name: path for name, path in variables.items() if name not in job.shared_caches}
 
 
 def frameworks_for(adapter: str) -> list[Framework]:

@@ -1,4 +1,4 @@
-"""What the work of a search for levers is likely to cost, and the time that is left for each part."""
+"""What the work of a search for levers is likely to cost, and the time left for each part."""
 
 import math
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from benchbed.search.combinations import Combination, is_slow_to_build, may_harm_later, precision_of
-from benchbed.search.final_length import covering_steps, final_steps
+from benchbed.search.final_length import covering_steps, final_steps, start_of_second_pass
 from benchbed.search.lever_budget import RUNS_A_CHECK
 from benchbed.search.lever_survey import Survey
 from benchbed.search.lever_tries import PLAIN, LeverTries
@@ -14,7 +14,7 @@ from benchbed.search.patches import Patch
 from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.levers import lever
-from benchbed.spec.training import Comparison, Training
+from benchbed.spec.training import Comparison, Trace, Training
 from benchbed.stats.changes import FIRST_LOOK, paired_change
 from benchbed.stats.standing import LEAST_GAIN, is_open
 from benchbed.subjects import kind_of
@@ -117,16 +117,20 @@ class Finals:
         tries = self._tries
         if not any(map(may_harm_later, candidates)) or not tries.best(candidates):
             return candidates
-        with suppress(CaseFailed):  # each check then says so
-            if self._has_time_to_record(self._plain):
-                lead = self._baseline.lead(self._version(PLAIN)).leader
-                if lead and lead.ended_after:
-                    return candidates
+        if (recording := self._plain_recording()) and recording.ended_after:
+            return candidates
         if (best := tries.best(candidates)) and may_harm_later(best):
             unseen = _with_later_harm(Comparison(Training.SAME, ""), best)
             tries.records[best].training = replace(unseen, baseline=self._plain.id)
             tries.keep(tries.records[best])
         return [one for one in candidates if not may_harm_later(one)]
+
+    def _plain_recording(self) -> Trace | None:
+        """Every check needs it. If it fails, each check says so."""
+        with suppress(CaseFailed):
+            if self._has_time_to_record(self._plain):
+                return self._baseline.lead(self._version(PLAIN)).leader
+        return None
 
     def _finalists(self, left: list[Combination], has_winner: bool) -> list[Combination]:
         """The fastest, the fastest in float32, and a close one that needs no compiler."""
@@ -150,27 +154,35 @@ class Finals:
 
     def _choose_length(self, finalists: list[Combination]) -> None:
         """All fresh rounds time the same steps, also after a resume."""
-        tries = self._tries
+        tries, budget = self._tries, self._budget
         if not (finalists and tries.length.is_limit) or tries.length.later_steps:
             return
-        earlier = [one.steps for key in tries.tried for one in tries.records[key].rounds[1:]]
+        if earlier := [one for key in tries.tried for one in tries.records[key].rounds[1:]]:
+            steps, untimed = earlier[0].steps, (earlier[0].first_step or 2) - 2
+            tries.length = tries.length._replace(later_steps=steps, later_start=untimed)
+            return
         compile_s = max(tries.records[one].rounds[0].compile_s for one in finalists)
         compile_s *= any(map(is_slow_to_build, finalists))  # for the recording
-        spare_s = self._budget.left_s - self._budget.least_finals_s - compile_s
-        usual_s = FIRST_LOOK * (len(finalists) + 1) * tries.length.seconds
+        spare_s = budget.left_s - budget.least_finals_s - compile_s
+        usual_s = FIRST_LOOK * (len(finalists) + 1) * budget.try_s / 2  # is in the least already
         step_s = FIRST_LOOK * sum(map(tries.step_s, [PLAIN, *finalists]))
-        affordable = int((_SHARE_FOR_TIMING * max(0, spare_s) + usual_s / 2) / step_s)
+        steps = int((_SHARE_FOR_TIMING * max(0, spare_s) + usual_s) / step_s)
+        # To reach the periodic work, the rounds may take all the spare time, or an extension.
+        most_s = max(spare_s, min(spare_s + budget.extension_s, _LARGEST_SHARE * budget.seconds))
+        most_steps = (most_s + usual_s) / step_s
         pass_steps = tries.records[PLAIN].rounds[0].pass_steps or self._survey.pass_steps
-        covering_s = covering_steps(pass_steps) * step_s
-        most_s = min(
-            spare_s + self._budget.extension_s, max(spare_s, _LARGEST_SHARE * self._budget.seconds)
-        )
-        if covering_s <= most_s + usual_s / 2:
-            affordable = max(affordable, covering_steps(pass_steps))
-        steps = earlier[0] if earlier else final_steps(max(1, affordable), pass_steps)
+        if covering_steps(pass_steps) <= most_steps:
+            steps = max(steps, covering_steps(pass_steps))
         # Short steps keep the length of a first round, which may be far more than that.
         least = min(tries.records[one].rounds[0].steps for one in (PLAIN, *finalists))
-        tries.length = tries.length._replace(later_steps=steps if earlier else max(steps, least))
+        steps = max(final_steps(max(1, steps), pass_steps), least)
+        start = None
+        if self._plain.on_gpu and pass_steps and pass_steps <= steps:
+            can_afford = steps + pass_steps / budget.at_once <= most_steps
+            start = start_of_second_pass(
+                pass_steps, self._plain_recording() if can_afford else None
+            )
+        tries.length = tries.length._replace(later_steps=steps, later_start=start)
 
     def _compare(self, one: Combination) -> Comparison:
         """Plain code may fail where `benchbed.apply` does not."""

@@ -68,6 +68,8 @@ def search_levers(sweep: Sweep, folder: RunFolder, resume: bool) -> Found:
         raise BenchbedError("faster times stretches of steps: leave out epochs")
     folder.check_usable(resume)
     with Host(replace(sweep, baseline={AXIS: NONE}), compares=True) as host:
+        # The driver compiles cuDNN's kernels for seconds in each new cache, whatever the levers.
+        host.shared_caches = ["CUDA_CACHE_PATH"]
         plain, allowed = _one_case(host)
         software = {plain.backend: found} if (found := host.servers.software(plain.backend)) else {}
         budget = LeverBudget(sweep.budget, began, host.machine.cpus)

@@ -120,11 +120,12 @@ class Job(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     versions: dict[str, str] = {}  # of source files, by their paths, that run in their place
     has_fixed_threads: bool = False  # the case asks for a number of threads
     is_probed: bool = False  # another worker has just passed the opening checks
+    shared_caches: list[str] = []  # the variables of those that all the cases use
     traces_memory: bool = False  # from the first step on
 
     @property
     def compile_cache(self) -> Path:
-        """A case's later rounds reuse what its first compiled, and nothing else is ever reused."""
+        """A case's later rounds reuse what its first compiled, and no other case does."""
         return Path(self.exchange, "compiled", self.case_id)
 
 

@@ -13,6 +13,7 @@ from benchbed.subjects.base import Subject
 from benchbed.supervisor import turns
 from benchbed.supervisor.crew import Crew
 from benchbed.supervisor.host import Host
+from benchbed.supervisor.live import FIRST_STEPS
 from benchbed.supervisor.member import Member
 from benchbed.supervisor.passes import Extras
 from benchbed.supervisor.room import Room
@@ -54,9 +55,9 @@ def add_rounds(
     host.servers.renew([one.planned_case for records in rivals for one in records if one.rounds])
     while waiting:
         with ExitStack() as stack:
-            group = _Group(host, waiting[0][0].case, stack, keep)
+            group = _Group(host, waiting[0][0].case, length, stack, keep)
             group.fill(waiting, on_open, meanwhile)
-            group.measure(length, extras)
+            group.measure(extras)
         meanwhile = None
         for record in group.crowded_out:
             add_rounds(host, [[record]], keep, length, extras=extras)
@@ -67,7 +68,10 @@ def add_rounds(
 class _Group:
     """The cases that are alive together. `case` is any one of them."""
 
-    def __init__(self, host: Host, case: Case, stack: ExitStack, keep: Keep) -> None:
+    def __init__(
+        self, host: Host, case: Case, length: Length, stack: ExitStack, keep: Keep
+    ) -> None:
+        self._length = length
         self._host, self._sweep, self._stack, self._keep = host, host.sweep, stack, keep
         self._members: list[Member] = []
         self._room = Room(host, case)
@@ -125,11 +129,17 @@ class _Group:
             return
         self._members.append(member)
         member.worker.cores = self._cores_each
-        crew.begin(member, member.build)
+        crew.begin(member, partial(self._build, member))
         busy = crew.busy
         self._most_at_once = max(self._most_at_once, len(busy))
         for one in busy:
             one.built_beside = max(one.built_beside, len(busy) - 1)
+
+    def _build(self, member: Member) -> None:
+        """A long way to the first timed step is taken beside the others, too."""
+        member.build()
+        if member.ok and not member.is_first and self._length.later_start:
+            member.warm_up_to(self._length.later_start - FIRST_STEPS)
 
     def _collect(self, crew: Crew) -> None:
         member = crew.next_done()
@@ -140,14 +150,14 @@ class _Group:
         member.end()
         self._release(member, in_company=bool(self._members or member.built_beside))
 
-    def measure(self, length: Length, extras: Extras | None) -> None:
+    def measure(self, extras: Extras | None) -> None:
         rounds: dict[int, list[Member]] = defaultdict(list)
         seen = Counter[int]()
         for member in self._members:
             rounds[seen[id(member.record)]].append(member)
             seen[id(member.record)] += 1
         for members in rounds.values():
-            self._measure_round(self._settled(members), length, extras)
+            self._measure_round(self._settled(members), extras)
 
     def _settled(self, members: list[Member]) -> list[Member]:
         """Those that have opened."""
@@ -160,18 +170,17 @@ class _Group:
                 self._release(member, in_company=len(self._members) > 1)
         return settled
 
-    def _measure_round(self, members: list[Member], length: Length, extras: Extras | None) -> None:
+    def _measure_round(self, members: list[Member], extras: Extras | None) -> None:
         def timing(members: Sequence[Member]) -> None:
             if self._sweep.epochs:
                 for member in members:
                     _train_epochs(member, self._sweep.epochs)
             else:
-                turns.time_in_turns(members, length)
+                turns.time_in_turns(members, self._length)
                 turns.time_calls(members, self._sweep.round_seconds)
 
-        end = partial(self._end, length)
         extras_of = (lambda _: extras) if extras else self._extras
-        complete_round(members, timing, extras_of, end, self._most_at_once)
+        complete_round(members, timing, extras_of, self._end, self._most_at_once)
 
     def _extras(self, member: Member) -> Extras:
         sweep, case = self._sweep, member.record.case
@@ -184,8 +193,8 @@ class _Group:
             **dict.fromkeys(self._host.kind.further_passes, has_statistics),
         )
 
-    def _end(self, length: Length, member: Member) -> None:
-        if member.needs_shorter_start() or member.forgive_late_crash(length):
+    def _end(self, member: Member) -> None:
+        if member.needs_shorter_start() or member.forgive_late_crash(self._length):
             self.cut_short.append(member.record)
             return
         usage = member.round.usage

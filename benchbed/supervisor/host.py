@@ -56,6 +56,7 @@ class Host:
         self.twins: dict[Case, Comparison | CaseFailed] = {}  # what each CPU twin has shown
         # By case: the versions of source files that stand in for its levers.
         self.patched: dict[Case, dict[str, str]] = {}
+        self.shared_caches: list[str] = []  # by their variables
         self.traces_memory = False  # in each worker, from its first step on
         self._declared: dict[str, Declaration] = {}
         self._children: set[Child] = set()
@@ -188,6 +189,7 @@ class Host:
             levers=settings.levers(case),
             has_fixed_threads=bool(case.threads),
             is_probed=is_probed,
+            shared_caches=self.shared_caches,
             traces_memory=self.traces_memory,
         )
         script = self._declared.get(str(case.subject))

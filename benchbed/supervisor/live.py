@@ -23,7 +23,7 @@ from benchbed.worker.server import Worker
 from benchbed.worker.session import Session
 
 BLOCK_SECONDS = 0.05
-_FIRST_STEPS = 2
+FIRST_STEPS = 2  # that `settle` takes
 _LONGEST_CHECK_S = 0.5
 
 
@@ -115,7 +115,7 @@ class LiveWorker:
 
     def settle(self, opening: Opening) -> None:
         """The second half, which times a step, and so needs the others to be paused."""
-        self.warm_up(self.affordable(_FIRST_STEPS, parts=4))
+        self.warm_up(self.affordable(FIRST_STEPS, parts=4))
         steps_s = opening.compiling_steps * self.step_s
         opening.compile_s = max(opening.start_s, opening.compile_s - steps_s)
 

@@ -26,6 +26,7 @@ class Length(NamedTuple):
     is_limit: bool = False  # true for a long stretch, which is counted in steps and may end sooner
     most_steps: int = sys.maxsize  # of a long stretch
     later_steps: int | None = None  # of a later round, in place of those that the first one timed
+    later_start: int | None = None  # the untimed steps of a later round, in the same way
     runs_on: bool = False  # it takes all its seconds, unless a script ends
 
 

@@ -138,7 +138,7 @@ def _warm_up(members: Sequence[Member], length: Length, turn_s: float) -> None:
     leader = members[0]
     untimed = max(member.worker.steps_taken for member in members)
     if not leader.is_first:
-        untimed = (leader.record.rounds[0].first_step or 0) - 2
+        untimed = length.later_start or (leader.record.rounds[0].first_step or 0) - 2
     elif (pass_steps := leader.opening.pass_steps) and not leader.record.crashed_after:
         # The first pass fills caches and compiles for new shapes, which a long run does only once.
         most_s = _FIRST_PASS_SHARE * length.seconds

@@ -133,7 +133,7 @@ class Session:
         else:
             self.clocks.install()
         self._take_on(job)
-        os.environ.update(backends.cache_variables(job.compile_cache, job.adapter))
+        os.environ.update(backends.own_cache_variables(job))
         with self._phase("compiling"):
             if job.command:  # a script imports its own framework
                 self.subject = kind_of(case).load(job, self._phase)

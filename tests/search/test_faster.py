@@ -14,11 +14,12 @@ from benchbed import BenchbedError
 from benchbed.observer.levers import all_levers
 from benchbed.probes import machine
 from benchbed.search import combinations, lever_finals
+from benchbed.search.final_length import start_of_second_pass
 from benchbed.search.lever_budget import LeverBudget
 from benchbed.search.lever_tries import LeverTries
 from benchbed.search.levers import _Search
 from benchbed.search.patches import write_patch
-from benchbed.spec.training import Comparison, Training
+from benchbed.spec.training import Comparison, Trace, Training
 from benchbed.store.folder import RunFolder
 from benchbed.subjects.base import Subject
 from benchbed.supervisor.host import Host
@@ -195,6 +196,13 @@ def test_with_many_cores_fresh_rounds_are_built_together_and_timed_apart(monkeyp
     monkeypatch.setattr("benchbed.search.levers._BUDGET_TO_TRY", 1000)
     monkeypatch.setattr("benchbed.search.lever_finals.curve_seconds", lambda _: 0.3)
     Path("train.py").write_text(NAPS)
+    choose_length = lever_finals.Finals._choose_length
+
+    def start_later(finals, finalists):
+        choose_length(finals, finalists)
+        finals._tries.length = finals._tries.length._replace(later_start=20)
+
+    monkeypatch.setattr(lever_finals.Finals, "_choose_length", start_later)
     options = {"backend": "torch", "threads": 1, "device": "cpu", "out": "run"}
     script = benchbed.script("python train.py")
     tried = benchbed.faster(script, levers="planted_trainings:HURRIES", **options)
@@ -204,6 +212,7 @@ def test_with_many_cores_fresh_rounds_are_built_together_and_timed_apart(monkeyp
     groups = [one.group for one in hurried.rounds]
     assert groups == [one.group for one in plain.rounds] and len(set(groups)) == 5
     assert min(one.compiled_beside for one in hurried.rounds[1:]) > 1
+    assert {one.first_step for one in plain.rounds[1:] + hurried.rounds[1:]} == {22}
     assert hurried.rounds[0].steps <= plain.rounds[0].steps + 5, "it must not run far ahead"
     git("apply", "run/faster.patch")
     assert 'benchbed.apply("planted_trainings:HURRIES")' in Path("train.py").read_text()
@@ -299,3 +308,16 @@ def test_no_check_is_spent_on_a_lever_that_needs_an_end_which_was_not_seen(ended
     finals._baseline = SimpleNamespace(lead=lambda _: recording)
     assert len(finals._provable([("workers",), persistent])) == count
     assert ended_after or record.training.verdict == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("fields", "start"),
+    [
+        ({"losses": [1.0] * 150}, 102),
+        ({"losses": [1.0] * 50}, None),
+        ({"losses": [1.0] * 50, "planned_steps": 300}, 102),
+        ({"losses": [1.0] * 150, "ended_after": 150}, None),
+    ],
+)
+def test_the_first_epoch_is_left_out_only_if_there_is_a_second(fields, start):
+    assert start_of_second_pass(100, Trace(**fields)) == start

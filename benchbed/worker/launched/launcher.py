@@ -53,7 +53,7 @@ class Launcher:
         self._job = job
         # Plain `gpu` leaves it to the launcher how many it uses.
         surroundings.enter(None if job.case.device == "gpu" else job.case.device)
-        environment.update(backends.cache_variables(job.compile_cache, job.adapter))
+        environment.update(backends.own_cache_variables(job))
         if job.sets_threads:
             environment.update(thread_variables(job.case.threads or 1))
 
