@@ -334,3 +334,24 @@ def test_a_job_on_one_gpu_with_nccl_or_with_two_gloo_ranks(ranks, words):
     assert (row.status, row.ranks) == ("ok", ranks), row.reason
     assert row.samples_per_s * row.step_s == pytest.approx(32)
     assert ("straggler" in row.findings) == (ranks == 2) and row.peak_device_bytes > 0
+
+
+PLAIN_TRAINER = """
+import torch, transformers
+
+class Model(torch.nn.Linear):
+    def forward(self, inputs, targets):
+        return {"loss": (super().forward(inputs) - targets).square().mean()}
+
+data = [{"inputs": row, "targets": row[:1]} for row in torch.randn(4000, 4)]
+transformers.Trainer(Model(4, 1), transformers.TrainingArguments("out"), train_dataset=data).train()
+"""
+
+
+@needs("transformers")
+def test_a_trainer_with_fewer_waits_has_none_and_trains_the_same():
+    Path("train.py").write_text(PLAIN_TRAINER)
+    options = {"levers": "none,fewer-waits", "baseline": {"levers": "none"}, "seconds": 0.1}
+    frame = benchbed.run(benchbed.script("python train.py"), device="gpu", rounds=1, **options)
+    assert ["host-sync" in findings for findings in frame.findings] == [True, False]
+    assert frame.training[1] == "same"

@@ -31,6 +31,7 @@ class Shortage(msgspec.Struct, kw_only=True):
     on_gpu: bool
     activity: str  # a phase, or BUILDING
     steps: int  # that were completed
+    builds_graph: bool = False  # in an evaluation
     requested: int | None = None
     in_use: int | None = None
     limit: int | None = None  # for this process
@@ -83,8 +84,7 @@ class Shortage(msgspec.Struct, kw_only=True):
             return self.parts.get(role, 0) / max(1, self.wanted)
 
         if self.activity == ledger.EVALUATION:
-            has_graphs = self.parts.get(roles.ACTIVATIONS, 0) >= _LARGE * self.held > 0
-            return Cause.GRAPHS_IN_EVALUATION if has_graphs else Cause.EVALUATION
+            return Cause.GRAPHS_IN_EVALUATION if self.builds_graph else Cause.EVALUATION
         if share(roles.DATA) >= _MOST:
             return Cause.DATA
         if self.activity == BUILDING:
@@ -120,7 +120,9 @@ class Shortage(msgspec.Struct, kw_only=True):
         rest = self.held - sum(self.parts.values())
         if rest >= _NOTABLE * self.held:
             others = (
-                "temporaries" if self.on_gpu else "Python, libraries and the step's own tensors"
+                "the step's own tensors"
+                if self.on_gpu
+                else "Python, libraries and the step's own tensors"
             )
             words += f" The other {format_bytes(rest)} went to {others}."
         return words

@@ -14,7 +14,7 @@ from benchbed.analysis.training import describe_checks
 from benchbed.spec import Status
 from benchbed.spec.memory import MemoryPeak
 from benchbed.spec.protocol import MemoryLine, Verification
-from benchbed.spec.text import format_bytes, format_seconds
+from benchbed.spec.text import format_bytes, format_count, format_seconds
 from benchbed.views.peaks import peak_sections
 from benchbed.views.tables import Column, figures, filled, text_sections, text_table, verified_by
 
@@ -156,7 +156,7 @@ def memory_text(lines: list[MemoryLine], about: dict[str, Any]) -> str:
     top = lines[:_TOP_OPERATORS]
     columns = [
         figures("bytes a step", [line.bytes_per_step for line in top], format_bytes),
-        figures("count a step", [line.allocs_per_step for line in top], "{:.3g}".format),
+        figures("count a step", [line.allocs_per_step for line in top], format_count),
         Column("line", list(map(place, top))),
     ]
     held = sorted(lines, key=lambda line: -line.held_bytes_per_step)[:5]

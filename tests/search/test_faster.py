@@ -30,7 +30,7 @@ from benchbed.sweep.plan import plan
 pytestmark = needs("torch")
 SLEEPY = f"{ROOT}/tests/planted_trainings.py:sleepy"
 LEVERED = ROOT / "tests/scripts/levered.py"
-ON_A_GPU = ("graphs", "cuda-graph")
+ON_A_GPU = ("graphs", "cuda-graph", "fewer-waits")
 QUICK = {"device": "cpu", "threads": 1, "seconds": 0.1}
 
 

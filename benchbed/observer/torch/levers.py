@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from benchbed.observer.torch.site import TorchSite
 
 _NEEDS_GPU = "for a GPU only"
+_NO_TRAINER = "it needs a Hugging Face Trainer"
 _NO_MODEL = "the step calls no nn.Module"
 
 
@@ -108,6 +109,43 @@ def _threads_lever(name: str, count: Callable[["TorchSite"], int], argument: str
 ONE_THREAD = _threads_lever("one-thread", lambda _: 1, "1")
 HALF_THREADS = _threads_lever("half-threads", lambda site: site.half_of_cpus, "{site.half_of_cpus}")
 ALL_THREADS = _threads_lever("all-threads", lambda site: site.cpus, "{site.cpus}")
+
+
+# Waits for the GPU
+
+
+def _trainers() -> list[Any]:
+    from benchbed.observer.torch.trainers import hugging_face_trainers
+
+    return hugging_face_trainers()
+
+
+def _has_no_waits(_: "TorchSite") -> bool:
+    settings = [
+        (one.args.logging_nan_inf_filter, one.accelerator.non_blocking) for one in _trainers()
+    ]
+    return set(settings) == {(False, True)}
+
+
+def _remove_waits(_: "TorchSite") -> None:
+    from benchbed.observer.torch.private import copy_batches_without_waiting
+
+    for trainer in _trainers():
+        trainer.args.logging_nan_inf_filter = False
+        copy_batches_without_waiting(trainer.accelerator)
+
+
+FEWER_WAITS = Lever(
+    name="fewer-waits",
+    library="torch",
+    is_used=_has_no_waits,
+    why_not=lambda site: _needs_gpu(site) or (None if _trainers() else _NO_TRAINER),
+    apply=_remove_waits,
+    lines="""\
+settings = transformers.TrainingArguments(
+    ..., logging_nan_inf_filter=False, accelerator_config={{"non_blocking": True}}
+)""",
+)
 
 
 # The optimiser

@@ -156,6 +156,13 @@ def hook_tables(module: torch.nn.Module) -> list[dict]:
     return [*forward, *extras, module._forward_hooks_always_called, *backward]
 
 
+def copy_batches_without_waiting(accelerator: Any) -> None:
+    """Accelerate's setting reaches only the loaders that it prepares later."""
+    accelerator.dataloader_config.non_blocking = True
+    for loader in accelerator._dataloaders:
+        loader._non_blocking = True
+
+
 def is_traced_or_counted() -> bool:
     """Whether something must see each operator, as a capture, a compiler or a counter does."""
     is_capturing = torch.cuda.is_current_stream_capturing()

@@ -45,7 +45,14 @@ def examine(frames: list[FrameType], on_gpu: bool) -> dict[str, Any]:
     is_called = any(frame.f_code.co_name == "_call_impl" for frame in frames)
     if is_called and active and not active[-1].training:
         facts["activity"] = ledger.EVALUATION
+        facts["builds_graph"] = any(map(_has_derived_input, frames))
     return facts
+
+
+def _has_derived_input(frame: FrameType) -> bool:
+    """The mode of gradients has been undone by now, but a layer's inputs still show it."""
+    inputs = frame.f_locals.get("args", ()) if frame.f_code.co_name == "_call_impl" else ()
+    return any(isinstance(one, Tensor) and one.grad_fn for one in inputs)
 
 
 def _active_modules(frames: list[FrameType]) -> list[nn.Module]:

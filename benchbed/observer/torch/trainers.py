@@ -1,8 +1,11 @@
-"""Asks the trainer that runs a script's loop how many steps it is going to take."""
+"""The trainer that runs a script's loop: how many steps it plans, and its settings."""
 
 import math
 import sys
 import traceback
+from typing import Any
+
+from benchbed.observer.memory.arrays import instances
 
 
 def planned_steps() -> int | None:
@@ -17,3 +20,8 @@ def planned_steps() -> int | None:
             total = getattr(trainer, "estimated_stepping_batches", math.inf)
             return int(total) - trainer.global_step if 0 < total < math.inf else None
     return None
+
+
+def hugging_face_trainers() -> list[Any]:
+    module = sys.modules.get("transformers.trainer")
+    return instances(module.Trainer) if module else []
