@@ -233,9 +233,17 @@ CUDNN_BENCHMARK = Lever(
 
 
 def _compile(site: "TorchSite", **options: Any) -> None:
+    torch = _torch()
+
     def compiled(call: Callable) -> Callable:
         # Given torch's own method, the compiler would skip a model that is an nn.Sequential.
-        return _torch().compile(lambda *given, **named: call(*given, **named), **options)
+        fast = torch.compile(lambda *given, **named: call(*given, **named), **options)
+
+        def for_training(*given: Any, **named: Any) -> Any:
+            """An evaluation would be compiled anew, and sampling text again for each length."""
+            return (fast if torch.is_grad_enabled() else call)(*given, **named)
+
+        return fast if site.has_step_function else for_training
 
     site.wrap_models(compiled)
 
