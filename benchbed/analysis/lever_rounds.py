@@ -16,8 +16,9 @@ from benchbed.stats.speedups import Interval
 Combination = tuple[str, ...]
 PLAIN: Combination = ()
 HOW_TRIES_COMPARE = (
-    "A speed-up without an interval is from one short round, and may be far off. Each speed is "
-    "the speed-up times the unchanged code's speed, which takes the machine's drift out of it."
+    "A speed-up without an interval is from one short round. It is rough, and often too high, "
+    "because that round leaves out evaluation and an epoch's end. Each try's speed is the "
+    "unchanged code's speed times its speed-up."
 )
 _SPEEDS = ("samples_per_s", "samples_per_s_low", "samples_per_s_high", "tokens_per_s", "step_s")
 

@@ -33,6 +33,7 @@ from benchbed.supervisor.training import (
 _MOST_FINALS = 4
 _NEAR = 0.85  # of the fastest try, which one round may have flattered
 _MOST_FRESH_ROUNDS = 8
+_WORTH_MORE_TIME = 1.1  # a gain that seems this large is settled, even past the default budget
 _FALSE_GAINS = 0.05  # for each finalist, over all the looks at its rounds
 _SHARE_FOR_TIMING = 0.6  # of the time that the finals have to spare
 _LARGEST_SHARE = 0.6  # of the budget, that is kept for longer rounds
@@ -261,7 +262,8 @@ class Finals:
             return True
         found = self._tries.speedup(one)
         may_win = self._tries.gain(one) >= LEAST_GAIN or bool(found and is_open(found))
-        has_time = self._budget.left_s > self._tries.round_s([one])
+        extension_s = self._budget.extension_s * (self._tries.gain(one) >= _WORTH_MORE_TIME)
+        has_time = self._budget.left_s + extension_s > self._tries.round_s([one])
         return may_win and has_time and rounds < _MOST_FRESH_ROUNDS and not self._is_confirmed(one)
 
     def _is_confirmed(self, one: Combination) -> bool:

@@ -17,9 +17,10 @@ _MOST_SLOW_LINES = 3
 
 
 def lever_rows(found: Found) -> list[dict[str, Any]]:
-    """A row for each combination that was tried, fastest first."""
+    """A row for each combination that was tried: the finalists, and then the fastest first."""
     tries, rows = found.tries, []
-    for one in sorted(tries.records, key=tries.gain, reverse=True):
+    finalists = [one for one in tries.tried if tries.fresh_rounds(one)]
+    for one in sorted(tries.records, key=lambda one: (one not in finalists, -tries.gain(one))):
         (row, plain), record = tries.shown_rows(one), tries.records[one]
         speedup = tries.speedup(one)
         value, low, high = speedup or (None, None, None)
