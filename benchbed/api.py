@@ -158,7 +158,7 @@ def faster(
     Returns
     -------
     pandas.DataFrame
-        A row for each combination that was tried, fastest first, with `levers`, `speedup`,
+        A row for each combination that was tried, finalists first, with `levers`, `speedup`,
         `training`, the `lines` to add, and `recommended`, which is true for one row at most.
         `attrs["path"]` is the run's folder, which holds `faster.patch` for a script.
 

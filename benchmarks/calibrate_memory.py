@@ -1,8 +1,6 @@
-"""Holds `profile --memory` against a plain run on a GPU: calibrate_memory.py script.py [...]
+"""Holds `profile --memory` against a plain run of a torch script on a GPU, or against `profile`."""
 
-With --time first, it also times `profile` with and without --memory.
-"""
-
+import argparse
 import json
 import subprocess
 import sys
@@ -19,24 +17,30 @@ def output_of(*command: str) -> tuple[str, float]:
     return done.stdout, time.monotonic() - began
 
 
-def main(script: list[str], is_timed: bool) -> None:
+def count(script: list[str]) -> None:
     counted = json.loads(output_of(*BY_HAND, *script)[0].splitlines()[-1])
-    text, memory_s = output_of(*PROFILE, "--memory", "--", sys.executable, *script)
-    peak = json.loads(text)["peak"]
+    peak = json.loads(output_of(*PROFILE, "--memory", "--", sys.executable, *script)[0])["peak"]
     total = sum(peak["roles"].values())
-    print(f"{' '.join(script)}, with the peak in the phase {peak['phase']}:")
-    print(
-        f"  all roles {total:,} against {counted['bytes']:,}: {total / counted['bytes'] - 1:+.2%}"
-    )
+    print(f"The peak is in the phase {peak['phase']}.")
+    print(f"all roles {total:,} against {counted['bytes']:,}: {total / counted['bytes'] - 1:+.2%}")
     # Most gradients do not exist yet at the peak, so the step's highest level is compared.
     gradients = max(point["parts"].get("gradients", 0) for point in peak["course"])
     for role, size in (peak["roles"] | {"gradients": gradients}).items():
-        print(f"  {role} {size:,}" + (f" against {counted[role]:,}" if role in counted else ""))
-    if is_timed:
-        plain_s = output_of(*PROFILE, "--", sys.executable, *script)[1]
-        print(f"  {memory_s:.1f} s against {plain_s:.1f} s without --memory")
+        print(f"{role} {size:,}" + (f" against {counted[role]:,}" if role in counted else ""))
+
+
+def compare_times(script: list[str]) -> None:
+    """Without a script, it takes the built-in model."""
+    command = ["--", sys.executable, *script] if script else []
+    for _ in range(2):
+        plain_s = output_of(*PROFILE, *command)[1]
+        memory_s = output_of(*PROFILE, "--memory", *command)[1]
+        print(f"{memory_s:.1f} s against {plain_s:.1f} s: {memory_s / plain_s:.2f} times as long")
 
 
 if __name__ == "__main__":
-    has_flag = sys.argv[1] == "--time"
-    main(sys.argv[1 + has_flag :], has_flag)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["count", "time"])
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="with its arguments")
+    options = parser.parse_args()
+    (count if options.what == "count" else compare_times)(options.script)

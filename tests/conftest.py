@@ -87,6 +87,7 @@ def quick_plots(request, monkeypatch):
     """Drawing a run's plots takes longer than many a test's run."""
     if request.module.__name__ not in TESTS_WITH_PLOTS:
         monkeypatch.setattr(saved_plots, "png", lambda *_: b"not drawn")
+        monkeypatch.setattr(saved_plots, "peak_parts", lambda _: {})
 
 
 @pytest.fixture(autouse=True)

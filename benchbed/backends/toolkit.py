@@ -189,7 +189,7 @@ class Toolkit:
         """In place of `use_cache`, for a user's code, if `end_start_up` can switch that off."""
 
     def end_start_up(self) -> None:
-        """Undo the settings that would make a user's later steps differ from plain Python's."""
+        """Undo what would make a user's later steps differ from plain Python's."""
 
     def threads(self) -> int | None:
         """The size of the pool that the framework computes in."""

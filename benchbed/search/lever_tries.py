@@ -113,7 +113,8 @@ class LeverTries(JudgedTries):
         extras = Extras(twin=False)  # the plain code is what each is compared with
         opened, worker_s = self._progress.opened, self.budget.worker_s
         with ExitStack() as stack:
-            if not any(map(is_slow_to_build, combinations)):
+            does_more = meanwhile and self.budget.has_many_cores
+            if not (does_more or any(map(is_slow_to_build, combinations))):
                 timed_s = self._timed_s(combinations)
                 stack.enter_context(self.budget.learning_from(count * len(group), timed_s))
             add_rounds(host, [group] * count, self._keep, self.length, opened, extras, meanwhile)

@@ -52,6 +52,14 @@ assert list(private.empty_profile().planes) == []
 assert private.uses_onednn() in (True, False)
 tf.function(lambda: tf.ones(2))()
 assert private.tracing_seconds() > 0
+
+import queue, threading, weakref
+private.free_iterators_in_background()
+iterator, freed_by = iter(tf.data.Dataset.range(3)), queue.SimpleQueue()
+next(iterator)
+weakref.finalize(iterator._iterator_resource, lambda: freed_by.put(threading.get_ident()))
+del iterator
+assert freed_by.get(timeout=30) != threading.get_ident()
 """,
 }
 

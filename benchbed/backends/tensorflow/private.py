@@ -3,6 +3,8 @@
 Each import is made where it is used, since training must not depend on any.
 """
 
+import _thread
+from contextlib import suppress
 from typing import Any
 
 
@@ -36,3 +38,16 @@ def global_seed() -> int | None:
     from tensorflow.python.eager import context
 
     return context.global_seed()
+
+
+def free_iterators_in_background() -> None:
+    """Freeing an iterator of `tf.data` stops its tuning thread, which may miss the signal and sleep
+    for up to a minute. A process that is paused between turns meets that race far more often than a
+    plain one, and waits longer."""
+    from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+
+    def hand_over(iterator: Any) -> None:
+        with suppress(RuntimeError):  # Python is shutting down
+            _thread.start_new_thread(list.clear, ([vars(iterator).pop("_iterator_resource", 0)],))
+
+    OwnedIterator.__del__ = hand_over

@@ -46,7 +46,8 @@ class TensorFlowToolkit(Toolkit):
         tf.random.set_seed(_OWN_SEEDS + seed)
 
     def end_start_up(self) -> None:
-        """Under a global seed, each eager random operator leaves a kernel in TensorFlow's cache."""
+        private.free_iterators_in_background()
+        # Under a global seed, each eager random operator leaves a kernel in TensorFlow's cache.
         if (private.global_seed() or 0) >= _OWN_SEEDS:
             tf.random.set_seed(None)
 
