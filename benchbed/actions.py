@@ -100,8 +100,9 @@ def profile_memory_into(
     out: PathLike | None, file: Source, options: dict[str, Any]
 ) -> tuple[list[MemoryLine], dict[str, Any]]:
     page = output_path(out or f"{RunFolder.at(None).path}-memory.html")
-    case, lines, peak = profile_memory(read_sweep(file, options), page)
-    about: dict[str, Any] = {"case": str(case), "flame_graph": str(page), "plot": None}
+    case, steps, lines, peak = profile_memory(read_sweep(file, options), page)
+    about: dict[str, Any] = {"case": str(case), "steps": steps, "flame_graph": str(page)}
+    about["plot"] = None
     if peak.course:
         from benchbed.views import canvas, peak_plots
 

@@ -73,7 +73,8 @@ def _memory_growth(row: Row) -> str | None:
     memory = {True: "device memory", False: "host memory", None: "memory"}[row.grows_on_device]
     sentence, left = f"{memory} grows by {format_bytes(rate)} a step", row.steps_until_full
     if row.status == Status.OUT_OF_MEMORY:
-        sentence += f", and ran out after about {row.steps:,.0f} steps"
+        untimed = (row.record.rounds[-1].first_step or 0) if row.record else 0
+        sentence += f", and ran out after about {untimed + (row.steps or 0):,.0f} steps"
     elif left is not None:
         when = f" (about {format_duration(left * row.step_s)})" if row.step_s else ""
         sentence += f", and would run out in {format_count(left)} more steps{when}"

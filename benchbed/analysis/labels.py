@@ -91,7 +91,7 @@ def case_name(row: Row, axes: Iterable[str]) -> str:
             words.append(f"{axis}={value:g}" if isinstance(value, float) else f"{axis}={value}")
         else:
             words.append(phrase(axis, value))
-    return " ".join(words)
+    return " ".join(filter(None, words))
 
 
 def shown_value(row: Row, axis: str) -> Any:

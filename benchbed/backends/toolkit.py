@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_info
 from benchbed.backends.probe import Probe
 from benchbed.backends.traces import trace_python
 from benchbed.observer.levers import Conditions, Site
+from benchbed.observer.memory.arrays import lasting_roles
 from benchbed.observer.recompiles import Recompile
 from benchbed.observer.seen import Call
 from benchbed.probes.cpu import widest_vectors
@@ -79,10 +80,10 @@ class Toolkit:
         """What follows the lives of the tensors, or None if the framework does not show them."""
         return None
 
-    def live_bytes(self) -> int | None:
-        """In all the framework's arrays on the case's device."""
+    def lasting_bytes(self, weights: list[Any]) -> dict[str, int]:
+        """What a user's code holds between its steps, by role."""
         memory = self.memory()
-        return memory.in_use if memory else None
+        return lasting_roles(weights, memory.in_use if memory else None)
 
     def take_scaler_counts(self) -> tuple[int, int]:
         """The updates that gradient scalers were asked for since the last call, and those that

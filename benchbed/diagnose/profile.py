@@ -62,26 +62,29 @@ def _source_line(file: str, number: int) -> str:
     return linecache.getline(file, number).strip()
 
 
-def profile_memory(sweep: Sweep, flame_graph: Path) -> tuple[Case, list[MemoryLine], MemoryPeak]:
-    """Writes memray's flame graph, and beside it any snapshot of torch's. Gives the case, its
-    lines and its peak."""
+def profile_memory(
+    sweep: Sweep, flame_graph: Path
+) -> tuple[Case, int, list[MemoryLine], MemoryPeak]:
+    """Writes memray's flame graph, and beside it any snapshot of torch's. Gives the case, the
+    steps that memray saw, its lines, and the peak."""
 
     def profile(worker: LiveWorker, steps: int, _: int, capture: Path) -> tuple:
         capture.unlink(missing_ok=True)  # from a first attempt, in which a script ended too soon
-        lines = worker.profile_memory(str(capture), worker.affordable(max(steps, 8), parts=3))
+        steps = worker.affordable(max(steps, 8), parts=3)
+        lines = worker.profile_memory(str(capture), steps)
         with ThreadPoolExecutor(1) as background:
             page = background.submit(_draw_flame_graph, capture)
             most_steps = sys.maxsize if sweep.seconds else LONG_STRETCH_STEPS
             peak = worker.call(Session.find_peak, most_steps, sweep.seconds or _SAMPLED_S)
         snapshot = capture.with_name(peak.snapshot).read_bytes() if peak.snapshot else None
-        return lines, peak, page.result(), snapshot
+        return steps, lines, peak, page.result(), snapshot
 
-    case, _, (lines, peak, page, snapshot) = _profiled(sweep, profile, traces_memory=True)
+    case, _, (steps, lines, peak, page, snapshot) = _profiled(sweep, profile, traces_memory=True)
     write_file(flame_graph, hide_in_file(page))  # it names the command
     if snapshot:
         peak.snapshot = str(flame_graph.with_name(f"{flame_graph.stem}-snapshot.pickle"))
         write_file(Path(peak.snapshot), snapshot)
-    return hide((case, lines, peak))
+    return hide((case, steps, lines, peak))
 
 
 def _draw_flame_graph(capture: Path) -> bytes:

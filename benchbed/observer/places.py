@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import traceback
 from pathlib import Path
+from types import FrameType
 
 _PACKAGE = f"{Path(__file__).resolve().parents[1]}{os.sep}"
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -40,9 +41,9 @@ def file_name(path: str) -> str:
     return "cell" if "ipykernel_" in folder else name
 
 
-def users_line() -> str | None:
-    """The innermost place on this thread's stack that is in the user's code."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
+def users_line(innermost: FrameType | None = None) -> str | None:
+    """The innermost place that is in the user's code, by default on this thread's stack."""
+    for frame, line in traceback.walk_stack(innermost or sys._getframe()):
         if is_users(file := frame.f_code.co_filename):
             return f"{Path(file).name}:{line}"
     return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from benchbed.observer.places import is_users
+from benchbed.observer.places import is_ours, is_users
 from benchbed.probes.allocations import tracking
 from benchbed.spec.protocol import MemoryLine
 
@@ -40,23 +40,26 @@ def profile_memory(work: Callable[[], object], steps: int, capture: Path) -> lis
 
 def _by_place(records: Iterable[Any]) -> dict[Place, list[int]]:
     totals: dict[Place, list[int]] = defaultdict(lambda: [0, 0])
-    places: dict[int, Place] = {}
+    places: dict[int, Place | None] = {}
     for record in records:
         if record.stack_id not in places:
             places[record.stack_id] = _place(record.stack_trace())
-        total = totals[places[record.stack_id]]
-        total[0] += record.size
-        total[1] += record.n_allocations
+        if place := places[record.stack_id]:
+            totals[place][0] += record.size
+            totals[place][1] += record.n_allocations
     return totals
 
 
-def _place(stack: list[Place]) -> Place:
-    """The innermost frame that the reader could change: theirs, or an adapter's."""
-    wanted = (frame for frame in stack if is_users(frame[1]) or _is_adapters(frame[1]))
-    return next(wanted, stack[0] if stack else _NO_PYTHON)
+def _place(stack: list[Place]) -> Place | None:
+    """The innermost frame that the reader could change: theirs, or an adapter's. None for
+    benchbed's own work between the steps."""
+    for frame in stack:
+        if is_users(frame[1]) or _is_adapters(frame[1]):
+            return frame
+    if any(is_ours(frame[1]) for frame in stack):
+        return None
+    return stack[0] if stack else _NO_PYTHON
 
 
 def _is_adapters(file: str) -> bool:
-    """The hooks around a script's calls lie beside the adapters."""
-    is_hook = file.endswith(("hooks.py", "calls.py", "loaders.py", "patching.py", "updates.py"))
-    return "/benchbed/backends/" in file and not is_hook
+    return "/benchbed/backends/" in file and not file.endswith("toolkit.py")

@@ -44,6 +44,7 @@ class BatchSizeSearch:
         self._fits: dict[int, Record] = {}
         self._too_large: list[int] = []
         self._count = 0
+        self._last_reason: str | None = None
 
     def run(self) -> Tuning:
         tuning, size = Tuning(), min(self._case.batch_size, self._most)
@@ -54,7 +55,8 @@ class BatchSizeSearch:
             tuning.ended_by = self._ending()
             if not self._fits:
                 status = Status.OUT_OF_MEMORY if self._too_large else Status.UNSUPPORTED
-                raise CaseFailed(status, "not even a batch of 1 can be run")
+                why = f": {self._last_reason}" if self._last_reason else ""
+                raise CaseFailed(status, f"not even a batch of 1 can be run{why}")
             largest = max(self._fits)
             if tuning.ended_by == "memory":
                 largest = max(1, math.floor(largest * (1 - MARGIN)))
@@ -89,6 +91,7 @@ class BatchSizeSearch:
         self._costs[size] = max(time.monotonic() - began, stored_s)
         if record.status == Status.OUT_OF_MEMORY:
             self._too_large.append(size)
+            self._last_reason = record.reason
         elif record.status == Status.UNSUPPORTED:
             self._most, self._bound_name = max(self._fits), "data"
         elif record.first_batch and record.first_batch < size and self._holds_all_data(record):

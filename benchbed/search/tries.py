@@ -8,6 +8,7 @@ from benchbed.spec import Case, Status
 from benchbed.spec.errors import CaseFailed
 from benchbed.spec.record import Record
 from benchbed.store.folder import RunFolder
+from benchbed.store.secrets import hide_text
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.member import new_record
@@ -49,7 +50,9 @@ class Tries:
             record = new_record(self.host, case)
             measure(record)
             self.keep(record)
-            warn(f"{record.planned_case}: {record.status}")
+            is_explained = record.status == Status.OUT_OF_MEMORY and record.status in answers
+            why = f": {hide_text(str(record.reason))}" if is_explained else ""
+            warn(f"{record.planned_case}: {record.status}{why}")
         if record.status not in {Status.OK, *answers}:
             raise CaseFailed(record.status, f"at batch {case.batch_size}, {record.reason}")
         return record

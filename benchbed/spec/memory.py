@@ -9,6 +9,7 @@ from benchbed.observer.memory import roles
 ROLE_NAMES = {role: role for role in (*roles.MAIN, *roles.OTHERS)} | {
     roles.OPTIMIZER: "optimiser state",
     roles.WORKSPACES: "libraries' workspaces",
+    roles.ARRAYS: "weights and data",
     roles.UNSPLIT: "made and dropped in a step",
 }
 
@@ -51,6 +52,7 @@ class MemoryPeak(msgspec.Struct, kw_only=True):
     phase: str | None = None
     step: int | None = None
     phases: dict[str, int] = {}  # the highest level in each
+    evaluation_graphs: int = 0  # the activations that calls in evaluation mode have kept
     modules: dict[str, int] = {}  # the largest ones
     lines: list[HeldAt] = []  # that made the most
     kept: list[HeldAt] = []  # a step, by the lines whose tensors pile up

@@ -7,7 +7,6 @@ import msgspec
 
 from benchbed.spec import Case, Device, Evidence, Status
 from benchbed.spec.case import Scalar
-from benchbed.spec.errors import CaseFailed
 from benchbed.spec.ranks import RankFacts
 from benchbed.spec.record import Check, Churn, Level, Recompile, Software, Uncounted
 from benchbed.spec.text import format_bytes
@@ -323,7 +322,6 @@ class Verification(msgspec.Struct):
         return columns | {name: value for name, value in added.items() if name not in columns}
 
 
-def over_limit(used: int, limit: int) -> CaseFailed:
+def over_limit(used: int, limit: int) -> str:
     """The worker sees this between blocks, and the driver during one."""
-    reason = f"{format_bytes(used)} in use, over the limit of {format_bytes(limit)}"
-    return CaseFailed(Status.OUT_OF_MEMORY, reason)
+    return f"{format_bytes(used)} in use, over the limit of {format_bytes(limit)}"

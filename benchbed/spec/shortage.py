@@ -35,7 +35,7 @@ class Shortage(msgspec.Struct, kw_only=True):
     requested: int | None = None
     in_use: int | None = None
     limit: int | None = None  # for this process
-    card: int | None = None
+    card: int | None = None  # its size, or that of the host's memory
     free: int | None = None  # on the card
     unused: int = 0  # reserved by the allocator
     parts: dict[str, int] = {}  # by role
@@ -105,7 +105,7 @@ class Shortage(msgspec.Struct, kw_only=True):
         words += "GPU" if self.on_gpu else "host"
         amounts = [f"{format_bytes(self.in_use)} in use"] if self.in_use is not None else []
         if capacity := self.capacity:
-            name = "a card" if capacity == self.card else "a limit"
+            name = "a total" if capacity == self.card else "a limit"
             amounts.append(f"{name} of {format_bytes(capacity)}")
         return f"{words}, with {joined(amounts)}" if amounts else words
 
@@ -116,15 +116,10 @@ class Shortage(msgspec.Struct, kw_only=True):
                 listed.append(f"{ROLE_NAMES.get(role, role)} ({format_bytes(size)})")
         if not listed:
             return None
-        words = f"The memory was held by {joined(listed, most=len(listed))}."
-        rest = self.held - sum(self.parts.values())
-        if rest >= _NOTABLE * self.held:
-            others = (
-                "the step's own tensors"
-                if self.on_gpu
-                else "Python, libraries and the step's own tensors"
-            )
-            words += f" The other {format_bytes(rest)} went to {others}."
+        words = f"It held {joined(listed, most=len(listed))}."
+        if self.held - sum(self.parts.values()) >= _NOTABLE * self.held:
+            others = "" if self.on_gpu else "Python, its libraries and "
+            words += f" The rest went to {others}tensors that were just being computed."
         return words
 
     def _remedy(self) -> str:
@@ -141,6 +136,7 @@ class Shortage(msgspec.Struct, kw_only=True):
                 need = ""
                 if self.capacity and self.least > self.capacity:
                     need = f", since it needs at least {format_bytes(self.least)}"
+                    need += "" if self.on_gpu else " with Python and its libraries"
                 return (
                     f"The model cannot fit at any batch size{need}. Use a smaller model, a lower "
                     "precision for its weights, or an optimiser with less state."
@@ -166,20 +162,21 @@ class Shortage(msgspec.Struct, kw_only=True):
                     "The evaluation ran out. Give it a smaller batch, or keep fewer of its outputs."
                 )
             case Cause.DATA:
-                return (
-                    "Data takes most of it. Hold only one batch there at a time, or a smaller one."
-                )
+                remedy = "Keep the data set on the host" if self.on_gpu else "Load it in pieces"
+                return f"Data takes most of the memory. {remedy}, or use a smaller batch."
             case Cause.BATCH:
                 later = f" for step {self.steps + 1:,}" if self.steps > 2 and self.requested else ""
                 return (
                     f"Most likely the batch is too large{later}. Use a smaller one, and accumulate "
                     "gradients to train the same."
                 )
-        return "benchbed cannot tell what the request was for."
+        if self.capacity and (self.requested or 0) > self.capacity:
+            return "That request alone is more than there is, so check the sizes on that line."
+        return "That line is outside the model, so look at what it loads or makes."
 
     def _leak(self) -> str:
         words = f"each step keeps another {format_bytes(self.growth_per_step)}."
         if not self.keeper:
             return f"{words} `benchbed profile --memory` names the line."
         place = f", at {self.keeping_line}" if self.keeping_line else ""
-        return f"{words} `{self.keeper}` grows with it{place}. Keep less, or keep numbers."
+        return f"{words} `{self.keeper}` grows with it{place}. Store less in it."

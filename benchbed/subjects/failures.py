@@ -7,6 +7,7 @@ from typing import Any
 
 from benchbed.observer.memory.errors import is_out_of_memory, message_of
 from benchbed.observer.memory.shortage import Circumstances
+from benchbed.observer.places import users_line
 from benchbed.spec.errors import CaseFailed, Status
 from benchbed.spec.protocol import over_limit
 from benchbed.spec.shortage import Shortage
@@ -25,7 +26,9 @@ def failure_of(error: BaseException) -> CaseFailed:
 
 def explained_excess(used: int, limit: int, frame: FrameType | None) -> CaseFailed:
     """`frame` is where the training stands, or None between two steps."""
-    reason = over_limit(used, limit).reason
+    reason = over_limit(used, limit)
+    if frame and (line := users_line(frame)):
+        reason = f"{line}: {reason}"
     return _explained(reason, lambda: circumstances.at(frame, circumstances.on_gpu, in_use=used))
 
 

@@ -321,9 +321,7 @@ class Child:
             if rss is None:  # dead, though a child of its own still holds the socket
                 raise EOFError
             if self._rss_limit and rss > self._rss_limit:
-                reason = read_excess(self._stack_socket) or over_limit(rss, self._rss_limit).reason
-                self.end()
-                raise CaseFailed(Status.OUT_OF_MEMORY, reason)
+                raise self._excess(rss, self._rss_limit)
             if available_memory() < _LEAST_FREE_BYTES:
                 self.end()
                 reason = f"stopped at {format_bytes(rss)}, with the machine's memory nearly full"
@@ -354,6 +352,11 @@ class Child:
             if process.status() != psutil.STATUS_ZOMBIE:
                 return process.memory_info().rss
         return None
+
+    def _excess(self, rss: int, limit: int) -> CaseFailed:
+        reason = read_excess(self._stack_socket, lambda: self._log.tail(patience=0))
+        self.end()
+        return CaseFailed(Status.OUT_OF_MEMORY, reason or over_limit(rss, limit))
 
     def _stall(self, phase: Phase, patience: float) -> CaseFailed:
         if self._ranks and phase != "starting":

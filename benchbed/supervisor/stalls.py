@@ -3,6 +3,8 @@
 import contextlib
 import re
 import socket
+import time
+from collections.abc import Callable
 
 from benchbed.observer.places import frames_in_dump, is_ours, place_in_dump
 from benchbed.observer.ranks import may_wait_for_ranks
@@ -16,7 +18,7 @@ from benchbed.spec.protocol import (
 )
 
 _QUIET_S = 0.3
-_EXPLAINING_S = 2.0
+_EXPLAINING_S = 5.0
 
 
 def read_stacks(connection: socket.socket) -> str:
@@ -30,16 +32,15 @@ def read_stacks(connection: socket.socket) -> str:
     return dumped.partition(b"\n")[2].decode(errors="replace")
 
 
-def read_excess(connection: socket.socket) -> str | None:
+def read_excess(connection: socket.socket, read_log: Callable[[], str]) -> str | None:
     """A worker's own account of why it is over its memory limit."""
-    connection.settimeout(_EXPLAINING_S)
-    received = b""
+    deadline = time.monotonic() + _EXPLAINING_S
     with contextlib.suppress(OSError):
         connection.send(ASKS_EXCESS)
-        while piece := connection.recv(2**16):
-            received += piece
-            if found := re.search(f"{EXCESS_MARK}(.*)\n".encode(), received):
-                return found[1].decode()
+        while time.monotonic() < deadline:
+            if found := re.search(f"{EXCESS_MARK}(.*)", read_log()):
+                return found[1]
+            time.sleep(0.02)
     return None
 
 

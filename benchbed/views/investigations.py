@@ -161,7 +161,7 @@ def memory_text(lines: list[MemoryLine], about: dict[str, Any]) -> str:
     ]
     held = sorted(lines, key=lambda line: -line.held_bytes_per_step)[:5]
     leaks = [
-        f"{format_bytes(line.held_bytes_per_step)} a step: {place(line)}"
+        f"{format_bytes(line.held_bytes_per_step * about['steps']):>10}  {place(line)}"
         for line in held
         if line.held_bytes_per_step >= 1024
     ]
@@ -173,8 +173,9 @@ def memory_text(lines: list[MemoryLine], about: dict[str, Any]) -> str:
     }
     sections = [
         Section(
-            "Still held on the host after the block (a leak, or the last step's own results)",
-            leaks or ["Nothing of 1 KiB a step or more."],
+            f"Still held on the host after {about['steps']} steps. The last step's own results "
+            "are among it, so it is a leak only if it is more than one step needs",
+            leaks or ["Next to nothing."],
         ),
         Section(about["case"], [f"{name}: {path}" for name, path in files.items() if path]),
     ]

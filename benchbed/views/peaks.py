@@ -11,6 +11,7 @@ from benchbed.spec.text import format_bytes, joined
 _MOST_LISTED = 8
 _LEAST_SHARE = 0.005  # of the peak without its data, for a module or a line to be listed
 _NOTABLE_GAP = 0.02
+_LARGE_SHARE = 0.25
 _WHEN = {
     ledger.LOADING: "while a batch is loaded",
     ledger.FORWARD: "in the forward pass",
@@ -33,6 +34,11 @@ def peak_sections(peak: MemoryPeak) -> list[Section]:
     if peak.reserved_bytes and peak.reserved_bytes > peak.bytes:
         unused = format_bytes(peak.reserved_bytes - peak.bytes)
         lines.append(f"The allocator had reserved another {unused}, which it had not handed out.")
+    if peak.evaluation_graphs >= _LARGE_SHARE * peak.bytes and ledger.FORWARD in peak.phases:
+        lines.append(
+            f"The evaluation keeps {format_bytes(peak.evaluation_graphs)} of those activations. "
+            "Unless a backward pass needs them, run it under torch.no_grad()."
+        )
     kept = [f"{format_bytes(one.bytes):>10} a step  {one}" for one in peak.kept[:_MOST_LISTED]]
     sections = [
         Section(headline(peak), lines),
@@ -67,6 +73,8 @@ def _gaps(peak: MemoryPeak) -> Iterable[str]:
             f"The step could not be traced, so its {joined(missing)} are counted together, and "
             "there are no modules, lines or phases."
         )
+        if not (peak.on_gpu or peak.parts.keys() & {roles.DATA, roles.ARRAYS}):
+            yield "The data is not counted."
         return
     if ledger.EVALUATION not in peak.phases and (step := peak.awaited_until):
         yield f"No evaluation came by step {step:,}. To wait for a later one, raise --seconds."

@@ -7,6 +7,7 @@ its first word until the driver drains that socket.
 
 import _thread
 import contextlib
+import ctypes
 import faulthandler
 import os
 import socket
@@ -40,12 +41,20 @@ def _answer(descriptor: int, current_step: Callable[[], int | None]) -> None:
     with contextlib.suppress(OSError):
         question = os.read(descriptor, 1)
         if question == ASKS_EXCESS:
-            os.write(descriptor, f"{EXCESS_MARK}{_explain_excess()}\n".encode())
+            # Into the log. Draining the socket would dump the stacks of threads that still run.
+            os.write(2, f"\n{EXCESS_MARK}{_explain_excess()}\n".encode())
         elif question and (step := current_step()):
             os.write(descriptor, f"{STEP_MARK}{step}\n".encode())
 
 
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+def _sleep_for_ever(_: object) -> None:
+    threading.Event().wait()
+
+
 def _explain_excess() -> str:
-    sys.setswitchinterval(60)  # the training must take no more, and the worker is about to end
+    """The worker is about to end. Until then its training must take no more, so the main thread is
+    put to sleep at its next instruction."""
+    ctypes.pythonapi.Py_AddPendingCall(_sleep_for_ever, None)
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     return explained_excess(heap.peak_rss() or heap.rss(), circumstances.limit or 0, frame).reason

@@ -10,7 +10,7 @@ from torch import nn
 
 cause, device = sys.argv[1:3]
 MIB = 2**18  # values in float32
-if sys.argv[3:]:
+if sys.argv[3:] and sys.argv[3].isdigit():
     card = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(int(sys.argv[3]) * 2**20 / card)
 

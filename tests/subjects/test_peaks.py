@@ -66,7 +66,7 @@ def test_the_roles_match_a_hand_count(device):
 def test_a_late_evaluation_with_gradients_and_a_list_of_losses_are_traced_to_their_lines(device):
     peak = profiled(SCRIPT, device, "evaluates", "keeps", device=device, seconds=60).attrs["peak"]
     assert peak["phase"] == "evaluation"
-    assert peak["roles"]["activations"] > 8 * LOGITS
+    assert peak["roles"]["activations"] >= peak["evaluation_graphs"] > 8 * LOGITS
     assert peak["lines"][0]["caller"]["line"] == line_with("the evaluating line")
     kept = [(one["line"], one["bytes"]) for one in peak["kept"]]
     assert kept == [(line_with("the line of the loss"), 4)]
@@ -98,6 +98,7 @@ def test_jax_gets_the_roles_that_its_statistics_allow():
     text = cli("profile", "--memory", "--device", "cpu", "--", *words).stdout
     assert "100 bytes  weights" in text
     assert "204 bytes  optimiser state" in text, "two moments, and a count"
+    assert "runner.py" not in text, "benchbed's own lines are left out"
     assert "its gradients, activations and temporaries are counted together" in text
 
 

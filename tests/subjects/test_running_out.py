@@ -53,6 +53,12 @@ def test_the_causes_on_the_cpu():
     assert "weights (309 MiB)" in frame.reason["model"]
 
 
+def test_tune_gives_the_cause_when_no_batch_fits():
+    script = benchbed.script([sys.executable, str(SCRIPT), "model", "cpu", "--{batch_size}"])
+    (reason,) = benchbed.tune(script, device="cpu", batch_size=1, memory_limit="900MiB").reason
+    assert WORDS["model"] in reason
+
+
 def test_a_watched_run_gives_the_request_that_failed():
     row = watch("absurd", "cpu")
     assert row.status == "out-of-memory"

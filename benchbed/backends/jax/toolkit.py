@@ -15,7 +15,7 @@ from benchbed.backends.probe import Probe
 from benchbed.backends.toolkit import Toolkit, xla_flags
 from benchbed.backends.traces import Span, write_trace, xla_category
 from benchbed.observer.jax.recompiles import compilations
-from benchbed.observer.memory.arrays import jax_bytes
+from benchbed.observer.memory.arrays import jax_bytes, lasting_roles
 from benchbed.observer.recompiles import Recompile
 from benchbed.spec import Case, DeviceMemory
 from benchbed.spec.backend import device_name
@@ -85,8 +85,8 @@ class JaxToolkit(Toolkit):
     def numbers(self, losses: list[Any]) -> NDArray:
         return super().numbers(jax.device_get(losses))
 
-    def live_bytes(self) -> int | None:
-        return super().live_bytes() or jax_bytes()
+    def lasting_bytes(self, weights: list[Any]) -> dict[str, int]:
+        return lasting_roles(weights, jax_bytes())
 
     def memory(self) -> DeviceMemory | None:
         if not (stats := self.device.memory_stats()):

@@ -24,6 +24,7 @@ from benchbed.observer.torch.calls import collected_calls
 from benchbed.observer.torch.peaks import PeakTrace
 from benchbed.observer.torch.recompiles import compilations
 from benchbed.observer.torch.scalers import skipped_updates
+from benchbed.observer.torch.shortage import examine
 from benchbed.observer.torch.site import TorchSite
 from benchbed.observer.torch.symptoms import watch_symptoms
 from benchbed.probes import handoff
@@ -98,6 +99,9 @@ class TorchToolkit(Toolkit):
 
     def peak_trace(self, on_gpu: bool) -> PeakTrace:
         return PeakTrace(on_gpu)
+
+    def lasting_bytes(self, weights: list[Any]) -> dict[str, int]:
+        return examine([], self._on_gpu)["parts"]
 
     def take_scaler_counts(self) -> tuple[int, int]:
         return skipped_updates().take_counts()

@@ -148,7 +148,7 @@ class JaxSteps(StepFinder):
         if self._takes_lead(plan):
             witness = leaves[plan.witness]
             is_in_place = not isinstance(witness, jax.Array)  # a NumPy array may be changed so
-            if self._witness is not None and (witness is not self._witness or is_in_place):
+            if self._witness and (is_in_place or witness is not self._witness()):
                 self._end_step(call)
                 leaves = leaves_of(call) if self._weights else leaves
                 self._weights = None
@@ -157,7 +157,8 @@ class JaxSteps(StepFinder):
                 if self._calls_without_update == _MOST_CALLS_A_STEP:
                     why = self.why_no_step()
                     self.steps.misused.publish(f"the script takes no training step. {why}")
-            self._witness = leaves[plan.witness]
+            # A weak reference, or the old weight would outlive its step.
+            self._witness = (lambda: None) if is_in_place else weakref.ref(leaves[plan.witness])
         return plan, leaves
 
     def _takes_lead(self, plan: _Plan) -> bool:

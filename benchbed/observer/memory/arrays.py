@@ -79,11 +79,14 @@ def lasting_roles(weights: list[Any], all_bytes: int | None) -> dict[str, int]:
     state = [(one, roles.OPTIMIZER) for one in (*keras_optimizer_state(), *_optax_state())]
     sizes = sizes_by_role([*state, *((one, roles.WEIGHTS) for one in weights)])
     if all_bytes and all_bytes > sum(sizes.values()):
-        sizes[roles.DATA] = all_bytes - sum(sizes.values())
+        sizes[roles.DATA if weights else roles.ARRAYS] = all_bytes - sum(sizes.values())
     return sizes
 
 
 def jax_bytes() -> int | None:
-    """Of all live arrays."""
+    """Of all live arrays. JAX's own list of them is empty once Python has begun to exit."""
     jax = sys.modules.get("jax")
-    return sum(extent(one)[1] for one in jax.live_arrays()) if jax else None
+    if not jax:
+        return None
+    arrays = [one for one in gc.get_objects() if type(one).__name__ == "ArrayImpl"]
+    return sum(extent(one)[1] for one in jax.live_arrays() or arrays)

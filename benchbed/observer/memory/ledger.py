@@ -127,11 +127,17 @@ class Ledger:
             "phase": origin.phase,
             "step": origin.step,
             "phases": dict(phases),
+            "evaluation_graphs": sum(one.size for one in alive if _is_evaluations_graph(one)),
             "modules": _sizes(alive, lambda one: one.module),
             "lines": _sizes(made, _place),
             "kept": _kept(_alive_after(events), (steps[0] + steps[-1]) / 2),
             "course": _course(events, origin.step),
         }
+
+
+def _is_evaluations_graph(holding: Holding) -> bool:
+    is_evaluations = holding.origin is not None and holding.origin.phase == EVALUATION
+    return is_evaluations and holding.role == roles.ACTIVATIONS
 
 
 def _alive_after(events: list[tuple[Holding, int]]) -> list[Holding]:

@@ -13,4 +13,5 @@ BUFFERS = "buffers"
 TEMPORARIES = "temporaries"
 WORKSPACES = "workspaces"  # on a GPU: blocks that belong to no tensor that Python can see
 UNSPLIT = "unsplit"  # what a step makes and drops, where the framework does not say what for
-OTHERS = (INDICES, BUFFERS, TEMPORARIES, WORKSPACES, UNSPLIT)
+ARRAYS = "arrays"  # that outlive a step, where the weights are not known
+OTHERS = (INDICES, BUFFERS, TEMPORARIES, WORKSPACES, UNSPLIT, ARRAYS)

@@ -1,6 +1,7 @@
 """Gathers the facts at the moment when memory has run out. Until then it only notes some levels."""
 
 import itertools
+import os
 import re
 import statistics
 import sys
@@ -69,8 +70,10 @@ class Circumstances:
         facts: dict[str, Any] = {"on_gpu": on_gpu, "steps": self.steps()}
         facts["activity"] = _activity(frames) if frames else ledger.FORWARD
         facts |= self.own_facts() if self.own_facts else self._search(frames, on_gpu)
-        if not on_gpu and facts.get("least"):
-            facts["least"] += self.bytes_before_model
+        if not on_gpu:
+            facts["card"] = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+            if facts.get("least"):
+                facts["least"] += self.bytes_before_model
         if on_gpu == self.on_gpu:
             facts |= self._growth(facts["steps"])
             if self.limit:
@@ -82,7 +85,7 @@ class Circumstances:
     def _search(self, frames: list[FrameType], on_gpu: bool) -> dict[str, Any]:
         if "torch" in sys.modules:
             found = import_module("benchbed.observer.torch.shortage").examine(frames, on_gpu)
-            if found["least"]:
+            if found["least"] or (found["parts"] and not sys.modules.keys() & {"jax", "keras"}):
                 return found
         facts: dict[str, Any] = {}
         if on_gpu and (jax := sys.modules.get("jax")):

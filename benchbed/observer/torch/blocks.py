@@ -191,6 +191,8 @@ class DeviceHistory(DeviceBlocks):
 
 def _plain_parts(value: Any) -> list[Tensor]:
     """The tensors with a storage of their own that a value consists of."""
-    if type(value) not in (Tensor, nn.Parameter):
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
         return []
+    if (wrapped := private.wrapped_tensors(value)) is not None:
+        return [part for inner in wrapped for part in _plain_parts(inner)]
     return [part for part in dense_parts(value) if private.has_storage(part)]

@@ -52,8 +52,9 @@ class Holders:
     def _named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         for model in map(models.unwrapped, models.owners(list(self.weights))):
             for path, module in model.named_modules():
-                # The members of a list are added up, unless they are the layers themselves.
-                yield re.sub(r"(^|\.)\d+(?=\.)", r"\1*", path) or type(model).__name__, module
+                # The members of a list are added up, unless they are single layers.
+                end = r"\.|$" if next(module.children(), None) is not None else r"\."
+                yield re.sub(rf"(^|\.)\d+(?={end})", r"\1*", path) or type(model).__name__, module
 
     def training_state(self) -> Iterator[Label]:
         """The weights, with the gradients and the optimiser's state that they have just now."""

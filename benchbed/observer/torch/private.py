@@ -204,6 +204,15 @@ def copies(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, 1))
 
 
+def wrapped_tensors(tensor: Any) -> list[Any] | None:
+    """What a subclass keeps its values in, as a shard or a quantised weight does. None for a tensor
+    that holds them itself."""
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return None
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
+    return [getattr(tensor, name) for name in names]
+
+
 def has_storage(tensor: Any) -> bool:
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 

@@ -21,7 +21,7 @@ _MOMENTS |= {"RMSprop": 1, "Adagrad": 1}
 def examine(frames: list[FrameType], on_gpu: bool) -> dict[str, Any]:
     """Some fields of `spec.shortage.Shortage`. `frames` are innermost first."""
     if on_gpu and not torch.cuda.is_initialized():
-        return {"least": 0}
+        return {"parts": {}, "least": 0}
     holders = Holders()
     labels = holders.look()
     arguments = Origin(ledger.ELSEWHERE, 0), lambda origin, _: origin

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from benchbed import backends
-from benchbed.observer.memory.arrays import lasting_roles
 from benchbed.observer.memory.shortage import STEPS_WITH_LEVELS
 from benchbed.probes import heap, sources
 from benchbed.spec.errors import CaseFailed, wrong
@@ -176,7 +175,7 @@ class UsersSubject(Subject):
         return trace_steps(self, trace, most_steps, seconds) if trace else None
 
     def lasting_bytes(self) -> dict[str, int]:
-        return lasting_roles(self._weight_arrays(), self.toolkit.live_bytes())
+        return self.toolkit.lasting_bytes(self._weight_arrays())
 
     def _weight_arrays(self) -> list[Any]:
         weights = self._runner.weights() if hasattr(self, "_runner") else {}
