@@ -12,6 +12,7 @@ from benchbed.spec.text import format_bytes, joined
 _OWN_CONTEXT = 2**30  # CUDA and its libraries take up to about this much in each process
 _NOTABLE, _LARGE, _MOST = 0.1, 0.25, 0.5  # shares of the memory
 _LEAST_LISTED = 0.01
+_FIRST_STEPS = 2  # once these have been taken, the usual batch is known to fit
 
 
 class Cause(Enum):
@@ -24,6 +25,7 @@ class Cause(Enum):
     EVALUATION = auto()
     DATA = auto()
     BATCH = auto()
+    REQUEST = auto()
     UNKNOWN = auto()
 
 
@@ -75,6 +77,9 @@ class Shortage(msgspec.Struct, kw_only=True):
                 return Cause.OTHER_PROCESS
             if self.unused >= _NOTABLE * capacity:
                 return Cause.FRAGMENTATION
+        is_beyond_all = bool(capacity and (self.requested or 0) > capacity)
+        if is_beyond_all and (self.steps > _FIRST_STEPS or self.activity == ledger.ELSEWHERE):
+            return Cause.REQUEST
         if self.grown >= _LARGE * self.wanted > 0:
             return Cause.LEAK
         return self._cause_by_activity()
@@ -165,13 +170,17 @@ class Shortage(msgspec.Struct, kw_only=True):
                 remedy = "Keep the data set on the host" if self.on_gpu else "Load it in pieces"
                 return f"Data takes most of the memory. {remedy}, or use a smaller batch."
             case Cause.BATCH:
-                later = f" for step {self.steps + 1:,}" if self.steps > 2 and self.requested else ""
+                later = (
+                    f" for step {self.steps + 1:,}"
+                    if self.steps > _FIRST_STEPS and self.requested
+                    else ""
+                )
                 return (
                     f"Most likely the batch is too large{later}. Use a smaller one, and accumulate "
                     "gradients to train the same."
                 )
-        if self.capacity and (self.requested or 0) > self.capacity:
-            return "That request alone is more than there is, so check the sizes on that line."
+            case Cause.REQUEST:
+                return "That request alone is more than there is, so check the sizes on that line."
         return "That line is outside the model, so look at what it loads or makes."
 
     def _leak(self) -> str:

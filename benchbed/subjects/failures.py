@@ -21,7 +21,7 @@ def failure_of(error: BaseException) -> CaseFailed:
     reason = message_of(error)[:_LONGEST_MESSAGE]
     if not is_out_of_memory(error):
         return CaseFailed(Status.CRASHED, reason)
-    return _explained(reason, lambda: circumstances.of_error(error))
+    return _explained(reason, lambda: circumstances.of_error(error), type(error).__name__)
 
 
 def explained_excess(used: int, limit: int, frame: FrameType | None) -> CaseFailed:
@@ -32,11 +32,12 @@ def explained_excess(used: int, limit: int, frame: FrameType | None) -> CaseFail
     return _explained(reason, lambda: circumstances.at(frame, circumstances.on_gpu, in_use=used))
 
 
-def _explained(reason: str, examine: Callable[[], dict[str, Any]]) -> CaseFailed:
+def _explained(reason: str, examine: Callable[[], dict[str, Any]], kind: str = "") -> CaseFailed:
     try:
         shortage = Shortage(**examine())
     except Exception:  # a process without memory may fail again, and the status must stand
         traceback.print_exc()
         return CaseFailed(Status.OUT_OF_MEMORY, reason)
-    reason = shortage.describe_request() or reason.rstrip(".")
+    request = shortage.describe_request()
+    reason = f"{kind}: {request}" if request else reason.rstrip(".")
     return CaseFailed(Status.OUT_OF_MEMORY, f"{reason}. {shortage.explain()}")

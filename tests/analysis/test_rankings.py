@@ -2,6 +2,7 @@
 
 import math
 import runpy
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,6 +24,7 @@ from benchbed.analysis.speedups import (
 from benchbed.analysis.summary import summarize
 from benchbed.search import batch_size, size_answer
 from benchbed.search.budget import Budget
+from benchbed.search.lever_budget import LeverBudget
 from benchbed.search.lever_finals import Finals
 from benchbed.search.lever_tries import LeverTries
 from benchbed.spec import Case
@@ -300,5 +302,5 @@ def test_faster_says_that_nothing_helped_only_if_it_can_tell(noise, title, words
     for record in tries.records.values():
         record.rounds.append(record.rounds[1])
     finals._tries = tries
-    finals._budget = Budget(1000)
+    finals._budget = LeverBudget(1000, time.monotonic(), cpus=2)
     assert finals._needs_round(("fused",)) == (noise == NOISY)

@@ -62,6 +62,8 @@ def shortage(requested, free, in_use, unused=0, activity="forward", **facts):
         (shortage(1, 0.4, 15, activity="evaluation"), Cause.EVALUATION),
         (shortage(1, 0.4, 15, parts={"data": 12 * GIB}), Cause.DATA),
         (shortage(1, 0.4, 15, activity="everything else"), Cause.UNKNOWN),
+        (shortage(99, 15, 0.4, activity="everything else"), Cause.REQUEST),
+        (shortage(99, 15, 0.4), Cause.BATCH),
     ],
 )
 def test_the_causes_are_told_apart(found, cause):

@@ -92,6 +92,30 @@ def test_a_librarys_loop_is_split_into_roles(library, monkeypatch):
     assert not peak["kept"]
 
 
+RANKED = """
+import sys, torch
+from torch.distributed.fsdp import fully_shard
+torch.distributed.init_process_group("gloo")
+wrap = fully_shard if sys.argv[1] == "sharded" else torch.nn.parallel.DistributedDataParallel
+model = wrap(torch.nn.Linear(100, 200))
+optimizer = torch.optim.Adam(model.parameters())
+while True:
+    optimizer.zero_grad()
+    model(torch.randn(8 + 800 * torch.distributed.get_rank(), 100)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@needs("torch")
+@pytest.mark.parametrize(("kind", "share"), [("whole", 1), ("sharded", 0.5)])
+def test_the_peak_of_the_fullest_rank_is_given(kind, share, all_cores):
+    Path("train.py").write_text(RANKED)
+    launcher = "-m", "torch.distributed.run", "--nproc-per-node", "2", "train.py", kind
+    roles = profiled(*launcher, seconds=0.2).attrs["peak"]["roles"]
+    assert roles["weights"] == share * 4 * 101 * 200
+    assert roles["activations"] + roles["other"] > 808 * 200 * 4
+
+
 @needs("jax", "optax")
 def test_jax_gets_the_roles_that_its_statistics_allow():
     words = [sys.executable, SCRIPTS / "jax_loops.py", "with_optax_and_evaluation"]

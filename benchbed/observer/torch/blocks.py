@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from benchbed.observer.memory import roles
 from benchbed.observer.memory.arrays import dense_parts
-from benchbed.observer.memory.ledger import Ledger, Origin
+from benchbed.observer.memory.ledger import BACKWARD, Ledger, Origin
 from benchbed.observer.torch import private
 from benchbed.observer.torch.holders import Label
 
@@ -98,8 +98,9 @@ class HostStorages(Blocks):
                 self._count += 1
                 origin = self._locate(self._origin, current_stack())
                 self.ledger.make(id(storage), storage.nbytes(), origin)
-            else:  # such as a batch that came from NumPy or from another process
-                self.ledger.add_older(id(storage), storage.nbytes(), roles.DATA)
+            else:  # a batch from NumPy or from another process, or one of DDP's buckets
+                role = roles.BUFFERS if self._origin.phase == BACKWARD else roles.DATA
+                self.ledger.add_older(id(storage), storage.nbytes(), role)
             weakref.finalize(storage, self.ledger.free, id(storage)).atexit = False
         return id(storage)
 
