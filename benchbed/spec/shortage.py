@@ -77,8 +77,9 @@ class Shortage(msgspec.Struct, kw_only=True):
                 return Cause.OTHER_PROCESS
             if self.unused >= _NOTABLE * capacity:
                 return Cause.FRAGMENTATION
-        is_beyond_all = bool(capacity and (self.requested or 0) > capacity)
-        if is_beyond_all and (self.steps > _FIRST_STEPS or self.activity == ledger.ELSEWHERE):
+        is_batch_innocent = self.steps > _FIRST_STEPS or self.activity == ledger.ELSEWHERE
+        is_beyond_all = capacity and (self.requested or 0) > capacity
+        if is_beyond_all and is_batch_innocent and self.activity != ledger.EVALUATION:
             return Cause.REQUEST
         if self.grown >= _LARGE * self.wanted > 0:
             return Cause.LEAK
@@ -181,7 +182,7 @@ class Shortage(msgspec.Struct, kw_only=True):
                 )
             case Cause.REQUEST:
                 return "That request alone is more than there is, so check the sizes on that line."
-        return "That line is outside the model, so look at what it loads or makes."
+        return "The model does not seem to be the cause, so look at what that line loads or makes."
 
     def _leak(self) -> str:
         words = f"each step keeps another {format_bytes(self.growth_per_step)}."
