@@ -15,7 +15,7 @@ from benchbed.subjects.base import Subject
 
 _FEWEST_STEPS = 4  # that are recorded, so that a leak shows
 _RECORDED_S, _RECORDED_ALLOCATIONS = 1.5, 5000  # at most, after those
-_FIRST_STEP, _FIRST_UPDATE = "first step", "first update"
+_FIRST_PHASES = {ledger.UPDATE: "first update", ledger.EVALUATION: "first evaluation"}
 
 
 def trace_steps(
@@ -89,7 +89,7 @@ def _name_first_phases(peak: dict[str, Any]) -> None:
     """The first step has levels of its own: no optimiser's state yet, and cuDNN's trials."""
 
     def renamed(phase: str) -> str:
-        return {ledger.UPDATE: _FIRST_UPDATE, ledger.EVALUATION: phase}.get(phase, _FIRST_STEP)
+        return _FIRST_PHASES.get(phase, "first step")
 
     peak["phase"] = renamed(peak["phase"])
     ascending = sorted(peak["phases"].items(), key=lambda item: item[1])

@@ -26,6 +26,9 @@ optimizer = torch.optim.Adam(model.parameters())
 inputs = torch.randn(ROWS, WIDTH, device=device)
 labels = torch.randint(CLASSES, (ROWS,), device=device)
 losses = []
+if "evaluates" in sys.argv:  # a short one, as Lightning makes to check the code
+    model.eval()(inputs[:1])
+    model.train()
 for step in range(160):
     optimizer.zero_grad(set_to_none=False)
     with torch.autocast(device, torch.bfloat16, enabled="widens" in sys.argv):

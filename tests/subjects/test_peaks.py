@@ -65,7 +65,7 @@ def test_the_roles_match_a_hand_count(device):
 @on_each_device
 def test_a_late_evaluation_with_gradients_and_a_list_of_losses_are_traced_to_their_lines(device):
     peak = profiled(SCRIPT, device, "evaluates", "keeps", device=device, seconds=60).attrs["peak"]
-    assert peak["phase"] == "evaluation"
+    assert peak["phase"] == "evaluation" and "first evaluation" in peak["phases"]
     assert peak["roles"]["activations"] >= peak["evaluation_graphs"] > 8 * LOGITS
     assert peak["lines"][0]["caller"]["line"] == line_with("the evaluating line")
     kept = [(one["line"], one["bytes"]) for one in peak["kept"]]

@@ -78,6 +78,7 @@ class PeakTrace:
         if not self._on_gpu:
             hooks.enter_context(private.watching_operators(self._note_operator))
         self._activity = self._calls_phase = ledger.ELSEWHERE
+        self._kinds_of_call.clear()  # an evaluation before the first step may have been a short one
         self._record()
 
     def stop(self) -> None:
