@@ -230,7 +230,7 @@ import torch, benchbed
 
 @benchbed.subject(backend="torch")
 def train():
-    model = torch.nn.ModuleDict({{"head": torch.nn.Linear(2, 20_000)}})
+    model = torch.nn.ModuleDict({{"head": torch.nn.Linear(2, 40_000)}})
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
     def step():
@@ -252,5 +252,5 @@ def test_a_higher_peak_is_traced_to_its_role_and_its_line(monkeypatch):
     Path("bench.py").write_text(WIDE_LOGITS.format(".double()"))
     (explanation,) = json.loads(gate(metrics="memory", heap="default").stdout)["explanations"]
     causes = {one["name"] or one["line"]: one["amount"] for one in explanation["causes"]}
-    assert causes["activations"] == pytest.approx(256 * 20_000 * 4, abs=64)
+    assert causes["activations"] == pytest.approx(256 * 40_000 * 4, abs=64)
     assert causes[11] == pytest.approx(3 * causes["activations"], abs=256), "with two gradients"
