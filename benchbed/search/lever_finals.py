@@ -156,9 +156,12 @@ class Finals:
     def _choose_length(self, finalists: list[Combination]) -> None:
         """All fresh rounds time the same steps, also after a resume."""
         tries, budget = self._tries, self._budget
+        sizes = {tries.records[one].id: tries.step_size(one) for one in tries.tried}
+        tries.length = tries.length._replace(step_sizes=sizes)
         if not (finalists and tries.length.is_limit) or tries.length.later_steps:
             return
-        if earlier := [one for key in tries.tried for one in tries.records[key].rounds[1:]]:
+        groups = {one.group for key in tries.tried for one in tries.records[key].rounds[1:]}
+        if earlier := [one for one in tries.records[PLAIN].rounds if one.group in groups]:
             steps, untimed = earlier[0].steps, (earlier[0].first_step or 2) - 2
             tries.length = tries.length._replace(later_steps=steps, later_start=untimed)
             return
@@ -175,10 +178,13 @@ class Finals:
         if covering_steps(pass_steps) <= most_steps:
             steps = max(steps, covering_steps(pass_steps))
         # Short steps keep the length of a first round, which may be far more than that.
-        least = min(tries.records[one].rounds[0].steps for one in (PLAIN, *finalists))
+        least = min(
+            tries.records[one].rounds[0].steps * tries.step_size(one) for one in (PLAIN, *finalists)
+        )
         steps = max(final_steps(max(1, steps), pass_steps), least)
         start = None
-        if self._plain.on_gpu and pass_steps and pass_steps <= steps:
+        are_alike = set(sizes.values()) == {1}
+        if self._plain.on_gpu and are_alike and pass_steps and pass_steps <= steps:
             can_afford = steps + pass_steps / budget.at_once <= most_steps
             start = start_of_second_pass(
                 pass_steps, self._plain_recording() if can_afford else None

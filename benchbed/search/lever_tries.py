@@ -60,8 +60,15 @@ class LeverTries(JudgedTries):
         return self.length.later_steps * fmean(map(self.step_s, (PLAIN, *combinations)))
 
     def step_s(self, combination: Combination) -> float:
+        """For as many samples as a step of the plain code has."""
         rounds = self.records[combination].rounds
-        return rounds[-1].step_s if rounds else 0.0
+        return rounds[-1].step_s / self.step_size(combination) if rounds else 0.0
+
+    def step_size(self, combination: Combination) -> int:
+        """In steps of the plain code. Under `steps-per-execution`, a step is several of those."""
+        firsts = [one for key in (combination, PLAIN) for one in self.records[key].rounds[:1]]
+        sizes = [sum(one.block_samples) / one.steps for one in firsts if one.steps]
+        return max(1, round(sizes[0] / sizes[1])) if len(sizes) == 2 else 1
 
     def case(self, combination: Combination) -> Case:
         return with_levers(self._plain, list(combination))

@@ -4,6 +4,7 @@ import math
 import statistics
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from benchbed.spec.sweep import LONG_STRETCH_STEPS, Sweep
@@ -28,6 +29,10 @@ class Length(NamedTuple):
     later_steps: int | None = None  # of a later round, in place of those that the first one timed
     later_start: int | None = None  # the untimed steps of a later round, in the same way
     runs_on: bool = False  # it takes all its seconds, unless a script ends
+    step_sizes: Mapping[str, int] = {}  # by case id: how many of `later_steps` one of its steps is
+
+    def later_steps_of(self, case_id: str) -> int | None:
+        return self.later_steps and math.ceil(self.later_steps / self.step_sizes.get(case_id, 1))
 
 
 def is_long(sweep: Sweep) -> bool:

@@ -159,7 +159,8 @@ def _stretch(members: Sequence[Member], length: Length, least_blocks: int = 1) -
     if not length.is_limit:
         return TimedStretch(step_s, length.seconds, least_blocks, steps_left)
     if not members[0].is_first:
-        return FixedStretch(step_s, length.later_steps or members[0].record.rounds[0].steps)
+        record = members[0].record
+        return FixedStretch(step_s, length.later_steps_of(record.id) or record.rounds[0].steps)
     if reach := min(filter(None, (m.record.crashed_after for m in members)), default=None):
         return FixedStretch(step_s, max(1, (reach - members[0].worker.steps_taken) // 2))
     if length.runs_on:

@@ -19,11 +19,13 @@ from benchbed.search.lever_budget import LeverBudget
 from benchbed.search.lever_tries import LeverTries
 from benchbed.search.levers import _Search
 from benchbed.search.patches import write_patch
+from benchbed.spec.record import Round
 from benchbed.spec.training import Comparison, Trace, Training
 from benchbed.store.folder import RunFolder
 from benchbed.subjects.base import Subject
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.room import Room
+from benchbed.supervisor.stretches import Length
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 
@@ -321,3 +323,15 @@ def test_no_check_is_spent_on_a_lever_that_needs_an_end_which_was_not_seen(ended
 )
 def test_the_first_epoch_is_left_out_only_if_there_is_a_second(fields, start):
     assert start_of_second_pass(100, Trace(**fields)) == start
+
+
+def test_a_try_with_several_batches_a_step_is_timed_over_the_same_batches():
+    def record(samples):
+        timed = Round(compile_s=0, block_steps=[5], block_seconds=[1], block_samples=[5 * samples])
+        return SimpleNamespace(rounds=[timed])
+
+    tries, several = LeverTries.__new__(LeverTries), ("steps-per-execution",)
+    tries.records = {(): record(128), several: record(16 * 128)}
+    assert (tries.step_size(several), tries.step_s(several)) == (16, 0.2 / 16)
+    length = Length(1, later_steps=422, step_sizes={"several": 16})
+    assert [length.later_steps_of(name) for name in ("plain", "several")] == [422, 27]
