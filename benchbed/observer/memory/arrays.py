@@ -54,7 +54,7 @@ def sizes_by_role(arrays: Iterable[tuple[Any, str]]) -> dict[str, int]:
     return dict(+sizes)
 
 
-def instances(kind: type) -> list[Any]:
+def instances(kind: type | tuple[type, ...]) -> list[Any]:
     # By the type alone, since `isinstance` wakes lazy objects up.
     return [one for one in gc.get_objects() if issubclass(type(one), kind)]
 
@@ -88,5 +88,7 @@ def jax_bytes() -> int | None:
     jax = sys.modules.get("jax")
     if not jax:
         return None
-    arrays = [one for one in gc.get_objects() if type(one).__name__ == "ArrayImpl"]
-    return sum(extent(one)[1] for one in jax.live_arrays() or arrays)
+    arrays = jax.live_arrays()
+    if not arrays:
+        arrays = [one for one in gc.get_objects() if type(one).__name__ == "ArrayImpl"]
+    return sum(extent(one)[1] for one in arrays)

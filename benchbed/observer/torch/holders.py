@@ -1,6 +1,5 @@
 """Tells the role and the module of each of torch's lasting tensors."""
 
-import gc
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchbed.observer.memory import roles
-from benchbed.observer.memory.arrays import keras_optimizer_state
+from benchbed.observer.memory.arrays import instances, keras_optimizer_state
 from benchbed.observer.torch import models, private
 
 Label = tuple[Any, str, str]  # a tensor, its role and its module
@@ -25,8 +24,7 @@ class Holders:
 
     def look(self) -> list[Label]:
         """Search the whole process, and label every tensor that Python can see."""
-        # By the type alone, since `isinstance` wakes lazy objects up.
-        objects = [one for one in gc.get_objects() if issubclass(type(one), Tensor | Optimizer)]
+        objects = instances((Tensor, Optimizer))
         self.optimizers = [one for one in objects if isinstance(one, Optimizer)]
         tensors = [one for one in objects if not isinstance(one, Optimizer)]
         labels: list[Label] = []

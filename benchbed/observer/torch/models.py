@@ -1,11 +1,10 @@
 """Finds the models that hold the tensors which a script trains."""
 
-import gc
-
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from benchbed.observer.memory.arrays import instances
 from benchbed.observer.torch import private
 
 
@@ -16,9 +15,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def owners(tensors: list[Tensor]) -> list[Module]:
     """The outermost live modules that hold any of these tensors, in the tensors' order."""
     positions = {id(tensor): position for position, tensor in enumerate(tensors)}
-    # By the type alone, since `isinstance` wakes lazy objects up.
-    modules = [one for one in gc.get_objects() if issubclass(type(one), Module)]
-    modules = [module for module in modules if "_modules" in vars(module)]
+    modules = [module for module in instances(Module) if "_modules" in vars(module)]
     children = {id(child) for module in modules for child in module.children()}
 
     found: dict[int, tuple[int, Module]] = {}
@@ -55,4 +52,4 @@ def layers_in(holder: object) -> list[Module]:
 
 
 def has_optimizer() -> bool:
-    return any(issubclass(type(one), Optimizer) for one in gc.get_objects())
+    return bool(instances(Optimizer))
