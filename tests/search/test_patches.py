@@ -193,4 +193,24 @@ print(optimizer.param_groups[0]["fused"], *model.state_dict(), b"benchbed" in sa
     )
     assert done.stdout == "True 0.weight 0.bias False\n"
     assert "the lever graphs is not applied: for a GPU only" in done.stderr
+    assert "It was started with `--levers fused+bf16+graphs`." in " ".join(done.stderr.split())
     assert benchbed.load("run").levers[0] == "fused+bf16+graphs"
+
+
+@needs("torch")
+def test_a_patched_script_may_have_a_hook_of_its_own_for_all_optimizers():
+    Path("train.py").write_text("""
+import benchbed, torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+benchbed.apply("fused")
+updates = []
+register_optimizer_step_post_hook(lambda *_: updates.append(None))
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.Adam(model.parameters())
+for _ in range(5):
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()
+print(optimizer.param_groups[0]["fused"], len(updates))
+""")
+    assert subprocess.check_output([sys.executable, "train.py"], text=True) == "True 5\n"

@@ -62,6 +62,8 @@ def _state(row: Row, course: Course) -> str:
         words = f"It failed after {'' if lead.process.has_ended else 'at least '}{steps}."
     else:
         words = f"It ended after {steps}."
+    if row.levers:
+        words += f" It was started with `--levers {row.levers}`."
     if len(ranks) < lead.process.ranks:
         words += f" This folder has {len(ranks)} of its {lead.process.ranks} ranks, and only their "
         words += "samples are counted."

@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
 
 from benchbed.observer.events import Event, FunctionCalls, Source, subscribe
 from benchbed.observer.patches import Patches
+from benchbed.observer.torch import private
 from benchbed.observer.torch.untracing import untraced
 
 
@@ -67,6 +68,7 @@ class _Updates(Source):
         self.captured = Event(self)  # in place of `gradients_ready`, while a CUDA graph is captured
         self.ended = Event(self)
         self._depth = 0
+        self._hooks: list[Any] = []
 
     @property
     def is_running(self) -> bool:
@@ -74,10 +76,22 @@ class _Updates(Source):
 
     def install(self, patches: Patches) -> None:
         self._depth = 0
-        patches.on_undo(register_optimizer_step_pre_hook(untraced(self._begin)).remove)
-        patches.on_undo(register_optimizer_step_post_hook(untraced(self._end)).remove)
+        self._hooks = self._hooks or [
+            register_optimizer_step_pre_hook(untraced(self._begin)),
+            register_optimizer_step_post_hook(untraced(self._end)),
+        ]
+        patches.on_undo(self._remove_hooks)
+
+    def _remove_hooks(self) -> None:
+        """This may run inside one of them, and torch raises if its hooks change while it has more
+        to call. So where the program's own hooks follow, these stay and do nothing."""
+        if all(map(private.is_last_hook, self._hooks)):
+            while self._hooks:
+                self._hooks.pop().remove()
 
     def _begin(self, optimizer: Optimizer, arguments: tuple, keywords: dict) -> Any:
+        if not self.subscribers:
+            return None
         self._depth += 1
         if self._depth > 1:
             return None
@@ -104,6 +118,8 @@ class _Updates(Source):
         return arguments, keywords | {"closure": watched_closure}
 
     def _end(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self.subscribers:
+            return
         self._depth -= 1
         if not self._depth:
             self.ended.publish(optimizer)

@@ -163,6 +163,10 @@ def copy_batches_without_waiting(accelerator: Any) -> None:
         loader._non_blocking = True
 
 
+def is_last_hook(handle: Any) -> bool:
+    return next(reversed(handle.hooks_dict_ref()), handle.id) == handle.id
+
+
 def is_traced_or_counted() -> bool:
     """Whether something must see each operator, as a capture, a compiler or a counter does."""
     is_capturing = torch.cuda.is_current_stream_capturing()
