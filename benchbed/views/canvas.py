@@ -13,6 +13,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -101,6 +102,18 @@ def _without_font_warnings() -> Iterator[None]:
         yield
 
 
+def new_figure(width: float, height: float) -> Figure:
+    figure = plt.figure(figsize=(width, height), layout="constrained", FigureClass=QuietFigure)
+    if "inline" in plt.get_backend():
+        plt.close(figure)  # or a notebook would show it twice
+    return figure
+
+
+def use_byte_ticks(axis: Axis, most: float) -> None:
+    axis.set_major_locator(ticker.MultipleLocator(2 ** int(most / 6).bit_length()))
+    axis.set_major_formatter(lambda value, _: FORMATTERS["bytes"](value))
+
+
 def escape_mathtext(text: str) -> str:
     return printable(text).replace("$", r"\$")
 
@@ -120,17 +133,13 @@ def draw(chart: Chart, rows: list[Row], ax: Axes | None = None) -> Figure | Axes
     count = min(_MOST_PANELS // len(ys), len(group(rows, facets)) or 1) * len(ys)
     columns = 2 if count == 4 or len(ys) == 2 else min(count, 3)
     height = math.ceil(count / columns)
-    size = 4.2 * columns + 2.4, 3.1 * height + 0.6
-    figure, grid = plt.subplots(
-        height, columns, figsize=size, layout="constrained", squeeze=False, FigureClass=QuietFigure
-    )
+    figure = new_figure(4.2 * columns + 2.4, 3.1 * height + 0.6)
+    grid = figure.subplots(height, columns, squeeze=False)
     for unused in grid.flat[count:]:
         unused.remove()
     hidden = _fill(chart, ys, rows, facets, list(grid.flat[:count]), figure)
     left_out = f" ({hidden:,} points not shown: filter the rows)" if hidden else ""
     figure.suptitle(chart.title + left_out)
-    if "inline" in plt.get_backend():
-        plt.close(figure)  # or a notebook would show it twice
     return figure
 
 
@@ -287,8 +296,7 @@ def _label_axes(ax: Axes, chart: Chart, y: Quantity, rows: list[Row], notes: str
         top = max(1.1 * max(values), 0.01 if y.unit == "share" else 0) or 1
         ax.set_ylim(-0.03 * top, top)  # so that a marker at zero is whole
         if y.unit == "bytes":
-            step = 2 ** int(max(values) / 6).bit_length()
-            ax.yaxis.set_major_locator(ticker.MultipleLocator(step))
+            use_byte_ticks(ax.yaxis, max(values))
     ax.xaxis.set_major_formatter(lambda value, _: FORMATTERS[chart.x.unit](value))
     ax.yaxis.set_major_formatter(lambda value, _: FORMATTERS[y.unit](value))
     is_shared = chart.x.log and len(xs) == 1 and chart.x is not _NO_X

@@ -77,18 +77,16 @@ def _bar_style(kind: str, is_dark: bool) -> dict[str, Any]:
 
 def draw_levers(rows: Rows, ax: "Axes | None" = None) -> Any:
     """Gives the new figure, or `ax` if there is one."""
-    import matplotlib.pyplot as plt
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
 
     from benchbed.views import marks
-    from benchbed.views.canvas import escape_mathtext
+    from benchbed.views.canvas import escape_mathtext, new_figure
 
     result: Any = ax
     if ax is None:
-        result, ax = plt.subplots(figsize=(9, 1.6 + 0.3 * len(rows)), layout="constrained")
-        if "inline" in plt.get_backend():
-            plt.close(result)  # or a notebook would show it twice
+        result = new_figure(9, 1.6 + 0.3 * len(rows))
+        ax = result.subplots()
     is_dark = marks.is_dark(ax)
     ink = marks.ink(ax)
     is_cut = False

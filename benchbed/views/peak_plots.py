@@ -3,10 +3,8 @@
 import textwrap
 from itertools import groupby
 
-import matplotlib.pyplot as plt
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from msgspec.structs import replace
 
@@ -15,7 +13,7 @@ from benchbed.analysis.row import Row
 from benchbed.observer.memory import roles
 from benchbed.spec.memory import ROLE_NAMES, Level, MemoryPeak, with_step
 from benchbed.spec.text import format_bytes
-from benchbed.views.canvas import FORMATTERS, QuietFigure, escape_mathtext
+from benchbed.views.canvas import FORMATTERS, escape_mathtext, new_figure, use_byte_ticks
 from benchbed.views.marks import ink
 from benchbed.views.peaks import headline
 
@@ -37,7 +35,7 @@ _MOST_BARS = 40
 
 
 def draw_course(peak: MemoryPeak, ax: Axes | None = None) -> Figure | Axes:
-    panel = ax or _new_panel(4.2)
+    panel = ax or new_figure(10, 4.2).subplots()
     points, top = peak.course, peak.bytes
     data_set = min(point.parts.get(roles.DATA, 0) for point in points)
     if data_set > top / 2:  # it would dwarf all that changes
@@ -66,7 +64,7 @@ def draw_course(peak: MemoryPeak, ax: Axes | None = None) -> Figure | Axes:
     panel.set(xlim=(0, edges[-1]), ylim=(0, 1.2 * top), title=headline(peak))
     panel.set_xlabel(f"allocations in step {peak.step:,}, in order")
     panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-    _in_bytes(panel.yaxis, top)
+    use_byte_ticks(panel.yaxis, top)
     return _finished(panel, ax, is_stacked_upwards=True)
 
 
@@ -95,11 +93,11 @@ def draw_roles(rows: list[Row], ax: Axes | None = None) -> Figure | Axes:
     others = [axis for axis in others if axis not in ("density", "layout", "pattern", "block_size")]
     order = list(dict.fromkeys(label(row, others) for row in rows))
     rows = sorted(rows, key=lambda row: order.index(label(row, others)))[:_MOST_BARS]
-    panel = ax or _new_panel(1.6 + 0.28 * max(len(rows), 5))
+    panel = ax or new_figure(10, 1.6 + 0.28 * max(len(rows), 5)).subplots()
     places = [at + order.index(label(row, others)) / 2 for at, row in enumerate(rows)]
-    ends = [0] * len(rows)
+    parts, ends = list(map(peak_parts, rows)), [0] * len(rows)
     for role, colour in _COLOURS.items():
-        sizes = [peak_parts(row).get(role, 0) for row in rows]
+        sizes = [one.get(role, 0) for one in parts]
         if any(sizes):
             panel.barh(places, sizes, left=ends, color=colour, label=ROLE_NAMES[role])
             ends = [end + size for end, size in zip(ends, sizes, strict=True)]
@@ -109,17 +107,8 @@ def draw_roles(rows: list[Row], ax: Axes | None = None) -> Figure | Axes:
     panel.set_yticks(places, [escape_mathtext(label(row, axes)) for row in rows], size=9)
     panel.invert_yaxis()
     panel.set(title=title, xlim=(0, 1.15 * max(ends)))
-    _in_bytes(panel.xaxis, max(ends))
+    use_byte_ticks(panel.xaxis, max(ends))
     return _finished(panel, ax, is_stacked_upwards=False)
-
-
-def _new_panel(height: float) -> Axes:
-    return plt.subplots(figsize=(10, height), layout="constrained", FigureClass=QuietFigure)[1]
-
-
-def _in_bytes(axis: Axis, most: int) -> None:
-    axis.set_major_locator(ticker.MultipleLocator(2 ** int(most / 6).bit_length()))
-    axis.set_major_formatter(lambda value, _: FORMATTERS["bytes"](value))
 
 
 def _finished(panel: Axes, given: Axes | None, is_stacked_upwards: bool) -> Figure | Axes:
@@ -133,6 +122,4 @@ def _finished(panel: Axes, given: Axes | None, is_stacked_upwards: bool) -> Figu
     )
     figure = panel.figure
     assert isinstance(figure, Figure)
-    if not given and "inline" in plt.get_backend():
-        plt.close(figure)  # or a notebook would show it twice
     return given or figure

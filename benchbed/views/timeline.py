@@ -2,7 +2,6 @@
 
 import math
 
-import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator
@@ -13,7 +12,7 @@ from benchbed.analysis.watched.answers import PART_NAMES
 from benchbed.analysis.watched.rows import stretch_rows
 from benchbed.spec.text import format_duration
 from benchbed.spec.timeline import PARTS
-from benchbed.views.canvas import FORMATTERS, Quantity, QuietFigure, escape_mathtext
+from benchbed.views.canvas import FORMATTERS, Quantity, escape_mathtext, new_figure
 
 _QUANTITIES = (
     Quantity("step_s", "time a step, with pauses", "seconds"),
@@ -42,16 +41,12 @@ def draw_timeline(rows: list[Row], ax: Axes | None = None) -> Figure | Axes:
         if any(one[quantity.column] is not None for table in tables for one in table)
     ]
     heights = [0.5 + 0.3 * len(rows), *[2.2] * math.ceil(len(shown) / 2)]
-    figure = plt.figure(
-        figsize=(11, sum(heights) + 1.4), layout="constrained", FigureClass=QuietFigure
-    )
+    figure = new_figure(11, sum(heights) + 1.4)
     grid = figure.add_gridspec(len(heights), 2, height_ratios=heights)
     _draw_wall_clock(figure.add_subplot(grid[0, :]), rows, names)
     for at, quantity in enumerate(shown):
         panel = figure.add_subplot(grid[1 + at // 2, at % 2])
         _draw_quantity(panel, quantity, rows, tables, names if at == 0 else [])
-    if "inline" in plt.get_backend():
-        plt.close(figure)  # or a notebook would show it twice
     return figure
 
 
