@@ -1,6 +1,5 @@
 """Runs torch's learning rate schedulers ahead of the training."""
 
-import gc
 import time
 import warnings
 import weakref
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from benchbed.backends.torch import private
+from benchbed.observer.objects import instances
 from benchbed.spec.training import Schedule
 
 _MOST_TICKS = 1_000_000
@@ -29,8 +29,7 @@ class Schedulers:
     so `note_step` watches how often it does."""
 
     def __init__(self) -> None:
-        # By the type alone, since `isinstance` wakes lazy objects up.
-        found = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
+        found = instances(LRScheduler)
         inner = {id(part) for one in found for part in private.inner_schedulers(one)}
         self._paces: weakref.WeakKeyDictionary[LRScheduler, _Pace] = weakref.WeakKeyDictionary()
         for one in found:

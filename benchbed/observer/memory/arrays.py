@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from benchbed.observer.memory import roles
+from benchbed.observer.objects import instances
 
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
@@ -52,11 +53,6 @@ def sizes_by_role(arrays: Iterable[tuple[Any, str]]) -> dict[str, int]:
     for role, size in buffers.values():
         sizes[role] += size
     return dict(+sizes)
-
-
-def instances(kind: type | tuple[type, ...]) -> list[Any]:
-    # By the type alone, since `isinstance` wakes lazy objects up.
-    return [one for one in gc.get_objects() if issubclass(type(one), kind)]
 
 
 def keras_optimizer_state() -> list[Any]:

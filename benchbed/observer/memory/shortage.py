@@ -15,6 +15,7 @@ from typing import Any
 from benchbed.observer.memory import arrays, ledger
 from benchbed.observer.memory.errors import figures_in, message_of
 from benchbed.observer.memory.growth import largest_holder
+from benchbed.observer.objects import instances
 
 BUILDING = "building"
 STEPS_WITH_LEVELS = 8  # each gets one, since a fast leak may soon fill the memory
@@ -92,7 +93,7 @@ class Circumstances:
             counts = jax.local_devices()[0].memory_stats() or {}
             facts = {"in_use": counts.get("bytes_in_use"), "limit": counts.get("bytes_limit")}
         keras = sys.modules.get("keras")
-        weights = arrays.instances(keras.Variable) if keras else self.weights()
+        weights = instances(keras.Variable) if keras else self.weights()
         facts["parts"] = arrays.lasting_roles(weights, facts.get("in_use") or arrays.jax_bytes())
         sizes = [facts["parts"].get(role, 0) for role in ("weights", "optimizer")]
         return facts | {"least": sum(sizes)}

@@ -4,7 +4,6 @@ Python runs a compiled function only to trace it. What it did then is taken to h
 call. An update that is written by hand cannot be seen, so a step ends where the next one begins.
 """
 
-import gc
 import sys
 import threading
 import weakref
@@ -17,6 +16,7 @@ import tensorflow as tf
 from benchbed.observer.batches import rows_in, shapes_in
 from benchbed.observer.events import Event, subscribe
 from benchbed.observer.finder import StepFinder, Steps
+from benchbed.observer.objects import instances
 from benchbed.observer.rhythm import Rhythm
 from benchbed.observer.seen import Training
 from benchbed.observer.tensorflow.events import (
@@ -274,8 +274,7 @@ def _models_of(variables: list[Any]) -> list[Any]:
     layer_class = getattr(getattr(sys.modules.get("keras"), "layers", None), "Layer", None)
     if not (variables and layer_class):
         return []
-    # By the type alone, since `isinstance` wakes lazy objects up.
-    layers = [one for one in gc.get_objects() if issubclass(type(one), layer_class)]
+    layers = instances(layer_class)
     layers.sort(key=lambda layer: (-len(layer.weights), not hasattr(layer, "layers")))
     waiting = {id(variable): position for position, variable in enumerate(variables)}
     found = {}

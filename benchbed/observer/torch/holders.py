@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchbed.observer.memory import roles
-from benchbed.observer.memory.arrays import instances, keras_optimizer_state
+from benchbed.observer.memory.arrays import keras_optimizer_state
+from benchbed.observer.objects import instances
 from benchbed.observer.torch import models, private
 
 Label = tuple[Any, str, str]  # a tensor, its role and its module

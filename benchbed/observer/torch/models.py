@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from benchbed.observer.memory.arrays import instances
+from benchbed.observer.objects import instances
 from benchbed.observer.torch import private
 
 

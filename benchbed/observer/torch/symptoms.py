@@ -1,6 +1,5 @@
 """Watches a few untimed torch steps for bugs that raise no error."""
 
-import gc
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchbed.observer.events import subscribe
+from benchbed.observer.objects import instances
 from benchbed.observer.torch import models, private
 from benchbed.observer.torch.events import updates
 from benchbed.observer.torch.models import parameters_of
@@ -176,9 +176,7 @@ class _Watch:
     def _held_for_later(self) -> set[int]:
         """The weights of optimisers whose turn has not come, as when layers are trained in turn."""
         if self._held is None:
-            # By the type alone, since `isinstance` wakes lazy objects up.
-            live = [one for one in gc.get_objects() if issubclass(type(one), Optimizer)]
-            live = [one for one in live if "param_groups" in vars(one)]
+            live = [one for one in instances(Optimizer) if "param_groups" in vars(one)]
             self._held = [set(map(id, parameters_of(one))) for one in live]
         return set().union(*(held for held in self._held if held.isdisjoint(self._reached)))
 

@@ -5,7 +5,7 @@ import sys
 import traceback
 from typing import Any
 
-from benchbed.observer.memory.arrays import instances
+from benchbed.observer.objects import instances
 
 
 def planned_steps() -> int | None:

@@ -1,6 +1,5 @@
 """Compares two learning rate schedules beyond the steps that were trained."""
 
-import gc
 import math
 import sys
 from bisect import bisect_right
@@ -8,6 +7,7 @@ from operator import itemgetter
 
 import numpy as np
 
+from benchbed.observer.objects import instances
 from benchbed.spec.training import Schedule, Training, last_common_step
 from benchbed.subjects.equivalence.inquiry import Inquiry
 
@@ -22,7 +22,7 @@ def keras_schedule(last_step: int) -> Schedule | None:
     if keras is None:
         return None
     kind = keras.optimizers.schedules.LearningRateSchedule
-    found = [one for one in gc.get_objects() if issubclass(type(one), kind)]
+    found = instances(kind)
     if not found:
         return None
     rates = []
