@@ -1,4 +1,9 @@
-"""Times a torch script from one update to a later one: stopwatch.py FIRST STEPS script.py [...]"""
+"""Prints the clock at two moments of a script's training, and ends it.
+
+python stopwatch.py updates|epochs FIRST COUNT script.py [...]
+
+It counts the updates of a torch script, or the epochs of a Keras script.
+"""
 
 import os
 import runpy
@@ -6,27 +11,31 @@ import sys
 import time
 from pathlib import Path
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-first, steps = map(int, sys.argv[1:3])
-moments: list[float] = []
-count = 0
+unit, first, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+seen = 0
 
 
-def note_update(*_: object) -> None:
-    global count
-    count += 1
-    if count in (first, first + steps):
-        if torch.cuda.is_initialized():
+def note(*_: object) -> None:
+    global seen
+    seen += 1
+    if seen in (first, first + count):
+        if unit == "updates" and torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        moments.append(time.perf_counter())
-    if len(moments) == 2:
-        print(f"\nstopwatch: {(moments[1] - moments[0]) / steps * 1e3:.2f} ms a step", flush=True)
+        print(f"\nstopwatch: {time.monotonic()}", flush=True)
+    if seen == first + count:
         os._exit(0)
 
 
-register_optimizer_step_post_hook(note_update)
-sys.argv = sys.argv[3:]
+if unit == "updates":
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    register_optimizer_step_post_hook(note)
+else:
+    import keras
+
+    keras.callbacks.History.on_epoch_end = note
+
+sys.argv = sys.argv[4:]
 sys.path[0] = str(Path(sys.argv[0]).absolute().parent)
 runpy.run_path(sys.argv[0], run_name="__main__")
