@@ -288,7 +288,7 @@ assert sum(float(graphed_step(other)) for _ in range(400)) < 0.7 * 400 * first
 REPLAYED = (
     *("nothing", "rate by hand", "weight decay", "one cycle", "dropout rate", "evaluation mode"),
     *("unfrozen layer", "attribute", "global", "accumulation", "gradients set to zero"),
-    *("short batch", "siamese", "another output", "gradient penalty", "autocast"),
+    *("short batch", "siamese", "another output", "gradient penalty", "autocast", "shortcut"),
 )
 DECLINED = {
     "branch on the data": "reads a value from the GPU",

@@ -30,6 +30,9 @@ class Model(nn.Module):
         hidden = self.first(inputs)
         if self.trap == "branch on the data" and inputs.mean() > 0:
             hidden = -hidden
+        may_read = self.trap == "shortcut" and not torch.cuda.is_current_stream_capturing()
+        if may_read and not inputs.any():
+            hidden = torch.zeros_like(hidden)
         if self.trap == "random layers" and random.random() < 0.5:
             hidden = -hidden
         if self.trap == "counter":

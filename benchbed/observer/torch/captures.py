@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchbed.observer.patches import Patches
 from benchbed.observer.torch import private
 from benchbed.observer.torch.python_state import (
     PythonState,
@@ -35,6 +36,18 @@ def capturing(graph: torch.cuda.CUDAGraph, stream: Any, pool: Any = None) -> Ite
         raise CannotCapture(f"it cannot be captured ({str(error).splitlines()[0]})") from None
 
 
+@contextlib.contextmanager
+def _as_if_capturing() -> Iterator[None]:
+    """A library may ask whether it is being captured, and then leave out a shortcut that reads a
+    value. transformers does so for its attention masks."""
+    patches = Patches()
+    patches.replace(torch.cuda, "is_current_stream_capturing", lambda: True)
+    try:
+        yield
+    finally:
+        patches.undo()
+
+
 class Capture:
     """`differentiated` are the positions, among the flattened outputs, that get gradients."""
 
@@ -55,6 +68,7 @@ class Capture:
         self._generator = torch.cuda.default_generators[torch.cuda.current_device()]
         self._autocast = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
         self._replays = 0
+        self._as_when_captured: Callable[[], Any] = contextlib.nullcontext
         stream = torch.cuda.Stream()
         with self._as_if_not_run(), private.fresh_leaves(model) as leaves:
             sources = [*_differentiable(self._inputs), *map(leaves.__getitem__, self._weights)]
@@ -91,18 +105,12 @@ class Capture:
                 raise CannotCapture("the forward pass changes the model's attributes")
             if host_generators() != generators:
                 raise CannotCapture("the model draws random numbers on the CPU")
-            mode = torch.cuda.get_sync_debug_mode()
-            try:
-                private.set_sync_mode("error")
-                found = self._trial_pass(sources)
-            except RuntimeError as error:
-                if "synchronizing" not in str(error):
-                    raise CannotCapture(f"it cannot be captured ({error})") from None
-                raise CannotCapture(
-                    "the model reads a value from the GPU, as in a branch"
-                ) from None
-            finally:
-                private.set_sync_mode(mode)
+            found = self._pass_without_reading(sources)
+            if found is None:
+                self._as_when_captured = _as_if_capturing
+                found = self._pass_without_reading(sources)
+            if found is None:
+                raise CannotCapture("the model reads a value from the GPU, as in a branch")
         if any(one is not None and one.layout != torch.strided for one in found):
             raise CannotCapture("the model has sparse gradients")
         # Outside the graphs' own memory, which the next forward pass uses again.
@@ -110,6 +118,20 @@ class Capture:
         self._gradients = [None if g is None else torch.empty_like(one) for one, g in pairs]
         self._filled = [one for one in self._gradients if one is not None]
         self._own_references = private.references(self._filled)
+
+    def _pass_without_reading(self, sources: list[Tensor]) -> tuple | None:
+        """None if the model reads a value from the GPU."""
+        mode = torch.cuda.get_sync_debug_mode()
+        try:
+            private.set_sync_mode("error")
+            with self._as_when_captured():
+                return self._trial_pass(sources)
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise CannotCapture(f"it cannot be captured ({error})") from None
+            return None
+        finally:
+            private.set_sync_mode(mode)
 
     def _trial_pass(self, sources: list[Tensor]) -> tuple:
         outputs, _ = self._forward(self._inputs)
@@ -171,7 +193,7 @@ class Capture:
 
     def _compute_again(self, context: Any, by_output: dict[int, Tensor]) -> list[Tensor | None]:
         """For a backward pass that is unlike the captured one, as for a gradient penalty."""
-        with self._as_if_not_run():
+        with self._as_if_not_run(), self._as_when_captured():
             self._generator.set_offset(context.offset)
             outputs, _ = self._forward(context.members)
         sources = [*_differentiable(context.members), *self._weights]
