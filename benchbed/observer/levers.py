@@ -39,6 +39,7 @@ class Lever:
     wraps_model: bool = False
     precision: str = "float32"  # the lowest that it computes in
     removes_overhead: bool = False  # of launching operators, which lets the other levers pay
+    removes_waits: bool = False  # of the host for the GPU
     is_slow_to_build: bool = False
     later_harm: str | None = None  # a clause on how it can change the training at a late step
 

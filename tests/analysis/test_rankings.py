@@ -30,7 +30,7 @@ from benchbed.search.lever_tries import LeverTries
 from benchbed.spec import Case
 from benchbed.spec.record import LeverSearch
 from benchbed.spec.sweep import Sweep
-from benchbed.spec.training import Training
+from benchbed.spec.training import Comparison, Training
 from benchbed.stats.speedups import Interval, paired_noise, pooled_noise, speedup
 from benchbed.stats.standing import Standing, settling_width, standing
 from benchbed.store.folder import RunFolder
@@ -272,6 +272,15 @@ def test_tune_follows_the_estimates_and_times_more_where_it_cannot_tell(
         monkeypatch.setattr(search, "_measure_again", lambda _, n, to=asked: to.append(n) or rows)
         search._final_rows([100, 200])
         assert asked == ([3, 6] if noise == NOISY and has_time else [3 * has_time])
+
+
+@pytest.mark.parametrize(("name", "still_waits"), [("fused", True), ("fewer-waits", False)])
+def test_faster_names_no_wait_that_its_recommendation_removes(name, still_waits):
+    levered = timed(0.0005, (1, *CALM), own_axes=(("levers", name),))
+    levered.training = Comparison(Training.SAME, "")
+    search = LeverSearch(recommended=name, code={name: ""}, host_syncs=["train.py:9"])
+    answer = lever_answer(search, [timed(0.001, (1, *CALM)), levered])
+    assert ("GPU at train.py:9" in str(answer)) == still_waits
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from benchbed.analysis.answers.phrases import short_ratio, times_as_fast
 from benchbed.analysis.lever_rounds import PLAIN, Combination, JudgedTries, peak_bytes
 from benchbed.analysis.payback import payback_steps
 from benchbed.analysis.row import Row
+from benchbed.observer.levers import all_levers
 from benchbed.spec.levers import AXIS, split_levers
 from benchbed.spec.record import LeverSearch, Record
 from benchbed.spec.sweep import PERIODIC_WORK_STEPS
@@ -212,7 +213,9 @@ def _limits(tries: JudgedTries, search: LeverSearch, combination: Combination) -
     if (row.input_wait_share or 0) >= LIMITING_SHARE:
         who = "With these levers, the code still" if combination else "The code"
         lines.append(f"{who} waits for its data {row.input_wait_share:.0%} of the time.")
-    if search.host_syncs:
+    # Only the unchanged code was searched for waits.
+    removers = {name for name, one in all_levers().items() if one.removes_waits}
+    if search.host_syncs and removers.isdisjoint(combination):
         lines.append(f"In each step, the host waits for the GPU at {listed(search.host_syncs)}.")
     for place, seconds in search.slow_lines.items():
         lines.append(

@@ -141,6 +141,7 @@ FEWER_WAITS = Lever(
     is_used=_has_no_waits,
     why_not=lambda site: _needs_gpu(site) or (None if _trainers() else _NO_TRAINER),
     apply=_remove_waits,
+    removes_waits=True,
     lines="""\
 settings = transformers.TrainingArguments(
     ..., logging_nan_inf_filter=False, accelerator_config={{"non_blocking": True}}
