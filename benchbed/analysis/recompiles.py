@@ -28,9 +28,11 @@ def keeps_compiling(row: Row) -> bool:
 def is_set_up(timed: Round) -> bool:
     """Whether the round compiled only what a long run compiles once, such as the program for a
     short last batch or for the first evaluation."""
-    most_blocks = min(_MOST_SET_UP_BLOCKS, _LARGEST_SET_UP_SHARE * len(timed.block_steps))
+    causes, most_blocks = {one.cause for one in timed.recompiles}, float(_MOST_SET_UP_BLOCKS)
+    if causes != {"first"}:  # a few blocks cannot show that new shapes are rare
+        most_blocks = min(most_blocks, _LARGEST_SET_UP_SHARE * len(timed.block_steps))
     is_rare = timed.compiling_blocks is not None and timed.compiling_blocks <= most_blocks
-    return is_rare and all(one.cause in ("first", "shape") for one in timed.recompiles)
+    return is_rare and causes <= {"first", "shape"}
 
 
 def recompile_sentences(found: Sequence[Recompile]) -> str:

@@ -89,14 +89,18 @@ def test_findings(records, codes):
 
 
 @pytest.mark.parametrize(
-    ("blocks", "cause", "is_finding"), [(1, "shape", False), (9, "shape", True), (1, "keras", True)]
+    ("length", "blocks", "cause", "is_finding"),
+    [
+        *((4, 1, "shape", False), (4, 9, "shape", True), (4, 1, "keras", True)),
+        *((1, 1, "shape", True), (1, 1, "first", False), (4, 9, "first", True)),
+    ],
 )
-def test_compiling_once_for_a_short_batch_is_no_finding(blocks, cause, is_finding):
+def test_compiling_once_for_a_short_batch_is_no_finding(length, blocks, cause, is_finding):
     record = made_up([0.001], subject="train")
     (timed,) = record.rounds
     for name in ("steps", "samples", "seconds", "rss_bytes", "device_bytes"):
-        setattr(timed, f"block_{name}", getattr(timed, f"block_{name}") * 4)
-    timed.first_step, timed.recompile_s, timed.compiling_blocks = 14, 0.03, blocks
+        setattr(timed, f"block_{name}", getattr(timed, f"block_{name}") * length)
+    timed.first_step, timed.recompile_s, timed.compiling_blocks = 14, 0.0075 * length, blocks
     timed.recompiles = [Recompile("step", None, cause)]
     results = results_of(store("run", [record]))
     assert ("recompiles" in results.rows[0].findings) == is_finding

@@ -168,7 +168,9 @@ def _about(tries: JudgedTries, best: Combination, compiles: bool) -> list[str]:
             f"Compiling took {format_seconds(extra_s)}{beside}, and has paid for itself after "
             f"{format_count(round(pays_after))} steps."
         )
-    lines.append(coverage.about_comparison([row, plain]))
+    lines.append(
+        coverage.about_comparison([row, plain] if _has_plain_step(row, plain) else [plain])
+    )
     has_ended = bool(row.record and row.record.ends_after)
     if (row.timed_passes or 0) < 1 and (row.steps or 0) < PERIODIC_WORK_STEPS and not has_ended:
         lines.append(
