@@ -1,6 +1,7 @@
 """Whether two versions do the same training."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from hypothesis import strategies as st
 
 import benchbed
 import benchbed.plot
+from benchbed.spec.training import Schedule
 from benchbed.subjects.equivalence.curves import first_gap
+from benchbed.subjects.equivalence.schedules import _end_of
 from benchbed.supervisor.host import Host
 from benchbed.supervisor.training import Baseline, Version
 from benchbed.sweep.options import read_sweep
@@ -119,6 +122,12 @@ def test_state_seeds_and_late_steps_are_compared_in_a_script_that_is_seen_to_its
 
 @needs("torch")
 @pytest.mark.internals
+@pytest.mark.parametrize("seen_until", [1, 2000])
+def test_a_cosine_ends_at_its_first_low_point(seen_until):
+    rates = [(step, 1 + math.cos(math.pi * step / 8000)) for step in range(seen_until, 30_000)]
+    assert _end_of(Schedule(rates=rates, last_step=30_000)) == pytest.approx(8000, abs=6)
+
+
 def test_schedulers_are_run_ahead_to_their_end():
     script = benchbed.script(["python", ROOT / "tests/scripts/scheduled.py", "{variant}"])
     expected = {

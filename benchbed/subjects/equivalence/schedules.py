@@ -1,5 +1,6 @@
 """Compares two learning rate schedules beyond the steps that were trained."""
 
+import itertools
 import math
 import sys
 from bisect import bisect_right
@@ -78,6 +79,10 @@ def _end_of(schedule: Schedule) -> int:
     """The step at which the rate has come all the way down from its peak."""
     rates = [rate for _, rate in schedule.rates]
     highest = max(rates)
+    # A cosine rises again after its end, and may then pass the rates that were left to come.
+    for (_, before), (step, rate) in itertools.pairwise(schedule.rates):
+        if rate <= _NEGLIGIBLE * highest < before:
+            return step
     peak = next(at for at, rate in enumerate(rates) if rate >= (1 - _SAME_RATE) * highest)
     lowest = max(0.0, min(rates[peak:])) + _NEGLIGIBLE * highest
     return next(step for step, rate in schedule.rates[peak:] if rate <= lowest)
