@@ -60,6 +60,10 @@ def loading_part(combination: Combination) -> Combination:
     return tuple(name for name in combination if lever(name).speeds_loading)
 
 
+def adds_workers(combination: Combination) -> bool:
+    return any(lever(name).rivals == "workers" for name in combination)
+
+
 def may_harm_later(combination: Combination) -> bool:
     """Such a try can be recommended only for code that is seen to its end."""
     return any(lever(name).later_harm for name in combination)

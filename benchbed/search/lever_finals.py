@@ -88,7 +88,9 @@ class Finals:
 
     def choose(self) -> tuple[Combination | None, Combination | None]:
         """The best whose gain holds, and if that is only `close`, the best that is `same`."""
-        tries, left, confirmed = self._tries, self._tries.tried, list[Combination]()
+        tries, confirmed = self._tries, list[Combination]()
+        unjudged = [one for one in tries.tried if not tries.records[one].training]
+        left = [one for one in tries.tried if one in unjudged or self._trains_alike(one)]
         # One that cannot be compiled again in time must not keep a quicker one from being checked.
         compiling = list(filter(is_slow_to_build, left))
         late = [one for one in compiling if not self._has_time_to_record(tries.case(one))]

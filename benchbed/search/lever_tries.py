@@ -5,7 +5,12 @@ from contextlib import ExitStack
 from statistics import fmean
 
 from benchbed.analysis.lever_rounds import PLAIN, Combination, JudgedTries, peak_bytes
-from benchbed.search.combinations import is_slow_to_build, may_harm_later, precision_of
+from benchbed.search.combinations import (
+    adds_workers,
+    is_slow_to_build,
+    may_harm_later,
+    precision_of,
+)
 from benchbed.search.lever_budget import LeverBudget
 from benchbed.search.tries import Tries
 from benchbed.spec import Case, Status
@@ -22,6 +27,8 @@ from benchbed.sweep.progress import Progress
 
 _MORE_MEMORY = 1.2  # a smaller rise in the peak decides nothing
 _BUILDING_DOUBT = 3  # a try may take so many times as long to build as the plain code
+# A short round leaves out the start of a loader's processes, which comes again in each epoch.
+WORKERS_FLATTERY = 1.1
 _FAR_SLOWER = 0.6  # than the plain code. What such a try costs says little of the others
 
 
@@ -142,11 +149,14 @@ class LeverTries(JudgedTries):
         """Leaves out the first round, because the try may have been chosen for a lucky one."""
         return max(0, len(self.records[combination].rounds) - 1)
 
+    def _likely_gain(self, combination: Combination) -> float:
+        is_flattered = adds_workers(combination) and not self.fresh_rounds(combination)
+        return self.gain(combination) / (WORKERS_FLATTERY if is_flattered else 1)
+
     def best(self, candidates: list[Combination]) -> Combination | None:
         """Of those that are nearly as fast as the fastest, the one that changes least."""
-        gains = {one: self.gain(one) for one in candidates}
-        top = max(gains.values(), default=0)
-        if top < LEAST_GAIN:
+        gains = {one: self._likely_gain(one) for one in candidates if self.gain(one) >= LEAST_GAIN}
+        if not gains:
             return None
 
         def change(one: Combination) -> tuple:
@@ -154,7 +164,7 @@ class LeverTries(JudgedTries):
             is_low = precision_of(one) != "float32"
             return is_low, is_large, is_slow_to_build(one), len(one), -gains[one]
 
-        good = [one for one in gains if gains[one] >= max(LEAST_GAIN, top / LEAST_GAIN)]
+        good = [one for one in gains if gains[one] >= max(gains.values()) / LEAST_GAIN]
         peaks = {one: peak_bytes(self.rows(one)[0]) for one in good}
         least_bytes = min(filter(None, peaks.values()), default=0)
         return min(good, key=change)

@@ -12,7 +12,7 @@ from benchbed.search.combinations import Combination
 from benchbed.search.lever_budget import SHARE_FOR_FINALS, LeverBudget
 from benchbed.search.lever_finals import Finals
 from benchbed.search.lever_survey import Survey, survey_code
-from benchbed.search.lever_tries import PLAIN, LeverTries
+from benchbed.search.lever_tries import PLAIN, WORKERS_FLATTERY, LeverTries
 from benchbed.search.patches import Patch
 from benchbed.search.tries import Tries
 from benchbed.spec import BenchbedError, Case
@@ -123,13 +123,15 @@ class _Search:
             first_guess_s = self._budget.least_finals_s
             if loading := self._loading_tries():
                 tries.try_once(loading, self._budget.left_for_tries_s)
-            self._try_computing(self._best_harmless() or PLAIN, finals)
+            self._try_computing(self._loading_base(), finals)
             self._try_until_one_gains()
             self._build_on_the_best()
             best = tries.best(tries.tried)
             if best and not combinations.is_slow_to_build(best):
                 tries.try_once(combinations.without_each(best), self._seconds_to_refine())
             found.best, found.best_same = finals.choose()
+            if not (found.best or finals.unchecked) and self._try_each_alone():
+                found.best, found.best_same = finals.choose()
             found.unchecked, found.patches = finals.unchecked, finals.patches
             # A resumed search makes its survey again, and plans by what that has cost.
             needed_s = survey_s + max(first_guess_s, self._budget.least_finals_s)
@@ -145,6 +147,27 @@ class _Search:
         """Other tries are built on this one, so it must be one that any script can be given."""
         tried = self._tries.tried
         return self._tries.best([one for one in tried if not combinations.may_harm_later(one)])
+
+    def _loading_base(self) -> Combination:
+        """The levers for loading that the other tries are built on. A gain that may be false would
+        hide theirs."""
+        best = self._best_harmless() or PLAIN
+        base = combinations.loading_part(best)
+        return (
+            PLAIN if best and best == base and self._tries.gain(base) < WORKERS_FLATTERY else base
+        )
+
+    def _try_each_alone(self) -> bool:
+        """Before it is said that nothing helps, since a lever may have been tried only with one
+        that does harm. It tells whether any was new."""
+        tries = self._tries
+        names = [name for one in tries.tried for name in one if not lever(name).speeds_loading]
+        alone = [combinations.combine([name]) for name in in_order(names)]
+        alone = [one for one in alone if not combinations.is_slow_to_build(one)]
+        count = len(tries.records)
+        tries.length = tries.length._replace(later_steps=None, later_start=None)
+        tries.try_once(alone, self._budget.left_s)
+        return len(tries.records) > count
 
     def _try_until_one_gains(self) -> None:
         """With no finalist, the finals' time is free. One harmful lever may have hidden another."""
@@ -193,7 +216,6 @@ class _Search:
     def _try_computing(self, base: Combination, finals: Finals) -> None:
         """Try the other levers on top of those for loading."""
         usable, tries = self._usable, self._tries
-        base = combinations.loading_part(base)
         if self._budget.left_for_tries_s < _LEAST_S_TO_COMPILE:
             tuners = [name for name in usable if name in combinations.SLOW_TO_START]
             self._leave_out(tuners, "its trials of kernels take too long for this budget")

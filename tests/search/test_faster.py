@@ -299,6 +299,41 @@ def test_while_no_try_gains_the_skipped_ones_get_the_time_of_the_finals():
     assert tries.tried == [("fused",), ("bf16",)]
 
 
+def tries_with(gains, fresh=()):
+    """With these speed-ups. Any other combination gains 1.3 times once it is tried."""
+    tries = LeverTries.__new__(LeverTries)
+    tries.records, tries.length = {(): 1.0} | gains, Length(1, later_steps=500)
+    tries.gain, tries.fresh_rounds = tries.records.get, fresh.count
+    tries.rows = lambda _: [SimpleNamespace(on_gpu=False, peak_rss_bytes=1)]
+    tries.try_once = lambda some, _: tries.records.update(dict.fromkeys(some, 1.3) | tries.records)
+    return tries
+
+
+@pytest.mark.parametrize(
+    ("with_workers", "is_confirmed", "has_workers"),
+    [(1.45, False, False), (1.45, True, True), (1.6, False, True)],
+)
+def test_one_short_round_must_show_more_for_workers(with_workers, is_confirmed, has_workers):
+    both = ("workers", "fused")
+    tries = tries_with({("fused",): 1.36, both: with_workers}, [both] * is_confirmed)
+    assert (tries.best(tries.tried) == both) == has_workers
+
+
+@pytest.mark.parametrize(("gain", "base"), [(1.05, ()), (1.3, ("workers",))])
+def test_a_doubtful_gain_of_the_loader_is_tried_further_but_not_built_on(gain, base):
+    search = _Search.__new__(_Search)
+    search._tries = tries_with({("workers",): gain})
+    assert search._loading_base() == base and search._best_harmless() == ("workers",)
+
+
+def test_each_lever_is_tried_alone_before_nothing_is_said_to_help():
+    search = _Search.__new__(_Search)
+    search._tries = tries = tries_with({("workers",): 0.97, ("workers", "fused", "compile"): 1.0})
+    search._budget = LeverBudget(100, time.monotonic(), cpus=2)
+    assert search._try_each_alone() and tries.tried[2:] == [("fused",)]
+    assert tries.length.later_steps is None and not search._try_each_alone()
+
+
 @pytest.mark.parametrize(("ended_after", "count"), [(None, 1), (80, 2)])
 def test_no_check_is_spent_on_a_lever_that_needs_an_end_which_was_not_seen(ended_after, count):
     persistent = ("workers", "persistent-workers")
