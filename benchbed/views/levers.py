@@ -52,7 +52,8 @@ def levers_table(rows: Rows) -> str:
         Column("training", list(map(training, rows))),
         Column("note", list(map(remark, rows))),
     ]
-    return f"{text_table(filled(columns))}\n\n{HOW_TRIES_COMPARE}"
+    has_rough = any(row["speedup"] and not row["speedup_low"] for row in rows)
+    return text_table(filled(columns)) + f"\n\n{HOW_TRIES_COMPARE}" * has_rough
 
 
 def _kind(row: dict[str, Any]) -> str:

@@ -61,12 +61,12 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
     else:
         parts = [Part(headline="Nothing helped.", sentences=_why_nothing(tries, search))]
     if same := search.best_same:
-        title = "The best that trains exactly the same"
+        title = "The best that trains the same"
         title += f", in {SAME_PATCH_FILE}" if search.has_patch else ""
         parts.append(Part(title, _headline(tries, _combination(same)), code=search.code[same]))
     elif best and _verdict(tries, best) == Training.CLOSE:
         parts.append(
-            Part(headline="No combination was shown both to gain and to train exactly the same.")
+            Part(headline="No combination was shown both to gain and to get the verdict `same`.")
         )
 
     refused = []

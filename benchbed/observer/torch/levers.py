@@ -318,7 +318,8 @@ def _autocast_edits(site: "TorchSite") -> list[Edit]:
 
 
 def _why_not_tf32(site: "TorchSite") -> str | None:
-    return "the code already computes in 16 bits" if _has_low_precision(site) else _needs_gpu(site)
+    is_low = _has_low_precision(site)
+    return _needs_gpu(site) or ("the code already computes in 16 bits" if is_low else None)
 
 
 TF32 = Lever(
@@ -393,7 +394,7 @@ def _why_not_graph(site: "TorchSite") -> str | None:
         return "a graph would freeze the learning rate's schedule"
     if _has_compiled_graphs(site):
         return "the compiled model already has graphs of its own"
-    return _needs_gpu(site)
+    return None
 
 
 def _graph_step(site: "TorchSite") -> None:
@@ -407,7 +408,7 @@ CUDA_GRAPH = Lever(
     name="cuda-graph",
     library="torch",
     is_used=lambda _: False,  # a step that replays a graph shows no model and no optimiser at work
-    why_not=lambda site: _why_not_graph(site) or _needs_model(site),
+    why_not=lambda site: _needs_gpu(site) or _why_not_graph(site) or _needs_model(site),
     apply=_graph_step,
     lines="""\
 for group in optimizer.param_groups:  # before the first step

@@ -81,7 +81,7 @@ class Inquiry:
         else:
             if not for_curves:
                 yield Allowance(Training.SAME, FLOAT32, [])
-            remark = f"Rounding to {precision} explains the differences."
+            remark = f"Rounding to {precision} explains the small differences."
             yield Allowance(Training.CLOSE, rounding, _disturbed(rounding), remark)
 
         if rounding == FLOAT32 and None in (leader.precision, candidate.precision):

@@ -47,7 +47,7 @@ def judge_later_steps(inquiry: Inquiry, has_tensors: bool) -> str | None:
         )
     precision = inquiry.lowest_precision(with_tf32=True)
     if precision == "tf32":
-        inquiry.accept(Training.CLOSE, f"Rounding to {precision} explains the differences.")
+        inquiry.accept(Training.CLOSE, f"Rounding to {precision} explains the small differences.")
     if precision in ("float32", "float64") and (jump := curves.sudden_gap(leader, candidate)):
         sentence = _describe_gap(inquiry, "the loss", jump)
         sentence += " Until then, the losses are exactly equal."
