@@ -42,7 +42,8 @@ _LEAST_TRY_S = 1.0
 _LOADING_MATTERS, _LOADING_RULES = 0.05, 0.5  # shares of a step's time
 _LEAST_S_TO_COMPILE = 90
 _FULL_SETS_AT_FIRST = 3
-_MARGIN = 1.5  # on the budget that is suggested for a resume
+_LONGEST_COVERED_PASS_S = 3.0  # with its margin
+_MARGIN = 1.5  # on a time that is planned for
 
 
 @dataclass
@@ -122,6 +123,7 @@ class _Search:
         with self._finals as finals:
             first_guess_s = self._budget.least_finals_s
             if loading := self._loading_tries():
+                self._cover_a_short_pass()
                 tries.try_once(loading, self._budget.left_for_tries_s)
             self._try_computing(self._loading_base(), finals)
             self._try_until_one_gains()
@@ -147,6 +149,14 @@ class _Search:
         """Other tries are built on this one, so it must be one that any script can be given."""
         tried = self._tries.tried
         return self._tries.best([one for one in tried if not combinations.may_harm_later(one)])
+
+    def _cover_a_short_pass(self) -> None:
+        """The shorter an epoch is, the more it costs to start a loader's processes for each."""
+        survey, tries = self._found.survey, self._tries
+        needed_s = _MARGIN * (survey.pass_steps or 0) * survey.step_s
+        if tries.length.is_limit and tries.length.seconds < needed_s <= _LONGEST_COVERED_PASS_S:
+            self._budget.try_s = needed_s
+            tries.length = tries.length._replace(seconds=needed_s)
 
     def _loading_base(self) -> Combination:
         """The levers for loading that the other tries are built on. A gain that may be false would

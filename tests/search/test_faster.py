@@ -326,6 +326,16 @@ def test_a_doubtful_gain_of_the_loader_is_tried_further_but_not_built_on(gain, b
     assert search._loading_base() == base and search._best_harmless() == ("workers",)
 
 
+@pytest.mark.parametrize(("pass_steps", "seconds"), [(None, 1), (50, 1), (200, 1.5), (1000, 1)])
+def test_the_loaders_levers_are_timed_over_a_whole_epoch_if_it_is_short(pass_steps, seconds):
+    search = _Search.__new__(_Search)
+    search._found = SimpleNamespace(survey=SimpleNamespace(pass_steps=pass_steps, step_s=0.005))
+    search._tries = SimpleNamespace(length=Length(1, is_limit=True))
+    search._budget = LeverBudget(100, time.monotonic(), cpus=2)
+    search._cover_a_short_pass()
+    assert search._tries.length.seconds == pytest.approx(seconds)
+
+
 def test_each_lever_is_tried_alone_before_nothing_is_said_to_help():
     search = _Search.__new__(_Search)
     search._tries = tries = tries_with({("workers",): 0.97, ("workers", "fused", "compile"): 1.0})
