@@ -17,8 +17,8 @@ Combination = tuple[str, ...]
 PLAIN: Combination = ()
 HOW_TRIES_COMPARE = (
     "A speed-up without an interval is from one short round. It is rough, and often too high, "
-    "because that round may leave out evaluation and an epoch's end. The machine's speed may drift, "
-    "so a try's samples/s are given as those of the unchanged code times its speed-up."
+    "because that round may leave out evaluation and an epoch's end. The machine's speed may "
+    "drift, so a try's samples/s are given as those of the unchanged code times its speed-up."
 )
 _SPEEDS = ("samples_per_s", "samples_per_s_low", "samples_per_s_high", "tokens_per_s", "step_s")
 
