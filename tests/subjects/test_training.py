@@ -120,14 +120,14 @@ def test_state_seeds_and_late_steps_are_compared_in_a_script_that_is_seen_to_its
     assert_verdicts(script, expected, backend="torch")
 
 
-@needs("torch")
-@pytest.mark.internals
 @pytest.mark.parametrize("seen_until", [1, 2000])
 def test_a_cosine_ends_at_its_first_low_point(seen_until):
     rates = [(step, 1 + math.cos(math.pi * step / 8000)) for step in range(seen_until, 30_000)]
     assert _end_of(Schedule(rates=rates, last_step=30_000)) == pytest.approx(8000, abs=6)
 
 
+@needs("torch")
+@pytest.mark.internals
 def test_schedulers_are_run_ahead_to_their_end():
     script = benchbed.script(["python", ROOT / "tests/scripts/scheduled.py", "{variant}"])
     expected = {
