@@ -77,6 +77,7 @@ def main():
         plain, patched = versions = [Version(folder, given.stopwatch) for folder in folders]
         for version in versions:
             stack.callback(version.send, signal.SIGKILL)
+        for version in versions:
             while not version.moments():
                 version.take_turn(0.25)
         for version, seconds in itertools.cycle([(plain, given.promised), (patched, 1)]):
