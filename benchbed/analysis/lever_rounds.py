@@ -82,13 +82,16 @@ class JudgedTries:
         """Its row and that of the plain code, from the rounds by which it is judged."""
         return judged_rows(self.records[combination], self.records[PLAIN])
 
+    def plain_final_rounds(self) -> list[Round]:
+        """Those of the plain code that were timed in turns with a finalist's fresh rounds."""
+        groups = {one.group for key in self.tried for one in self.records[key].rounds[1:]}
+        return [one for one in self.records[PLAIN].rounds if one.group in groups]
+
     def shown_rows(self, combination: Combination) -> tuple[Row, Row]:
-        """The same, at the speed that the machine had during the final rounds."""
+        """Its `rows`, at the speed that the machine had during the final rounds."""
         row, plain = self.rows(combination)
         whole = self.records[PLAIN]
-        finals = {one.group for key in self.tried for one in self.records[key].rounds[1:]}
-        rounds = [one for one in whole.rounds if one.group in finals] or whole.rounds
-        usual = _row_of(whole, rounds)
+        usual = _row_of(whole, self.plain_final_rounds() or whole.rounds)
         if row.verified and plain.step_s and usual.step_s:
             factor = plain.step_s / usual.step_s
             if plain.samples_per_s and usual.samples_per_s:

@@ -162,8 +162,7 @@ class Finals:
         tries.length = tries.length._replace(step_sizes=sizes)
         if not (finalists and tries.length.is_limit) or tries.length.later_steps:
             return
-        groups = {one.group for key in tries.tried for one in tries.records[key].rounds[1:]}
-        if earlier := [one for one in tries.records[PLAIN].rounds if one.group in groups]:
+        if earlier := tries.plain_final_rounds():
             steps, untimed = earlier[0].steps, (earlier[0].first_step or 2) - 2
             tries.length = tries.length._replace(later_steps=steps, later_start=untimed)
             return

@@ -79,7 +79,7 @@ def _end_of(schedule: Schedule) -> int:
     """The step at which the rate has come all the way down from its peak."""
     rates = [rate for _, rate in schedule.rates]
     highest = max(rates)
-    # A cosine rises again after its end, and may then pass the rates that were left to come.
+    # These rates begin mid-run, so a cosine's rise after its end may hold the highest of them.
     for (_, before), (step, rate) in itertools.pairwise(schedule.rates):
         if rate <= _NEGLIGIBLE * highest < before:
             return step
