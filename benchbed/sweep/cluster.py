@@ -96,6 +96,7 @@ class Cluster:
                 if future.done() or one not in live:
                     del running[address]
                     self._collect(one, group, future, keep)
+            live = self._nodes.live()  # a node that has restarted must join again before it works
             for one in live:
                 if one.address not in running and (group := self._take(one, len(cases), len(live))):
                     # Nodes work side by side, so each may spend the whole budget on its share.

@@ -39,7 +39,7 @@ class Nodes:
         self.ever: list[Node] = []  # that gave their welcome, those that have gone too
 
     def refresh(self) -> list[Node]:
-        """The nodes that answer now."""
+        """Ask the scheduler for its workers, and give the nodes that answer."""
         try:
             workers = self._client.scheduler_info(n_workers=-1)["workers"]
         except Exception as error:
@@ -54,6 +54,10 @@ class Nodes:
                 one.heartbeat, one.heard_at = about["last_seen"], time.monotonic()
             if one.welcome is None and one.joined.done():
                 self._greet(one)
+        return self.live()
+
+    def live(self) -> list[Node]:
+        """The nodes that answered at the last refresh, and have not been forgotten since."""
         patience = max(_LEAST_SILENCE_S, self._sweep.timeout)
         return [one for one in self._known.values() if time.monotonic() - one.heard_at < patience]
 

@@ -125,9 +125,11 @@ def _close_with_driver(key: bytes, worker: Any) -> None:
 def measure(key: bytes, cases: bytes, budget: float) -> bytes | None:
     """All the rounds of a group of cases, so that they come from one machine. Gives Measured, or
     None if this worker has restarted since it joined."""
-    if key not in _hosts:
+    joined = _hosts.get(key)
+    if joined is None:
         return None
-    (host, busy), kept = _hosts[key], dict[str, tuple[Record, bytes | None]]()
+    host, busy = joined
+    kept: dict[str, tuple[Record, bytes | None]] = {}
 
     def keep(record: Record, weights: bytes | None) -> None:
         kept[record.id] = record, weights or kept.get(record.id, (None, None))[1]

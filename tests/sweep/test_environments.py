@@ -156,7 +156,7 @@ def test_a_frozen_node_is_left_behind(cluster, tiny, monkeypatch, tmp_path):
 
 
 @needs("distributed")
-def test_a_node_that_forgets_the_sweep_joins_again_and_an_exception_is_told(cluster, tiny):
+def test_a_node_that_forgets_the_sweep_joins_again_and_an_exception_is_told(cluster, tiny, capsys):
     client, add_worker = cluster
     add_worker("a")
 
@@ -166,17 +166,18 @@ def test_a_node_that_forgets_the_sweep_joins_again_and_an_exception_is_told(clus
         real = vars(node).setdefault("real_schedule", node.Schedule)
 
         class Forgetful(dict):
-            """As after a restart on the same address."""
+            """As after a restart on the same address, the first sweep that joined is unknown."""
 
-            def __contains__(self, key):
-                self.asked = getattr(self, "asked", 0) + 1
-                return self.asked > 1
+            def get(self, key):
+                self.lost = getattr(self, "lost", key)
+                return None if key == self.lost else super().get(key)
 
         node._hosts = Forgetful() if fault == "restart" else node._hosts
         node.Schedule = real if fault == "restart" else lambda *_: 1 / 0
 
     client.run(plant, "restart")
     assert list(benchbed.run(**tiny, client=client).status) == ["ok"]
+    assert capsys.readouterr().err.count("A Dask worker was lost") == 1
     client.run(plant, "exception")
     assert "raised ZeroDivisionError" in benchbed.run(**tiny, client=client).reason[0]
 
