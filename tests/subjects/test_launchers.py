@@ -102,6 +102,8 @@ runpy.run_path({str(ROOT / "tests/scripts/ranks.py")!r}, run_name="__main__")
         ("echo no data; exit 3", "crashed", "exited with code 3. Its last line was: no data"),
         ("PYTHONPATH=. {python} -c 'import numpy'", "unsupported", "extend it"),
         ("{python} exits.py", "crashed", "exits.py:6: KeyError"),
+        ("{python} gives_up.py exit", "crashed", "exited with code 4"),
+        ("{python} gives_up.py quit", "crashed", "exited with code 4"),
         ("{python} train.py & {python} train.py", "unsupported", "several processes at once"),
     ],
 )
@@ -114,6 +116,11 @@ try:
     {}["missing"]
 except KeyError:
     sys.exit(1)
+""")
+    Path("gives_up.py").write_text("""import sys, numpy, benchbed
+for step in range(3):
+    benchbed.mark(1.0)
+{"exit": exit, "quit": quit}[sys.argv[1]](4)
 """)
     Path("train.sh").write_text(line.format(python=sys.executable))
     cli("run", *QUICK, "--seconds=1", "--backend=numpy", "--", "sh", "train.sh")

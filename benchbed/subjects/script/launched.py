@@ -1,5 +1,6 @@
 """A script that another program has started. It owns its process, so the worker gets a thread."""
 
+import builtins
 import os
 import sys
 import threading
@@ -43,7 +44,8 @@ class LaunchedLoop(Loop):
         self._trainee: int | None = None  # the process's id, from its first step on
         self._exit: CaseFailed | None = None
         watch_start(self.steps, self.imported, report, is_only_process=False)
-        Patches().wrap(sys, "exit", self._note_exit)
+        for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+            Patches().wrap(owner, name, self._note_exit)
         subscribe({observer.ended: self.end})
 
     def _note_exit(self, original: Callable, code: Any = None) -> None:
