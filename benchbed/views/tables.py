@@ -32,6 +32,7 @@ from benchbed.spec.training import Training
 from benchbed.subjects import kind_of
 from benchbed.views.training_words import training_word
 
+_LONGEST_TITLE = 28  # beside its text. A longer one gets a line of its own
 _NARROWEST_TEXT = 30  # columns
 _RULED_HEADINGS = Box("    \n    \n ─  \n    \n    \n    \n    \n    \n")
 FORMATS: dict[Unit, Callable[[float], str]] = {
@@ -146,10 +147,14 @@ def text_table(columns: list[Column]) -> str:
 def text_summary(summary: Summary, width: int | None = None) -> str:
     """The answers as an aligned block, then the notes. Lines are wrapped only if given a width."""
     titles = [printable(answer.title) for answer in summary.answers]
-    margin = max(map(cell_len, titles), default=0) + 3
+    short_titles = [title for title in titles if cell_len(title) <= _LONGEST_TITLE]
+    margin = max(map(cell_len, short_titles), default=0) + 3
     block = []
     for title, answer in zip(titles, summary.answers, strict=True):
         lead = set_cell_size(title, margin)
+        if title not in short_titles:
+            block.append(title)
+            lead = " " * margin
         for line in answer.lines:
             block.append(_wrapped(line, lead, " " * (margin + 2), width))
             lead = " " * margin

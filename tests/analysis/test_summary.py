@@ -10,8 +10,9 @@ import pytest
 from helpers import ROOT, cli, made_up, results_of, store, stored_search
 
 import benchbed
+from benchbed.analysis.answers import Section
 from benchbed.analysis.results import Results
-from benchbed.analysis.summary import summarize
+from benchbed.analysis.summary import Summary, summarize
 from benchbed.spec.protocol import HOOKS_PHASE
 from benchbed.spec.record import Allocations, Churn, Epoch, TimeSplit
 from benchbed.spec.text import format_bytes, format_count, format_interval, format_ratio
@@ -247,6 +248,12 @@ def test_a_narrow_terminal_keeps_the_block_aligned_and_loses_no_word():
     assert text.split() == text_summary(summary).split()
     starts = {line[:18].strip() for line in text.partition("\n\n")[0].splitlines()}
     assert starts == {"", *(title for title, _ in summary.answers)}
+
+
+def test_a_long_title_does_not_push_the_other_answers_aside():
+    long_title = "The patch that was measured, in faster.patch"
+    summary = Summary([Section("Speed", ["fast"]), Section(long_title, ["+ line"])], [])
+    assert text_summary(summary).splitlines() == ["Speed   fast", long_title, "        + line"]
 
 
 @pytest.mark.parametrize(
