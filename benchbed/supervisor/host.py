@@ -19,11 +19,11 @@ from benchbed.store import hiding
 from benchbed.subjects import kind_of
 from benchbed.subjects.kind import Inputs
 from benchbed.supervisor.cards import Cards
+from benchbed.supervisor.child import Child, Result
 from benchbed.supervisor.console import warn
 from benchbed.supervisor.live import LiveWorker
 from benchbed.supervisor.locks import device_lock
 from benchbed.supervisor.place import Place
-from benchbed.supervisor.processes import Child, Result
 from benchbed.supervisor.scripts import Scripts
 from benchbed.supervisor.servers import Servers
 from benchbed.supervisor.settings import Settings

@@ -17,7 +17,7 @@ from benchbed.spec.protocol import (
     TimeSample,
 )
 from benchbed.subjects import kind_of
-from benchbed.supervisor.processes import Arguments, Child, Result
+from benchbed.supervisor.child import Arguments, Child, Result
 from benchbed.worker.scout import Scout
 from benchbed.worker.server import Worker
 from benchbed.worker.session import Session

@@ -14,7 +14,7 @@ from benchbed.spec import BenchbedError
 from benchbed.spec.sweep import Sweep
 from benchbed.spec.text import listed, user_path
 from benchbed.store.privacy import scrub_text
-from benchbed.supervisor.processes import Child
+from benchbed.supervisor.child import Child
 from benchbed.supervisor.scratch import Scratch, remove_tree
 from benchbed.worker.server import Worker
 

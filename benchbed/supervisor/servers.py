@@ -23,9 +23,10 @@ from benchbed.spec.protocol import (
 from benchbed.spec.record import Machine, Software
 from benchbed.spec.sweep import Sweep
 from benchbed.subjects import kind_of
+from benchbed.supervisor.child import Child, Limits
 from benchbed.supervisor.place import Place
 from benchbed.supervisor.pool import NO_IMPORTS, Imports, ServerPool
-from benchbed.supervisor.processes import Child, Launch, Limits, Server
+from benchbed.supervisor.processes import Launch, Server
 from benchbed.supervisor.sources import SourceLedger
 from benchbed.worker.scout import Scout
 

@@ -11,7 +11,7 @@ import pytest
 from helpers import measure
 
 from benchbed.probes import cgroups, cpu, gpu, machine
-from benchbed.supervisor import processes
+from benchbed.supervisor import child
 
 CARDS = [("H100", "GPU-aaaa-1111"), ("T4", "GPU-bbbb-2222")]
 
@@ -170,7 +170,7 @@ def test_workers_start_without_forking_as_on_macos(monkeypatch):
 
 def test_a_worker_is_stopped_before_the_machine_is_full(monkeypatch):
     monkeypatch.setattr(
-        processes, "available_memory", lambda: 2**20 if Path("hanging").exists() else 2**40
+        child, "available_memory", lambda: 2**20 if Path("hanging").exists() else 2**40
     )
     [record] = measure(backend="planted:HangsNatively")
     assert (record.status, "nearly full" in record.reason) == ("out-of-memory", True)

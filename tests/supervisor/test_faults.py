@@ -13,7 +13,7 @@ import pytest
 from helpers import BENCHBED, cli, eventually, flags, marked_processes, measure
 
 import benchbed
-from benchbed.supervisor import processes
+from benchbed.supervisor import child
 from benchbed.supervisor.host import Host
 from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
@@ -68,7 +68,7 @@ def test_a_dying_worker_costs_its_case_alone(fault, status, reason, log, mark):
 
 def test_a_kill_by_the_system_for_memory_is_out_of_memory(monkeypatch):
     kills = iter(range(99))  # the kernel's counter, which a test cannot safely raise
-    monkeypatch.setattr(processes, "oom_kills", lambda: next(kills))
+    monkeypatch.setattr(child, "oom_kills", lambda: next(kills))
     assert measure(backend="planted:Killed")[0].status == "out-of-memory"
 
 
