@@ -38,7 +38,7 @@ def faster(
       benchbed faster -- python train.py
     """
     from benchbed.actions import faster_into
-    from benchbed.analysis.answers.levers import PATCH_FILE
+    from benchbed.analysis.answers.levers import PATCH_FILE, apply_command
     from benchbed.store.folder import RunFolder
     from benchbed.views.formats import to_json
     from benchbed.views.levers import levers_table
@@ -53,4 +53,5 @@ def faster(
     emit(to_json(rows) if style == "json" else f"{answer}\n\n{levers_table(rows)}")
     warn(f"The tries are in {folder.path}, with levers.png.")
     if (patch := folder.path / PATCH_FILE).exists():
-        warn(f"To apply the patch: git apply {shlex.quote(str(patch))}")
+        command = apply_command(patch.read_text(errors="replace"))
+        warn(f"To apply the patch: {command} {shlex.quote(str(patch))}")

@@ -12,6 +12,7 @@ from libcst.metadata import MetadataWrapper, PositionProvider
 
 from benchbed.observer.edits import Edit
 from benchbed.spec.levers import Offer, join_levers, lever
+from benchbed.store.secrets import hide_text
 
 _IMPORTS = cst.Import, cst.ImportFrom
 
@@ -30,7 +31,12 @@ class Patch:
         return {str(file): module.code for file, module in self.modules.items()}
 
     def diff(self) -> bytes:
-        """As `git apply` takes it, in the project's top folder."""
+        """As `git apply` takes it, in the project's top folder. A secret cannot be hidden in a line
+        that git must match, so the unchanged lines are left out if one of them has a secret."""
+        with_context = self._diff(context=1)
+        return self._diff(context=0) if _has_secret(with_context) else with_context
+
+    def _diff(self, context: int) -> bytes:
         parts = []
         for file, module in sorted(self.modules.items()):
             name = bytes(file.relative_to(self.project))
@@ -39,7 +45,7 @@ class Patch:
             )
             names = b"a/" + name, b"b/" + name
             parts.append(b"diff --git %s %s\n" % names)
-            for line in difflib.diff_bytes(difflib.unified_diff, old, new, *names, n=1):
+            for line in difflib.diff_bytes(difflib.unified_diff, old, new, *names, n=context):
                 is_whole = line.endswith(b"\n")
                 parts.append(line if is_whole else line + b"\n\\ No newline at end of file\n")
         return b"".join(parts)
@@ -48,6 +54,11 @@ class Patch:
         """For people."""
         lines = self.diff().decode(errors="replace").splitlines()
         return "\n".join(line for line in lines if not line.startswith(("diff ", "--- ", "\\")))
+
+
+def _has_secret(diff: bytes) -> bool:
+    text = diff.decode(errors="replace")
+    return hide_text(text) != text
 
 
 def write_patch(
@@ -74,10 +85,9 @@ def write_patch(
 
 def _is_possible(edits: Sequence[Edit], main: Path, project: Path) -> bool:
     try:
-        _edited(edits, main, project)
+        return not _has_secret(Patch(project, _edited(edits, main, project)).diff())
     except NotEditable:
         return False
-    return True
 
 
 def _parsed(file: Path, project: Path) -> cst.Module:

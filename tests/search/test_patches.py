@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT, cli_process, git, needs
 
 import benchbed
+from benchbed.analysis.answers.levers import apply_command
 from benchbed.observer.edits import CallPlace, Edit
 from benchbed.probes.patched_sources import use_versions
 from benchbed.search.final_length import final_steps
@@ -20,16 +21,16 @@ from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 
 
-def patched(source, given=()):
-    """With more workers for the call that ends the source."""
+def patched(source, given=(), rest=b"", flags=()):
+    """With more workers for the call that ends the source, which `rest` then follows."""
     file = Path("train.py").absolute()
-    file.write_bytes(source)
+    file.write_bytes(source + rest)
     lines = source.removeprefix(b"\xef\xbb\xbf").rstrip().splitlines()
     place = CallPlace(str(file), len(lines), len(lines[-1]))
     edit = Edit("arguments", place, "DataLoader", (("num_workers", "4"),), given)
     patch = write_patch([Offer("workers", False, None, "", [edit])], "train.py", Path.cwd())
     Path("faster.patch").write_bytes(patch.diff())
-    git("apply", "faster.patch")
+    git("apply", *flags, "faster.patch")
     return file.read_bytes()
 
 
@@ -65,6 +66,36 @@ def test_a_call_that_cannot_be_edited_leaves_the_lever_to_apply(call, given):
     assert (
         patched(head + call, given) == head + b'import benchbed\nbenchbed.apply("workers")\n' + call
     )
+
+
+TOKEN = b"hf_" + b"AbCdEfGhIjKlMnOpQrStUvWxYz01234567"
+LOGIN = b'login("%s")\n' % TOKEN
+
+
+@pytest.mark.parametrize(
+    ("source", "rest", "after"),
+    [
+        (LOGIN + b"DataLoader(x)\n", b"go()\n", LOGIN + b"DataLoader(x, num_workers=4)\ngo()\n"),
+        (b"DataLoader(x)\n", LOGIN, b"DataLoader(x, num_workers=4)\n" + LOGIN),
+        (
+            b'import os\nDataLoader(get("%s"))\n' % TOKEN,
+            b"go()\n",
+            b'import os\nimport benchbed\nbenchbed.apply("workers")\n'
+            b'DataLoader(get("%s"))\ngo()\n' % TOKEN,
+        ),
+    ],
+    ids=["before", "after", "in the line"],
+)
+def test_a_secret_in_the_source_stays_out_of_the_patch(source, rest, after):
+    assert patched(source, rest=rest, flags=["--unidiff-zero"]) == after
+    patch = Path("faster.patch").read_text()
+    assert TOKEN.decode() not in patch
+    assert apply_command(patch) == "git apply --unidiff-zero"
+
+
+def test_other_patches_need_no_flag():
+    patched(b"import os\nDataLoader(x)\n")
+    assert apply_command(Path("faster.patch").read_text()) == "git apply"
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,7 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
             else "Add to your code"
         )
         code = search.code[tries.name(best)]
-        needs = ["The patched script needs benchbed installed."] * ("benchbed.apply(" in code)
-        parts.append(Part(title, sentences=needs, code=code))
+        parts.append(Part(title, sentences=list(_needs(code)), code=code))
     elif untold:
         plain = tries.rows(PLAIN)[0]
         lines = [*untold, coverage.about_comparison([plain]), *_busy_machine(plain)]
@@ -63,7 +62,8 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
     if same := search.best_same:
         title = "The best that trains the same"
         title += f", in {SAME_PATCH_FILE}" if search.has_patch else ""
-        parts.append(Part(title, _headline(tries, _combination(same)), code=search.code[same]))
+        code = search.code[same]
+        parts.append(Part(title, _headline(tries, _combination(same)), list(_needs(code)), code))
     elif best and _verdict(tries, best) == Training.CLOSE:
         parts.append(
             Part(headline="No combination was shown both to gain and to get the verdict `same`.")
@@ -84,6 +84,18 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
         Part("Not tried", sentences=_not_tried(search)),
     )
     return parts + [part for part in others if part.sentences]
+
+
+def apply_command(patch: str) -> str:
+    """git needs a flag for a patch that has no unchanged lines."""
+    return "git apply" if "\n " in patch else "git apply --unidiff-zero"
+
+
+def _needs(code: str) -> Iterator[str]:
+    if "benchbed.apply(" in code:
+        yield "The patched script needs benchbed installed."
+    if code.startswith("+++ ") and (command := apply_command(code)) != "git apply":
+        yield f"A nearby line has a secret, so the patch has no unchanged lines. Use `{command}`."
 
 
 def _combination(name: str | None) -> Combination:
