@@ -1,4 +1,4 @@
-"""Runs in format 1, as the releases stored them."""
+"""Runs in each format, as the releases stored them."""
 
 import json
 import shutil
@@ -9,21 +9,50 @@ from helpers import ROOT, cli, results_of
 
 import benchbed
 from benchbed.analysis.summary import answer_of_search
+from benchbed.spec.record import FORMAT
 from benchbed.store.folder import RunFolder
 from benchbed.store.migration import migrate_manifest, migrate_record
 
 FIXTURES = ROOT / "tests/fixtures"
 
 
-def test_a_sweep_opens_whole():
-    frame = benchbed.load(FIXTURES / "format-1")
-    expected = json.loads((FIXTURES / "format-1-rows.json").read_text())
-    assert len(frame) == len(expected) == 4
+def assert_rows(run, expected):
+    frame = benchbed.load(run)
     rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
     for row, old in zip(rows, expected, strict=True):
         for column, value in old.items():
             assert row[column] == (pytest.approx(value) if isinstance(value, float) else value)
+
+
+def test_a_sweep_opens_whole():
+    assert_rows(FIXTURES / "format-1", json.loads((FIXTURES / "format-1-rows.json").read_text()))
     assert len(benchbed.load_epochs(FIXTURES / "format-1")) == 8
+
+
+def test_the_current_format_has_stored_runs():
+    assert (FIXTURES / f"format-{FORMAT}").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer"),
+    [
+        ("sweep", "Both cases matched a float64 reference."),
+        ("search", "+loader = DataLoader(Rows(), batch_size=16, shuffle=True, num_workers=2)"),
+        ("watched", "same-order: ranks.py"),
+        ("ranks", "Rank 1: 16 samples a step on average, 1.64 ms of a step in collectives"),
+    ],
+)
+def test_each_kind_of_run_in_format_2_opens_whole(kind, answer):
+    run = FIXTURES / "format-2" / kind
+    assert_rows(run, json.loads((FIXTURES / "format-2-rows.json").read_text())[kind])
+    done = cli("show", run)
+    assert answer in done.stdout and not done.stderr
+
+
+def test_the_epochs_and_the_timeline_in_format_2_open_whole():
+    assert len(benchbed.load_epochs(FIXTURES / "format-2/sweep")) == 4
+    by_rank = benchbed.load_timeline(FIXTURES / "format-2/watched").groupby("rank")
+    assert by_rank[["steps", "samples"]].sum().to_numpy().tolist() == [[60, 960], [60, 960]]
 
 
 def test_a_search_gives_the_answer_that_was_stored_as_sentences():
