@@ -6,6 +6,7 @@ from benchbed.analysis.lever_rounds import Combination
 from benchbed.spec.levers import are_rivals, in_order, lever
 
 SLOW_TO_START = ("cudnn-benchmark",)  # about 10 s in each worker, for ResNet-18
+_FEWER_THREADS = ("half-threads", "one-thread")
 
 
 def combine(*parts: Iterable[str]) -> Combination:
@@ -23,6 +24,12 @@ def for_loading(usable: list[str], base: Combination = ()) -> list[Combination]:
     harmless = [name for name in names if not (lever(name).later_harm or lever(name).rivals)]
     found += [combine(base, harmless, [name]) for name in names if lever(name).rivals]
     return [one for one in _distinct([*found, combine(base, names)]) if one != base]
+
+
+def with_room_for_workers(usable: list[str]) -> list[Combination]:
+    """A loader's processes may gain nothing while the model's threads fill the cores."""
+    fewer = [name for name in _FEWER_THREADS if name in usable and "workers" in usable]
+    return [combine(["workers", name]) for name in fewer[:1]]
 
 
 def quick_ones(usable: list[str], base: Combination) -> list[Combination]:
@@ -57,7 +64,9 @@ def _full_sets(
 
 
 def loading_part(combination: Combination) -> Combination:
-    return tuple(name for name in combination if lever(name).speeds_loading)
+    """With the lever that leaves cores to its workers, if it has one."""
+    room = _FEWER_THREADS if adds_workers(combination) else ()
+    return tuple(name for name in combination if lever(name).speeds_loading or name in room)
 
 
 def adds_workers(combination: Combination) -> bool:

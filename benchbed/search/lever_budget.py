@@ -6,7 +6,7 @@ from benchbed.search.budget import Budget
 from benchbed.stats.changes import FIRST_LOOK
 
 _DEFAULT_BUDGET_S = 300
-SHARE_FOR_FINALS = 0.4  # at least, for checking and confirming the winner
+_SHARE_FOR_FINALS = 0.4  # at least, for checking and confirming the winner
 RUNS_A_CHECK = 3  # the finalist's own, and two that show what rounding explains
 _EXTENSION = 2  # times the default budget, which its finals may add to it
 _CORES_A_COMPILER = 2
@@ -33,8 +33,13 @@ class LeverBudget(Budget):
 
     @property
     def left_for_tries_s(self) -> float:
-        kept_s = max(SHARE_FOR_FINALS * self.seconds, self.least_finals_s - self.extension_s)
+        kept_s = max(_SHARE_FOR_FINALS * self.seconds, self.least_finals_s - self.extension_s)
         return self.left_s - kept_s
+
+    def needed_to_try_for(self, seconds: float) -> float:
+        """The budget to give, so that so many seconds would now be left for tries."""
+        tries_s = self.spent_s + seconds
+        return max(tries_s / (1 - _SHARE_FOR_FINALS), tries_s + self.least_finals_s)
 
     @property
     def most_left_s(self) -> float:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from benchbed.search import combinations
 from benchbed.search.combinations import Combination
-from benchbed.search.lever_budget import SHARE_FOR_FINALS, LeverBudget
+from benchbed.search.lever_budget import LeverBudget
 from benchbed.search.lever_finals import Finals
 from benchbed.search.lever_survey import Survey, survey_code
 from benchbed.search.lever_tries import PLAIN, WORKERS_FLATTERY, LeverTries
@@ -140,7 +140,7 @@ class _Search:
             needed_s += tries.round_s([PLAIN]) * bool(tries.skipped)
             found.enough_budget_s = round(_MARGIN * max(needed_s, self._budget.seconds), -1)
         unaffordable = [name for one in tries.skipped for name in one]
-        self._leave_out(unaffordable, "the budget did not reach so far")
+        self._leave_out(unaffordable, "the budget was too small")
         tried = {name for combination in tries.records for name in combination}
         found.left_out = {name: why for name, why in found.left_out.items() if name not in tried}
         return found
@@ -213,12 +213,14 @@ class _Search:
         survey = self._found.survey
         if survey.loading_share >= _LOADING_MATTERS or not survey.split:
             tries = combinations.for_loading(self._usable)
+            with_room = combinations.with_room_for_workers(self._usable)
             if not self._budget.has_many_cores:
-                return tries
+                return with_room + tries
             # Code that starts slowly may leave time for no other tries.
             harmless = [one for one in tries if not combinations.may_harm_later(one)]
             full = combinations.quick_ones(self._usable, max(harmless, key=len, default=PLAIN))
-            return tries and tries + sorted(full, key=len, reverse=True)[:_FULL_SETS_AT_FIRST]
+            fullest = sorted(full, key=len, reverse=True)[:_FULL_SETS_AT_FIRST]
+            return tries and list(dict.fromkeys(with_room + tries + fullest))
         why = f"loading takes only {survey.loading_share:.0%} of the time"
         self._leave_out([name for name in self._usable if lever(name).speeds_loading], why)
         return []
@@ -253,7 +255,7 @@ class _Search:
         slow = combinations.compiled_ones(usable, combinations.combine(base, helpers))
         del slow[self._budget.compilers :]
         if self._budget.left_for_tries_s < _LEAST_S_TO_COMPILE:
-            needed = (self._budget.spent_s + 1.2 * _LEAST_S_TO_COMPILE) / (1 - SHARE_FOR_FINALS)
+            needed = self._budget.needed_to_try_for(1.2 * _LEAST_S_TO_COMPILE)
             self._leave_out(
                 compilers, f"compiling needs a --budget of about {round(needed, -1):.0f}"
             )

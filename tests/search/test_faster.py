@@ -145,7 +145,7 @@ def test_a_subjects_own_axis_may_still_be_named_levers():
 def test_code_that_waits_for_its_data_gets_workers_and_the_search_resumes(capsys):
     options = QUICK | {"loading_s": 0.004, "levers": "workers,compile", "out": "run"}
     assert not benchbed.faster(SLEEPY, budget=0.01, **options).recommended.any()
-    assert "the budget ended before its training and its gain" in capsys.readouterr().out
+    assert "budget was left to check its training and its gain" in capsys.readouterr().out
     tried = benchbed.faster(out="run", resume=True, budget=300)
     (best,) = tried.query("recommended").itertuples()
     assert (best.levers, best.training) == ("workers", "same") and best.speedup_low > 1
@@ -324,6 +324,42 @@ def test_a_doubtful_gain_of_the_loader_is_tried_further_but_not_built_on(gain, b
     search = _Search.__new__(_Search)
     search._tries = tries_with({("workers",): gain})
     assert search._loading_base() == base and search._best_harmless() == ("workers",)
+
+
+@pytest.mark.parametrize("cpus", [2, 14])
+@pytest.mark.parametrize(
+    ("threads", "fewer"),
+    [
+        ([], []),
+        (["one-thread"], ["one-thread"]),
+        (["one-thread", "half-threads"], ["half-threads"]),
+    ],
+)
+def test_workers_are_also_tried_with_fewer_threads(cpus, threads, fewer):
+    search = _Search.__new__(_Search)
+    search._found = SimpleNamespace(survey=SimpleNamespace(loading_share=0.8))
+    search._usable = ["workers", *threads, "fused"]
+    search._budget = LeverBudget(100, time.monotonic(), cpus)
+    tries = search._loading_tries()
+    assert tries[: len(fewer) + 1] == [*(("workers", name) for name in fewer), ("workers",)]
+    assert len(set(tries)) == len(tries)
+
+
+def test_other_tries_are_built_on_workers_with_fewer_threads_if_that_gains_most():
+    search = _Search.__new__(_Search)
+    search._tries = tries_with({("workers",): 1.08, ("workers", "one-thread"): 1.65})
+    assert search._loading_base() == ("workers", "one-thread")
+
+
+@pytest.mark.parametrize("worker_s", [1, 15])
+def test_the_budget_that_is_named_for_compiling_leaves_time_for_it(worker_s):
+    def budget_of(seconds):
+        budget = LeverBudget(seconds, time.monotonic() - 60, cpus=2)
+        budget.worker_s, budget.try_s, budget.curve_s = worker_s, 2, 10
+        return budget
+
+    needed = budget_of(120).needed_to_try_for(100)
+    assert budget_of(needed).left_for_tries_s == pytest.approx(100, abs=1)
 
 
 @pytest.mark.parametrize(("pass_steps", "seconds"), [(None, 1), (50, 1), (200, 1.5), (1000, 1)])
