@@ -77,8 +77,8 @@ def tuning_columns(found: list[tuple[Case, Tuning]]) -> list[dict[str, Any]]:
 
 def faster_into(
     folder: RunFolder, file: Source, options: dict[str, Any], resume: bool
-) -> tuple[str, list[dict[str, Any]]]:
-    """The answer in words, and the rows."""
+) -> tuple[str, list[dict[str, Any]], str | None]:
+    """The answer in words, the rows, and the command that applies the patch, if there is one."""
     with sweep_for(folder, file, options, resume) as sweep:
         found = search_levers(sweep, folder, resume)
     from benchbed.views import canvas, levers, tables
@@ -93,7 +93,9 @@ def faster_into(
             folder.write(name, found.patches[combination].diff())
     folder.write("levers.png", canvas.figure_png(levers.draw_levers(rows)))
     answer = hide(lever_answer(manifest.search, found.tries.records.values()))
-    return tables.text_sections([Section(part.heading, part.lines) for part in answer]), rows
+    words = tables.text_sections([Section(part.heading, part.lines) for part in answer])
+    patch = found.patches.get(found.best) if found.best else None
+    return words, rows, patch.command(folder.path / PATCH_FILE) if patch else None
 
 
 def profile_memory_into(

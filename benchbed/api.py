@@ -169,7 +169,7 @@ def faster(
     """
     folder = RunFolder.at(out, resume)
     try:
-        answer, rows = faster_into(folder, sweep, options, resume)
+        answer, rows, _ = faster_into(folder, sweep, options, resume)
     except CaseFailed as failure:
         raise BenchbedError(failure.reason) from None
     print(answer)

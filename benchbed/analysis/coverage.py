@@ -71,8 +71,8 @@ def about_comparison(rows: Sequence[Row]) -> str:
     sentences = [f"The speeds cover {timed_steps(rows)}.", *limits_of(rows)]
     if any(row.get("heap") == "steady" and not row.on_gpu for row in rows):
         sentences.append(
-            "They were measured with a steady heap, without which some runs may be slower. To "
-            f"get one, start Python with {STEADY_HEAP_VARIABLES}."
+            "The speeds were measured with a steady heap, and the default heap makes some runs "
+            f"slower. For a steady heap, start Python with {STEADY_HEAP_VARIABLES}."
         )
     return " ".join(sentences)
 

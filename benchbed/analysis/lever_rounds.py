@@ -17,10 +17,12 @@ Combination = tuple[str, ...]
 PLAIN: Combination = ()
 HOW_TRIES_COMPARE = (
     "A speed-up without an interval is from one short round. It is rough, and often too high, "
-    "because that round may leave out evaluation and an epoch's end. The machine's speed may "
-    "drift, so a try's samples/s are given as those of the unchanged code times its speed-up."
+    "because that round may leave out evaluation and an epoch's end. For the same reason, that "
+    "try's peak memory may be too low. The machine's speed may drift between tries, so each try's "
+    "samples/s is its speed-up times the samples/s of the unchanged code."
 )
 _SPEEDS = ("samples_per_s", "samples_per_s_low", "samples_per_s_high", "tokens_per_s", "step_s")
+_COVERAGE = ("first_timed_step", "last_timed_step", "timed_passes")
 
 
 def peak_bytes(row: Row) -> float | None:
@@ -92,6 +94,9 @@ class JudgedTries:
         row, plain = self.rows(combination)
         whole = self.records[PLAIN]
         usual = _row_of(whole, self.plain_final_rounds() or whole.rounds)
+        if combination == PLAIN:
+            for name in _COVERAGE:
+                setattr(row, name, getattr(usual, name))
         if row.verified and plain.step_s and usual.step_s:
             factor = plain.step_s / usual.step_s
             if plain.samples_per_s and usual.samples_per_s:
@@ -127,7 +132,7 @@ def use_judged_rounds(rows: list[Row]) -> None:
     tries = JudgedTries({one: row.record for one, row in timed.items() if row.record})
     for one, row in timed.items() if PLAIN in timed else ():
         own, _ = tries.shown_rows(one)
-        for name in (*_SPEEDS, "rounds", "log_speeds", "speed_note"):
+        for name in (*_SPEEDS, *_COVERAGE, "rounds", "log_speeds", "speed_note"):
             setattr(row, name, getattr(own, name))
         if one:
             row.speedup, row.speedup_low, row.speedup_high = tries.speedup(one) or (None,) * 3

@@ -14,7 +14,7 @@ _NOT_COMPARED = (
     "It was not compared with this baseline. To compare them, give the same --baseline to "
     "`benchbed run` or `benchbed verify`."
 )
-_NOT_SEARCHED = "It was not checked, because the search checks only its fastest tries."
+_NOT_SEARCHED = "It was not checked, because it was not among the search's finalists."
 
 
 def pairs_to_compare(rows: list[Row], baseline: Mapping[str, Any]) -> Iterator[tuple[Row, Row]]:

@@ -1,6 +1,5 @@
 """faster."""
 
-import shlex
 from typing import Annotated, Any
 
 import typer
@@ -38,7 +37,6 @@ def faster(
       benchbed faster -- python train.py
     """
     from benchbed.actions import faster_into
-    from benchbed.analysis.answers.levers import PATCH_FILE, apply_command
     from benchbed.store.folder import RunFolder
     from benchbed.views.formats import to_json
     from benchbed.views.levers import levers_table
@@ -46,12 +44,12 @@ def faster(
     folder = RunFolder.at(out, resume)
     try:
         with resumable(folder, "faster"):
-            answer, rows = faster_into(folder, sweep, given(options | {"budget": budget}), resume)
+            options = given(options | {"budget": budget})
+            answer, rows, command = faster_into(folder, sweep, options, resume)
     except CaseFailed as failure:
         warn(f"error: {failure.reason}")
         raise typer.Exit(exit_code([failure.status])) from None
     emit(to_json(rows) if style == "json" else f"{answer}\n\n{levers_table(rows)}")
     warn(f"The tries are in {folder.path}, with levers.png.")
-    if (patch := folder.path / PATCH_FILE).exists():
-        command = apply_command(patch.read_text(errors="replace"))
-        warn(f"To apply the patch: {command} {shlex.quote(str(patch))}")
+    if command:
+        warn(f"To apply the patch: {command}")

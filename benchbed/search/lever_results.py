@@ -92,7 +92,7 @@ def lever_search(found: Found) -> LeverSearch:
         host_syncs=found.survey.host_syncs,
     )
     for name, offer in found.survey.offers.items():
-        why = "the code already does this" if offer.is_used else offer.why_not
+        why = "the code already runs that way" if offer.is_used else offer.why_not
         if why := why or found.left_out.get(name):
             search.not_tried[name] = why
 

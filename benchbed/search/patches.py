@@ -1,7 +1,9 @@
 """Writes a combination of levers into a script's source, and keeps its formatting."""
 
 import difflib
+import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ import libcst as cst
 from libcst import matchers
 from libcst.metadata import MetadataWrapper, PositionProvider
 
+from benchbed.analysis.answers.levers import git_flags
 from benchbed.observer.edits import Edit
 from benchbed.spec.levers import Offer, join_levers, lever
 from benchbed.store.secrets import hide_text
@@ -49,6 +52,14 @@ class Patch:
                 is_whole = line.endswith(b"\n")
                 parts.append(line if is_whole else line + b"\n\\ No newline at end of file\n")
         return b"".join(parts)
+
+    def command(self, saved: Path) -> str:
+        """In a subfolder, git would silently skip the files that lie outside it."""
+        flags = git_flags(self.text())
+        if Path.cwd() == self.project:
+            return shlex.join(["git", "apply", *flags, str(saved)])
+        top = os.path.relpath(self.project)
+        return shlex.join(["git", "-C", top, "apply", *flags, os.path.relpath(saved, top)])
 
     def text(self) -> str:
         """For people."""

@@ -4,6 +4,7 @@ import io
 import math
 import random
 import re
+import shutil
 import warnings
 
 import pytest
@@ -17,6 +18,7 @@ from benchbed.spec.protocol import HOOKS_PHASE
 from benchbed.spec.record import Allocations, Churn, Epoch, TimeSplit
 from benchbed.spec.text import format_bytes, format_count, format_interval, format_ratio
 from benchbed.stats.speedups import mean_speedup, pooled_noise
+from benchbed.store.folder import RunFolder
 from benchbed.views.tables import text_summary
 
 REFERENCE = ROOT / "results/reference"
@@ -302,10 +304,19 @@ def test_saved_is_not_the_last_word_when_every_case_failed(tiny):
     assert done.stderr.splitlines()[-1].startswith("error: no case gave a timing")
 
 
+def test_a_stored_search_gives_the_timed_steps_of_the_final_rounds():
+    folder = RunFolder(shutil.copytree(ROOT / "tests/fixtures/format-2/search", "search"))
+    for record in folder.records([], pytest.fail):
+        record.rounds[0].first_step = 2
+        folder.write_record(record)
+    rows = results_of("search").rows
+    assert [(row.first_timed_step, row.last_timed_step) for row in rows] == [(14, 93), (22, 101)]
+
+
 def test_a_stored_search_gives_no_advice_on_rounds_or_on_a_discarded_try():
     results = results_of(stored_search())
     assert "gc-heavy" in results.rows[2].findings
-    assert all("checks only its fastest" in row.training_note for row in results.rows[1:])
+    assert all("not among the search" in row.training_note for row in results.rows[1:])
     notes = " ".join(summarize(results).notes)
     assert "gc-heavy" not in notes and "--rounds" not in notes
 

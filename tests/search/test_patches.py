@@ -1,5 +1,6 @@
 """The patch that `faster` writes."""
 
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 from helpers import ROOT, cli_process, git, needs
 
 import benchbed
-from benchbed.analysis.answers.levers import apply_command
+from benchbed.analysis.answers.levers import _about_patch
 from benchbed.observer.edits import CallPlace, Edit
 from benchbed.probes.patched_sources import use_versions
 from benchbed.search.final_length import final_steps
@@ -21,7 +22,7 @@ from benchbed.sweep.options import read_sweep
 from benchbed.sweep.plan import plan
 
 
-def patched(source, given=(), rest=b"", flags=()):
+def patched(source, given=(), rest=b""):
     """With more workers for the call that ends the source, which `rest` then follows."""
     file = Path("train.py").absolute()
     file.write_bytes(source + rest)
@@ -30,7 +31,7 @@ def patched(source, given=(), rest=b"", flags=()):
     edit = Edit("arguments", place, "DataLoader", (("num_workers", "4"),), given)
     patch = write_patch([Offer("workers", False, None, "", [edit])], "train.py", Path.cwd())
     Path("faster.patch").write_bytes(patch.diff())
-    git("apply", *flags, "faster.patch")
+    git(*shlex.split(patch.command(Path("faster.patch")))[1:])
     return file.read_bytes()
 
 
@@ -87,15 +88,40 @@ LOGIN = b'login("%s")\n' % TOKEN
     ids=["before", "after", "in the line"],
 )
 def test_a_secret_in_the_source_stays_out_of_the_patch(source, rest, after):
-    assert patched(source, rest=rest, flags=["--unidiff-zero"]) == after
-    patch = Path("faster.patch").read_text()
-    assert TOKEN.decode() not in patch
-    assert apply_command(patch) == "git apply --unidiff-zero"
+    assert patched(source, rest=rest) == after
+    assert TOKEN not in Path("faster.patch").read_bytes()
 
 
-def test_other_patches_need_no_flag():
-    patched(b"import os\nDataLoader(x)\n")
-    assert apply_command(Path("faster.patch").read_text()) == "git apply"
+def test_in_a_subfolder_the_command_also_patches_the_files_outside_it(monkeypatch):
+    git("init")
+    top, loading = Path.cwd(), Path("data.py").absolute()
+    loading.write_text("import os\nDataLoader(x)\n")
+    Path("exp 1").mkdir()
+    monkeypatch.chdir("exp 1")
+    Path("train.py").write_text("import data\n")
+    edit = Edit("arguments", CallPlace(str(loading), 2, 13), "DataLoader", (("num_workers", "4"),))
+    patch = write_patch([Offer("workers", False, None, "", [edit])], "train.py", top)
+    Path("faster.patch").write_bytes(patch.diff())
+    command = patch.command(Path("faster.patch"))
+    assert command == "git -C .. apply 'exp 1/faster.patch'"
+    subprocess.run(command, shell=True, check=True)
+    assert "num_workers=4" in loading.read_text()
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("-f(size=args.size)\n+f(size=args.size, num_workers=4)\n go()", None),
+        ("-f(num_workers=0, fused=False)\n+f(num_workers=4, fused=True)\n go()", None),
+        ("-f(a=8)\n-f(a=b)\n+f(a=8, fused=True)\n+f(a=b, fused=True)\n go()", None),
+        ("-f(num_workers=args.jobs)\n+f(num_workers=4)\n go()", "fixes num_workers at 4"),
+        ("-f()\n+f(num_workers=4)", "--unidiff-zero"),
+        ('+benchbed.apply("fused")\n go()', "needs benchbed installed"),
+    ],
+)
+def test_the_answer_says_what_a_patch_needs_and_what_it_overrides(lines, words):
+    sentences = list(_about_patch(f"+++ b/train.py\n{lines}"))
+    assert [words in one for one in sentences] == ([True] if words else [])
 
 
 @pytest.mark.parametrize(

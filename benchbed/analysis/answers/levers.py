@@ -1,5 +1,6 @@
 """What `benchbed faster` found, in words."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from benchbed.stats.speedups import Interval
 from benchbed.stats.standing import LEAST_GAIN, Standing, is_open, standing
 
 PATCH_FILE, SAME_PATCH_FILE = "faster.patch", "same.patch"
+_BEST_SAME = "The best that trains the same"
 LIMITING_SHARE = 0.1  # of a step's time
 
 
@@ -52,7 +54,7 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
             else "Add to your code"
         )
         code = search.code[tries.name(best)]
-        parts.append(Part(title, sentences=list(_needs(code)), code=code))
+        parts.append(Part(title, sentences=list(_about_patch(code)), code=code))
     elif untold:
         plain = tries.rows(PLAIN)[0]
         lines = [*untold, coverage.about_comparison([plain]), *_busy_machine(plain)]
@@ -60,14 +62,13 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
     else:
         parts = [Part(headline="Nothing helped.", sentences=_why_nothing(tries, search))]
     if same := search.best_same:
-        title = "The best that trains the same"
-        title += f", in {SAME_PATCH_FILE}" if search.has_patch else ""
+        title = _BEST_SAME + f", in {SAME_PATCH_FILE}" * search.has_patch
         code = search.code[same]
-        parts.append(Part(title, _headline(tries, _combination(same)), list(_needs(code)), code))
-    elif best and _verdict(tries, best) == Training.CLOSE:
         parts.append(
-            Part(headline="No combination was shown both to gain and to get the verdict `same`.")
+            Part(title, _headline(tries, _combination(same)), list(_about_patch(code)), code)
         )
+    elif best and _verdict(tries, best) == Training.CLOSE:
+        parts.append(Part(_BEST_SAME, "no try with the verdict `same` was shown to be faster."))
 
     refused = []
     for one, record in tries.records.items():
@@ -86,16 +87,26 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
     return parts + [part for part in others if part.sentences]
 
 
-def apply_command(patch: str) -> str:
-    """git needs a flag for a patch that has no unchanged lines."""
-    return "git apply" if "\n " in patch else "git apply --unidiff-zero"
+def git_flags(patch: str) -> list[str]:
+    """`git apply` needs a flag for a patch that has no unchanged lines."""
+    return [] if "\n " in patch else ["--unidiff-zero"]
 
 
-def _needs(code: str) -> Iterator[str]:
+def _about_patch(code: str) -> Iterator[str]:
+    if not code.startswith("+++ "):
+        return
     if "benchbed.apply(" in code:
         yield "The patched script needs benchbed installed."
-    if code.startswith("+++ ") and (command := apply_command(code)) != "git apply":
-        yield f"A nearby line has a secret, so the patch has no unchanged lines. Use `{command}`."
+    for flag in git_flags(code):
+        yield f"A nearby line has a secret, so the patch leaves it out. `git apply` needs {flag}."
+    removed, added = ("\n".join(re.findall(rf"(?m)^\{sign}.*", code)) for sign in "-+")
+    for name, value in dict(re.findall(r"(\w+) *= *(\d+|True)\b", added)).items():
+        variables = re.findall(rf"\b{name} *= *(?!True|False|None)[A-Za-z_][\w.]*", removed)
+        if any(one not in added for one in variables):
+            yield (
+                f"The patch fixes {name} at {value}, so the flag or variable that set it no longer "
+                f"has an effect. To keep using it, set it to {value} and leave that line as it is."
+            )
 
 
 def _combination(name: str | None) -> Combination:
@@ -136,12 +147,13 @@ def _unchecked(tries: JudgedTries, search: LeverSearch, best: Combination) -> li
             is_checked = _verdict(tries, _combination(name))
             what = "its gain" if is_checked else "its training and its gain"
             lines.append(
-                f"{name} seemed {format_ratio(gain)} times as fast, but the budget ended before "
-                f"{what} could be checked."
+                f"{name} seemed {format_ratio(gain)} times as fast, but too little of the "
+                f"budget was left to check {what}."
             )
     if search.skipped and not best:
-        lines.append(f"The budget was too small to try {min(search.skipped, key=len)}")
-        lines[-1] += f", and {more} more." if (more := len(search.skipped) - 1) else "."
+        count = len(search.skipped)
+        several = f"{count} combinations, such as " * (count > 1)
+        lines.append(f"The budget was too small to try {several}{min(search.skipped, key=len)}.")
     if lines:
         enough = search.enough_budget_s
         budget = f"--budget {enough:.0f}" if enough else "a larger --budget"
