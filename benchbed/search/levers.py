@@ -248,7 +248,7 @@ class _Search:
         if not self._budget.has_many_cores:
             # Compiling takes long on few cores, so those tries get only levers that did no harm.
             tries.try_once(quick, self._budget.left_for_tries_s)
-            quick, par = [], tries.gain(base) / LEAST_GAIN
+            quick, par = [], self._gain_of_base(base) / LEAST_GAIN
             usable = [one for one in usable if one in compilers or self._gain_on(base, one) >= par]
             helpers = [name for name in helpers if name in usable]
             base = combinations.combine(base, self._best_threads(base))
@@ -280,13 +280,17 @@ class _Search:
             steps = math.ceil(tries.length.seconds / survey.step_s)
             tries.length = tries.length._replace(most_steps=steps)
 
+    def _gain_of_base(self, base: Combination) -> float:
+        """A resumed search may have tried these levers only together with others."""
+        return self._tries.gain(base) if base in self._tries.records else 1
+
     def _gain_on(self, base: Combination, name: str) -> float:
         combination = combinations.combine(base, [name])
         return self._tries.gain(combination) if combination in self._tries.records else 0.0
 
     def _best_threads(self, base: Combination) -> list[str]:
         """The lever for threads that gains most on top of these, if any does."""
-        par = self._tries.gain(base) if base in self._tries.records else 1
+        par = self._gain_of_base(base)
         rivals = [name for name in self._usable if lever(name).rivals == "threads"]
         gaining = [name for name in rivals if self._gain_on(base, name) > LEAST_GAIN * par]
         return sorted(gaining, key=partial(self._gain_on, base))[-1:]

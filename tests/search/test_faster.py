@@ -17,9 +17,10 @@ from benchbed.search import combinations, lever_finals
 from benchbed.search.final_length import start_of_second_pass
 from benchbed.search.lever_budget import LeverBudget
 from benchbed.search.lever_tries import LeverTries
-from benchbed.search.levers import _Search
+from benchbed.search.levers import Found, _Search
 from benchbed.search.patches import write_patch
 from benchbed.spec.record import Round
+from benchbed.spec.sweep import Sweep
 from benchbed.spec.training import Comparison, Trace, Training
 from benchbed.store.folder import RunFolder
 from benchbed.subjects.base import Subject
@@ -349,6 +350,18 @@ def test_other_tries_are_built_on_workers_with_fewer_threads_if_that_gains_most(
     search = _Search.__new__(_Search)
     search._tries = tries_with({("workers",): 1.08, ("workers", "one-thread"): 1.65})
     assert search._loading_base() == ("workers", "one-thread")
+
+
+def test_a_resumed_search_may_build_on_loading_levers_that_were_never_tried_alone():
+    search = _Search.__new__(_Search)
+    search._tries = tries = tries_with({("more-workers", "one-thread", "fused"): 1.6})
+    tries.try_once = lambda *_: None  # the budget allows no more tries
+    search._usable = ["more-workers", "one-thread", "fused", "compile"]
+    search._budget = LeverBudget(100, time.monotonic(), cpus=2)
+    search._found = Found(SimpleNamespace(loading_share=0.2), tries)
+    search._host = SimpleNamespace(sweep=Sweep(), with_sweep=lambda _: None)
+    search._try_computing(search._loading_base(), SimpleNamespace(record_plain_ahead=None))
+    assert "compiling needs a --budget" in search._found.left_out["compile"]
 
 
 @pytest.mark.parametrize("worker_s", [1, 15])
