@@ -25,7 +25,9 @@ def assert_rows(run, expected):
 
 
 def test_a_sweep_opens_whole():
-    assert_rows(FIXTURES / "format-1", json.loads((FIXTURES / "format-1-rows.json").read_text()))
+    expected = json.loads((FIXTURES / "format-1-rows.json").read_text())
+    assert len(expected) == 4
+    assert_rows(FIXTURES / "format-1", expected)
     assert len(benchbed.load_epochs(FIXTURES / "format-1")) == 8
 
 
