@@ -71,7 +71,7 @@ def about_comparison(rows: Sequence[Row]) -> str:
     sentences = [f"The speeds cover {timed_steps(rows)}.", *limits_of(rows)]
     if any(row.get("heap") == "steady" and not row.on_gpu for row in rows):
         sentences.append(
-            "The speeds were measured with a steady heap, and the default heap makes some runs "
+            "The speeds were measured with a steady heap, and the default heap may make some runs "
             f"slower. For a steady heap, start Python with {STEADY_HEAP_VARIABLES}."
         )
     return " ".join(sentences)
