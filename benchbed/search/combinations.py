@@ -23,7 +23,7 @@ def for_loading(usable: list[str], base: Combination = ()) -> list[Combination]:
     found = [combine([n for n in names if n == lever(name).needs], base, [name]) for name in names]
     harmless = [name for name in names if not (lever(name).later_harm or lever(name).rivals)]
     found += [combine(base, harmless, [name]) for name in names if lever(name).rivals]
-    return [one for one in _distinct([*found, combine(base, names)]) if one != base]
+    return [one for one in distinct([*found, combine(base, names)]) if one != base]
 
 
 def with_room_for_workers(usable: list[str]) -> list[Combination]:
@@ -37,7 +37,7 @@ def quick_ones(usable: list[str], base: Combination) -> list[Combination]:
     names = [name for name in usable if not (lever(name).speeds_loading or _is_slow(name))]
     singles = [combine(base, [name]) for name in names]
     launchers = [[], *([name] for name in names if lever(name).removes_overhead)]
-    return _distinct([*singles, *_full_sets(usable, combine(base, helpers(usable)), launchers)])
+    return distinct([*singles, *_full_sets(usable, combine(base, helpers(usable)), launchers)])
 
 
 def compiled_ones(usable: list[str], base: Combination) -> list[Combination]:
@@ -45,7 +45,7 @@ def compiled_ones(usable: list[str], base: Combination) -> list[Combination]:
     compilers = [[name] for name in reversed(usable) if _is_slow(name)]
     if {"compile", "graphs"} <= set(usable):
         compilers.insert(0, ["compile", "graphs"])
-    return _distinct(_full_sets(usable, base, compilers))
+    return distinct(_full_sets(usable, base, compilers))
 
 
 def helpers(usable: list[str]) -> list[str]:
@@ -83,7 +83,7 @@ def without_each(combination: Combination) -> list[Combination]:
     for name in combination:
         gone = name, lever(name).rivals or name
         found.append(tuple(n for n in combination if n != name and lever(n).needs not in gone))
-    return _distinct(found)
+    return distinct(found)
 
 
 def precision_of(combination: Combination) -> str:
@@ -99,5 +99,5 @@ def _is_slow(name: str) -> bool:
     return lever(name).is_slow_to_build
 
 
-def _distinct(combinations: list[Combination]) -> list[Combination]:
+def distinct(combinations: list[Combination]) -> list[Combination]:
     return list(dict.fromkeys(one for one in combinations if one))

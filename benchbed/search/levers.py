@@ -220,7 +220,7 @@ class _Search:
             harmless = [one for one in tries if not combinations.may_harm_later(one)]
             full = combinations.quick_ones(self._usable, max(harmless, key=len, default=PLAIN))
             fullest = sorted(full, key=len, reverse=True)[:_FULL_SETS_AT_FIRST]
-            return tries and list(dict.fromkeys(with_room + tries + fullest))
+            return tries and combinations.distinct(with_room + tries + fullest)
         why = f"loading takes only {survey.loading_share:.0%} of the time"
         self._leave_out([name for name in self._usable if lever(name).speeds_loading], why)
         return []

@@ -62,7 +62,7 @@ def lever_answer(search: LeverSearch, records: Iterable[Record]) -> list[Part]:
     else:
         parts = [Part(headline="Nothing helped.", sentences=_why_nothing(tries, search))]
     if same := search.best_same:
-        title = _BEST_SAME + f", in {SAME_PATCH_FILE}" * search.has_patch
+        title = f"{_BEST_SAME}, in {SAME_PATCH_FILE}" if search.has_patch else _BEST_SAME
         code = search.code[same]
         parts.append(
             Part(title, _headline(tries, _combination(same)), list(_about_patch(code)), code)
