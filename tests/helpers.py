@@ -201,7 +201,7 @@ def marked_processes(mark):
     """Live processes that inherited this value of BENCHBED_TEST_MARK."""
     return [
         process
-        for process in psutil.process_iter(["environ", "status"])
+        for process in psutil.process_iter(["environ", "status", "cmdline"])
         if (process.info["environ"] or {}).get("BENCHBED_TEST_MARK") == mark
         and process.info["status"] != psutil.STATUS_ZOMBIE
     ]

@@ -27,6 +27,16 @@ def end_with_pipe(lifeline: int) -> None:
         threading.Thread(target=end_on_close, daemon=True).start()
 
 
+def end_with_named_pipe(path: str) -> None:
+    """The pipe is removed after its owner has ended, so a late process may not find it."""
+    try:
+        end_with_pipe(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except FileNotFoundError:
+        with contextlib.suppress(OSError):
+            os.write(2, b"benchbed has ended, or this process cannot see its temporary folder\n")
+        os.killpg(0, signal.SIGKILL)
+
+
 def end_with_driver(lifeline: int) -> None:
     """For this process and its children."""
     if os.getpgrp() != os.getpid():

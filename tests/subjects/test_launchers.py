@@ -15,6 +15,7 @@ from helpers import BENCHBED, ROOT, cli, eventually, marked_processes, needs
 from test_script_steps import take_steps
 
 import benchbed
+from benchbed.worker.launched import messages
 
 TRAIN = """
 import os, sys, time
@@ -47,6 +48,11 @@ def script():
 
 def samples_a_step(frame):
     return list((frame.samples_per_s * frame.step_s).round())
+
+
+def running(word, mark):
+    """What was read of each such process. Asked again, it may already have ended."""
+    return [one.info for one in marked_processes(mark) if word in (one.info["cmdline"] or ())]
 
 
 def test_a_placeholder_works_in_a_leading_variable():
@@ -145,10 +151,30 @@ def test_no_process_outlives_benchbed_although_it_has_a_session_of_its_own(numbe
     driver = subprocess.Popen([*BENCHBED, *words], env=os.environ | {"BENCHBED_TEST_MARK": mark})
 
     def is_one_paused():
-        training = [one for one in marked_processes(mark) if "train.py" in one.cmdline()]
-        return any(one.info["status"] == psutil.STATUS_STOPPED for one in training)
+        return any(one["status"] == psutil.STATUS_STOPPED for one in running("train.py", mark))
 
     assert eventually(is_one_paused)
     driver.send_signal(number)
     driver.wait(60)
     assert eventually(lambda: not marked_processes(mark), 10)
+
+
+@pytest.mark.parametrize("overlay", ["1", "0"])
+def test_a_python_that_starts_after_benchbed_was_killed_ends_at_once(overlay, monkeypatch):
+    monkeypatch.setenv("BENCHBED_OVERLAY", overlay)
+    Path("late.sh").write_text(f"""
+while [ -e "${messages.VARIABLE}/{messages.LIFELINE}" ]; do sleep 0.05; done
+cd /; {sys.executable} -c "import time; time.sleep(60)"
+""")
+    Path("train.sh").write_text("setsid sh late.sh\n")
+    mark = uuid.uuid4().hex
+    words = ["run", "--backend=numpy", "--", "sh", "train.sh"]
+    driver = subprocess.Popen([*BENCHBED, *words], env=os.environ | {"BENCHBED_TEST_MARK": mark})
+    assert eventually(lambda: running("0.05", mark))
+    driver.kill()
+    driver.wait(60)
+    eventually(lambda: not marked_processes(mark), 10)
+    survivors = marked_processes(mark)
+    for process in survivors:
+        process.kill()
+    assert not survivors

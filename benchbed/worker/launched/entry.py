@@ -22,7 +22,7 @@ from benchbed.probes.patched_sources import use_versions
 from benchbed.worker.clocks import StoppableClocks
 from benchbed.worker.launched import messages
 from benchbed.worker.launched.packages import Lender
-from benchbed.worker.lifeline import end_with_pipe
+from benchbed.worker.lifeline import end_with_named_pipe
 
 SUBSCRIBER = f"{__name__}:Entry"
 
@@ -31,7 +31,7 @@ class Entry:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.folder = os.environ[messages.VARIABLE]
-        end_with_pipe(os.open(f"{self.folder}/{messages.LIFELINE}", os.O_RDONLY | os.O_NONBLOCK))
+        end_with_named_pipe(f"{self.folder}/{messages.LIFELINE}")
         self.settings = json.loads(Path(self.folder, messages.SETTINGS).read_text())
         self.address: str = self.settings["address"]
         self.clocks = StoppableClocks()
